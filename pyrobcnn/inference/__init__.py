@@ -1,0 +1,1 @@
+"""Training, prediction, and the file format."""
