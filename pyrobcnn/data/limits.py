@@ -1,0 +1,12 @@
+"""Sizes beyond which data is refused."""
+
+MAX_COLUMNS = 20_000
+MAX_CATEGORIES = 2_000  # in one column
+MAX_TRAINING_VALUES = 1_000_000_000  # rows × inputs after one-hot encoding: 8 GB
+MAX_CLASSES = 10_000
+MAX_PIXELS = 80_000_000  # in one image
+
+
+def check_limit(count: int, limit: int, subject: str, things: str, fix: str) -> None:
+    if count > limit:
+        raise ValueError(f"{subject} has {count:,} {things}, and the limit is {limit:,}. {fix}")

@@ -1,0 +1,134 @@
+"""Numbers as they are written in tables."""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pyrobcnn.data.sheet import Cells, matching
+
+
+def _pattern(mark: str, separator: str) -> str:
+    whole = rf"\d+|[1-9]\d{{0,2}}(?:[{separator} '’]\d{{3}})+"
+    return rf"[-+]?(?:(?:{whole})(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?"
+
+
+_NUMBER = {".": _pattern(".", ","), ",": _pattern(",", ".")}  # by decimal mark
+_EITHER = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
+_UNIT = (
+    r"^[-+−(]?(?P<before>[A-Z]{0,2}\p{Sc})?"  # $, US$
+    r"[-+−\d.,'’ \x{a0}\x{202f}]*\d[ \x{a0}\x{202f}]?"
+    r"(?P<after>[A-Za-zµμΩł%°\p{Sc}][A-Za-zł/²³]{0,7})?\)?$"  # kg, %, €, °C, m/s²
+)
+_SPELLINGS = [
+    (r"[\x{a0}\x{2009}\x{202f}]", " "),
+    ("[−–]", "-"),
+    (r"^\((\d.*)\)$", r"-\1"),
+    (r"^(\d[\d., ]*)-$", r"-\1"),
+]
+
+
+def find_unit(cells: Cells) -> str:
+    """The unit or currency sign that nearly every cell carries, or ""."""
+    if _plain(cells) is not None:
+        return ""
+    filled = cells.text.filter(~cells.no_quantity)
+    parts = pc.extract_regex(filled, _UNIT).drop_null()
+    for side in ("before", "after"):
+        for entry in parts.field(side).value_counts().to_pylist():
+            if entry["values"] and entry["counts"] >= 0.9 * len(filled):
+                return entry["values"]
+    return ""
+
+
+def is_number(cells: Cells, unit: str = "") -> np.ndarray:
+    """Which cells hold a number, with either decimal mark."""
+    if _plain(cells) is not None:
+        return ~cells.no_quantity
+    return matching(_tidy(cells.text, unit), "|".join(_NUMBER.values()))
+
+
+def read_numbers(cells: Cells, unit: str = "") -> np.ndarray:
+    """The cells as float64, with NaN for the empty ones. Anything else is an error."""
+    if unit == "%" and cells.is_text:
+        bare = ~cells.no_quantity & ~matching(cells.text, ".*%.*")
+        cells.refuse(bare, "has no % sign, unlike the training data, so its scale is unclear. Add the sign.")
+    numbers = _plain(cells)
+    if numbers is None or not (cells.is_numeric or _decimal_mark(cells, cells.text) == "."):
+        numbers = _parse(cells, _tidy(cells.text, unit))
+    given = cells.sheet.options.decimal
+    reading = f" with --decimal '{given}'" if given else ""
+    cells.refuse(
+        ~np.isfinite(numbers) & ~cells.no_quantity,
+        f"is not a finite number{reading}. Correct it, empty the cell, or remove the line if it is not data.",
+    )
+    return numbers
+
+
+def _plain(cells: Cells) -> np.ndarray | None:
+    """The common case, at a fraction of the cost: every cell is empty or written as a program would."""
+    if not (cells.is_numeric or cells.is_text):
+        return None
+    try:
+        return _floats(cells.values if cells.is_numeric else cells.text, ~cells.no_quantity)
+    except pa.ArrowInvalid:
+        return None
+
+
+def _floats(values: pa.Array, keep: np.ndarray) -> np.ndarray:
+    numbers = np.full(len(values), np.nan)
+    numbers[keep] = values.filter(keep).cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    return numbers
+
+
+def _tidy(text: pa.Array, unit: str = "") -> pa.Array:
+    if unit:
+        sign = r"[\s\x{a0}\x{202f}]*".join(["", re.escape(unit), ""])
+        text = pc.replace_substring_regex(text, rf"^([-+−(]?){sign}|{sign}(\)?)$", r"\1\2")
+    for pattern, replacement in _SPELLINGS:
+        text = pc.replace_substring_regex(text, pattern, replacement)
+    return text
+
+
+def _parse(cells: Cells, text: pa.Array) -> np.ndarray:
+    mark = _decimal_mark(cells, text)
+    numbers = _with_mark(text, mark)
+    if cells.sheet.options.decimal:
+        return numbers
+    return np.where(np.isnan(numbers), _with_mark(text, "," if mark == "." else "."), numbers)
+
+
+def _with_mark(text: pa.Array, mark: str) -> np.ndarray:
+    digits = pc.replace_substring_regex(text, rf"[^-+\deE{mark}]", "")
+    return _floats(pc.replace_substring(digits, mark, "."), matching(text, _NUMBER[mark]))
+
+
+def _decimal_mark(cells: Cells, text: pa.Array) -> str:
+    """The mark by which to read cells such as 1.234 and 1,234, which make sense with either."""
+    sheet = cells.sheet
+    if sheet.options.decimal:
+        return sheet.options.decimal
+    unclear = matching(text, _EITHER)
+    if not unclear.any():
+        return "."
+    own, anywhere = _marks_shown(text[:500]), set[str]()  # nearly always enough, which saves reading ahead
+    if not own:
+        own, anywhere = sheet.conventions(_marks_shown, cells.position)
+        own = own or _marks_shown(text)
+    shown = own or anywhere
+    if sheet.expects_point and not own and not matching(text, ".*,.*").any():
+        shown = {"."} if anywhere != {","} else set()  # a stray "1,2" elsewhere must not multiply by 1000
+    if len(shown) != 1:
+        cells.refuse(
+            unclear,
+            "could have a decimal mark or a thousands separator, and the file does not settle which. "
+            "Pass --decimal '.' or --decimal ',' to name the decimal mark.",
+        )
+    return next(iter(shown))
+
+
+def _marks_shown(text: pa.Array) -> set[str]:
+    text = pc.utf8_trim(text, "-−()%$€£ \xa0")
+    point, comma = matching(text, _NUMBER["."]), matching(text, _NUMBER[","])
+    return {mark for mark, proof in ((".", point & ~comma), (",", comma & ~point)) if proof.any()}

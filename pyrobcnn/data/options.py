@@ -1,0 +1,29 @@
+"""What the user can say about a table when the file does not show it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """How a table is written. Whatever is None is worked out from the file."""
+
+    delimiter: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    day_first: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.delimiter in ("tab", r"\t"):  # a real tab is hard to type in a shell
+            object.__setattr__(self, "delimiter", "\t")
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise ValueError(
+                f"--delimiter takes one character, such as ';', or 'tab', not {self.delimiter!r}."
+            )
+        if self.decimal not in (None, ".", ","):
+            raise ValueError(f"--decimal takes '.' or ',', not {self.decimal!r}.")
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise ValueError(
+                f"--encoding takes a name such as utf-8 or cp1252, not {self.encoding!r}."
+            ) from None

@@ -1,0 +1,110 @@
+"""Files as people save them."""
+
+import pytest
+
+from pyrobcnn.data.tables import ReadOptions, read_training_table
+
+CLEAN = "size,colour,price\n1.5,café,10.25\n-2,red,1200.5\n3.25,red,7\n"
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+X = [[1.5, 1, 0], [-2, 0, 1], [3.25, 0, 1]]
+
+SAVED = {
+    "clean": CLEAN,
+    "semicolons and decimal commas": GERMAN,
+    "tabs": CLEAN.replace(",", "\t"),
+    "pipes": CLEAN.replace(",", "|"),
+    "sep line": "sep=;\n" + GERMAN,
+    "sep line with a comma": "sep=,\n" + CLEAN,
+    "windows": CLEAN.replace("\n", "\r\n"),
+    "old mac": CLEAN.replace("\n", "\r"),
+    "title": "Prices, spring\n\n" + CLEAN,
+    "padded title": "Prices;;\n;;\nExported;2024-01-01;\n" + GERMAN,
+    "long title": "Prices\nof\nthe\nlast\nyear\n" + CLEAN,
+    "comment": "# one, two, three, four\n" + CLEAN,
+    "blank rows": "\n" + CLEAN.replace("\n", "\n\n  \n,,\n"),
+    "spaces": CLEAN.replace(",", " , "),
+    "empty last column": CLEAN.replace("\n", ",\n"),
+    "no final newline": CLEAN.strip(),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_same_table_however_saved(train, name):
+    table = train(SAVED[name])
+    assert table.x.tolist() == X
+    assert table.y.tolist() == [10.25, 1200.5, 7]
+    assert [column.name for column in table.schema.columns] == ["size", "colour"]
+    assert table.num_unlabelled == 0
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_unicode_encodings(write, encoding):
+    size, colour = read_training_table(write(CLEAN, encoding)).schema.columns
+    assert (size.name, colour.categories) == ("size", ["café", "red"])
+
+
+@pytest.mark.parametrize(
+    ("word", "encoding"), [("café", "cp1252"), ("“é”", "cp1252"), ("красный цвет машины", "cp1251")]
+)
+def test_a_guessed_code_page_is_stated(write, word, encoding):
+    path = write(CLEAN.replace("café", word), encoding)
+    with pytest.warns(UserWarning, match=f"read as {encoding}.*--encoding"):
+        assert word in read_training_table(path).schema.columns[1].categories
+    assert (
+        word in read_training_table(path, options=ReadOptions(encoding=encoding)).schema.columns[1].categories
+    )
+
+
+def test_wrong_encoding(write):
+    with pytest.raises(ValueError, match=r"not utf-8 text.*--encoding"):
+        read_training_table(write(CLEAN, "cp1252"), options=ReadOptions(encoding="utf-8"))
+
+
+def test_details_above_two_columns(train):
+    assert train("Author,Ada\nExported,2024-01-01\n\nx,y\n1,2.5\n2,3.5\n").y.tolist() == [2.5, 3.5]
+
+
+def test_an_index_column_is_left_out(train):
+    with pytest.warns(UserWarning, match="Column 1 is left out: it has no name"):
+        assert train(",x,y\n0,5,0.5\n1,6,1.5\n").x.tolist() == [[5], [6]]
+
+
+def test_numbered_columns_are_a_header(train):
+    assert train("0,1\n5,0.5\n6,1.5\n").schema.target == "1"
+
+
+def test_a_row_of_totals_is_pointed_out(train):
+    with pytest.warns(UserWarning, match="starts with 'Total'"):
+        train("shop,y\na,1.5\nb,2.5\nTotal,4\n")
+
+
+def test_given_delimiter(train):
+    assert train("x y\n1   2.5\n2   3.5\n", delimiter=" ").y.tolist() == [2.5, 3.5]
+    assert ReadOptions(delimiter="tab").delimiter == "\t"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "is empty"),
+        ("\n,,\n", "is empty"),
+        ("x,y\n", "no rows"),
+        ("x y\n1 2\n", "--delimiter"),
+        ("5.1,3.5,setosa\n4.9,3.0,setosa\n6.1,2.9,virginica\n", "no header"),
+        ("x,y\n1,2\n1,5,3\n4,5\n", "line 3 has 3 cell"),
+        ("x,z,y\n1,2,3\n4,5,6\n7,8", "line 4 has 2 cell"),
+        ('x,y\n1,a\n2,"b\n3,c\n', "line 3 is not valid CSV"),
+        ('x,y\n"a\nb",1\n\nc,2\nd,3\ne,oops\n', "line 7, column 'y'"),
+        ("x,x,y\n1,2,3\n", "more than one column named 'x'"),
+        ("PK\x03\x04", "Excel workbook"),
+    ],
+)
+def test_broken_files(train, text, message):
+    with pytest.raises(ValueError, match=message):
+        train(text)
+
+
+@pytest.mark.parametrize("option", [{"delimiter": ";;"}, {"decimal": "x"}, {"encoding": "klingon"}])
+def test_bad_options(option):
+    with pytest.raises(ValueError, match=f"--{next(iter(option))} takes"):
+        ReadOptions(**option)
