@@ -1,0 +1,122 @@
+"""The shape and scaling in which a model takes its images."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from pyrobcnn.data.image_source import ImageSource
+from pyrobcnn.data.limits import MAX_PIXELS, check_limit
+
+_MAX_DEFAULT_SIDE = 64
+_SAMPLE_SIZE = 256
+_LUMA = np.array([[0.299], [0.587], [0.114]], dtype=np.float32)
+
+
+@dataclass(frozen=True)
+class ImageFormat:
+    """Pixels are scaled so that white is 1, and then standardised by each channel's `mean` and `std`.
+
+    `scale` is the value taken for white in training arrays other than uint8. It is kept so that later
+    arrays are scaled alike, whatever range they happen to cover.
+    """
+
+    channels: int
+    height: int
+    width: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    scale: float | None = None
+
+    def __post_init__(self) -> None:
+        if min(self.channels, self.height, self.width) < 1:
+            raise ValueError("An image's size and number of channels must be at least 1.")
+        check_limit(self.height * self.width, MAX_PIXELS, "The image size", "pixels", "Choose a smaller one.")
+        if not len(self.mean) == len(self.std) == self.channels or min(self.std) <= 0:
+            raise ValueError(f"Give a mean and a positive std for each of the {self.channels} channel(s).")
+
+    @classmethod
+    def infer(
+        cls,
+        source: ImageSource,
+        *,
+        size: int | tuple[int, int] | None = None,
+        channels: int | None = None,
+        mean: float | Sequence[float] | None = None,
+        std: float | Sequence[float] | None = None,
+    ) -> "ImageFormat":
+        """Fill in whatever is not given from a fixed sample of the images. `size` is a side, or (H, W)."""
+        sample = (
+            np.random.default_rng(0)
+            .choice(len(source), min(len(source), _SAMPLE_SIZE), replace=False)
+            .tolist()
+        )
+        shapes = np.array([source.pixels(index, _MAX_DEFAULT_SIDE).shape for index in sample])
+        channels = int(shapes[:, 2].max()) if channels is None else channels
+        height, width = (size, size) if isinstance(size, int) else size or _typical_size(shapes)
+        plain = cls(channels, height, width, (0.0,) * channels, (1.0,) * channels, source.scale)
+        if mean is None or std is None:
+            sample_mean, sample_std = plain._moments(source, sample)
+            mean, std = sample_mean if mean is None else mean, sample_std if std is None else std
+        return replace(plain, mean=_per_channel(mean, channels), std=_per_channel(std, channels))
+
+    def to_json(self) -> dict[str, Any]:
+        return {**asdict(self), "mean": list(self.mean), "std": list(self.std)}
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "ImageFormat":
+        try:
+            return cls(**{**saved, "mean": tuple(saved["mean"]), "std": tuple(saved["std"])})
+        except (KeyError, TypeError) as error:
+            raise ValueError(
+                f"The model's description of its images is damaged or from a newer version ({error}). "
+                "Upgrade pyrobcnn, or fit the model again."
+            ) from None
+
+    def load(self, source: ImageSource, index: int) -> np.ndarray:
+        """One image as float32 [C, H, W]."""
+        pixels = source.pixels(index, max(self.height, self.width))
+        if pixels.dtype.kind == "f" and not np.isfinite(pixels).all():
+            raise ValueError(f"{source.name(index)} has pixels that are NaN or infinite. Replace them.")
+        found = pixels.shape[2]
+        if found != self.channels and {found, self.channels} != {1, 3}:
+            raise ValueError(
+                f"{source.name(index)} has {found} channel(s), but the model takes {self.channels}. "
+                "Only grey and RGB images are converted, so save it with the model's channels."
+            )
+        white = 255 if pixels.dtype == np.uint8 else (source.scale and self.scale) or source.scale or 1
+        image = self._resize(pixels) / np.float32(white)
+        if found > self.channels:
+            image = image @ _LUMA
+        image = (image - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)  # grey broadcasts
+        return np.ascontiguousarray(image.transpose(2, 0, 1))
+
+    def _resize(self, pixels: np.ndarray) -> np.ndarray:
+        if pixels.shape[:2] == (self.height, self.width):
+            return pixels.astype(np.float32)
+        planes = (Image.fromarray(plane.astype(np.float32)) for plane in pixels.transpose(2, 0, 1))
+        size = (self.width, self.height)
+        return np.stack(
+            [np.asarray(plane.resize(size, Image.Resampling.BILINEAR)) for plane in planes], axis=2
+        )
+
+    def _moments(self, source: ImageSource, sample: Sequence[int]) -> tuple[list[float], list[float]]:
+        images = (self.load(source, index).astype(np.float64) for index in sample)
+        means, variances = np.array([(image.mean((1, 2)), image.var((1, 2))) for image in images]).swapaxes(
+            0, 1
+        )
+        mean, std = means.mean(0), np.sqrt(variances.mean(0) + means.var(0))
+        return mean.tolist(), np.where(std > 1e-6 * np.abs(mean), std, 1.0).tolist()
+
+
+def _typical_size(shapes: np.ndarray) -> tuple[int, int]:
+    size = np.quantile(shapes[:, :2], 0.5, axis=0, method="lower")
+    height, width = np.maximum(1, np.round(size * min(1, _MAX_DEFAULT_SIDE / size.max())))
+    return int(height), int(width)
+
+
+def _per_channel(value: float | Sequence[float], channels: int) -> tuple[float, ...]:
+    values = tuple(np.ravel(value).astype(float).tolist())
+    return values * channels if len(values) == 1 else values

@@ -1,0 +1,94 @@
+"""Images in Parquet files, in the Hugging Face layout."""
+
+import io
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from pyrobcnn.data.decode import decode
+from pyrobcnn.data.image_source import ImageSource, choose_split, code_labels, split_of
+from pyrobcnn.data.names import fold, listing
+from pyrobcnn.data.parquet import image_columns, read_batches, read_schema
+from pyrobcnn.data.spool import Spool
+
+_LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target")
+
+
+class ShardImages(ImageSource):
+    """Parquet decompresses a whole page to reach one row, so the encoded images are copied to a spool."""
+
+    def __init__(self, path: Path, shards: Sequence[Path], split: str | None) -> None:
+        shards = _one_split(path, shards, split)
+        image, label, names = layout = _layout(shards[0])
+        if odd := next((shard for shard in shards[1:] if _layout(shard) != layout), None):
+            raise ValueError(
+                f"{odd} has other columns or class names than {shards[0]}. Keep the two sets apart."
+            )
+        self._records = Spool(record for shard in shards for record in _names_and_images(shard, image))
+        labels = _read_labels(shards, label) if label else [None] * (len(self._records) // 2)
+        super().__init__(path, *code_labels(path, labels, names))
+
+    def name(self, index: int) -> str:
+        return self._records[2 * index].decode()
+
+    def pixels(self, index: int, side: int) -> np.ndarray:
+        return decode(io.BytesIO(self._records[2 * index + 1]), f"{self.name(index)} in {self.path}", side)
+
+
+def _one_split(path: Path, shards: Sequence[Path], wanted: str | None) -> list[Path]:
+    splits = [split_of(shard.stem) for shard in shards]
+    if not any(splits):
+        return list(shards)
+    named = [split or shard.stem.partition("-")[0] for split, shard in zip(splits, shards, strict=True)]
+    pattern = shards[-1].with_name(shards[-1].stem.partition("-")[0] + "*")
+    chosen = choose_split(
+        path, set(named), wanted, f"Name one file, or a pattern in quotes, such as '{pattern}'."
+    )
+    return [shard for shard, split in zip(shards, named, strict=True) if split == chosen]
+
+
+def _layout(shard: Path) -> tuple[str, str | None, list[str] | None]:
+    """The image column, the label column, and the class names."""
+    schema = read_schema(shard)
+    images = image_columns(schema)
+    if len(images) != 1:
+        raise ValueError(
+            f"{shard} needs exactly one image column, a struct of 'bytes' and 'path', among "
+            f"{listing(schema.names)}. If it is a table, name the file itself rather than its folder."
+        )
+    class_names = _class_names(schema)
+    usual = [name for wanted in _LABEL_COLUMNS for name in schema.names if fold(name) == wanted]
+    label = next(iter([*usual, *class_names]), None)
+    if label and pa.types.is_nested(schema.field(label).type):
+        raise ValueError(
+            f"Column {label!r} of {shard} holds several labels for each image. Give each image one."
+        )
+    return images[0], label, class_names.get(label or "")
+
+
+def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
+    try:
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        labels = {name: features[name] for name in schema.names if "names" in features.get(name, ())}
+        return {name: [str(label) for label in feature["names"]] for name, feature in labels.items()}
+    except (KeyError, TypeError, ValueError):
+        return {}
+
+
+def _names_and_images(shard: Path, column: str) -> Iterator[bytes]:
+    cells = (cell for batch in read_batches(shard, [column], 32) for cell in batch.column(0).to_pylist())
+    for row, cell in enumerate(cells):
+        if not cell or not cell["bytes"]:
+            raise ValueError(
+                f"{shard.name}[{row}] holds no image. Remove the row, or embed the image's bytes."
+            )
+        yield (cell.get("path") or f"{shard.name}[{row}]").encode()
+        yield cell["bytes"]
+
+
+def _read_labels(shards: Sequence[Path], column: str) -> list:
+    batches = (batch for shard in shards for batch in read_batches(shard, [column], 65_536))
+    return [label for batch in batches for label in batch.column(0).to_pylist()]
