@@ -1,0 +1,30 @@
+"""Bayesian convnets and sparse-spectrum GPs in Pyro, with swappable guides."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pyrobcnn.inference.fit import fit
+    from pyrobcnn.inference.posterior import Posterior, load
+
+__all__ = ["Posterior", "fit", "load"]
+__version__ = "0.1.0"
+
+# Imported on first use, so that `pyrobcnn --help` need not wait for torch.
+_HOMES = {
+    "Posterior": "inference.posterior",
+    "fit": "inference.fit",
+    "load": "inference.posterior",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"pyrobcnn.{_HOMES[name]}"), name)
+    if name in ("evaluation", "guides", "models"):
+        return import_module(f"pyrobcnn.{name}")
+    raise AttributeError(f"module 'pyrobcnn' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

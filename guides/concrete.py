@@ -1,0 +1,49 @@
+"""Concrete dropout (Gal, Hron and Kendall): the Bernoulli family with learned rates."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from pyrobcnn.core.masks import Masks
+from pyrobcnn.guides.masked import MaskedGuide
+from pyrobcnn.guides.network import NamedTensors
+from pyrobcnn.models.network import BayesianNetwork
+
+
+class ConcreteGuide(MaskedGuide):
+    """Learns each masked layer's rate, starting from `drop_prob`. The arguments are `BernoulliGuide`'s.
+
+    Training relaxes the masks so that the rates have a gradient. Prediction uses real Bernoulli
+    masks at the learned rates, which `drop_probs` reports.
+    """
+
+    def __init__(
+        self,
+        model: BayesianNetwork,
+        drop_prob: float | Mapping[str, float] = 0.1,
+        *,
+        layers: str | Iterable[str] | None = None,
+        by: str = "element",
+        on: str | None = None,
+    ) -> None:
+        super().__init__(model, drop_prob, layers, by, on)
+        if 0 in self.start_probs.values():
+            raise ValueError("A learned drop_prob cannot start at 0. Start it above 0, say at 0.01.")
+        starts = {name: (model.anchor + rate).logit() for name, rate in self.start_probs.items()}
+        self.drop_logit = NamedTensors(starts)
+
+    @property
+    def drop_probs(self) -> dict[str, float]:
+        return {name: rate.item() for name, rate in self._rates().items()}
+
+    def training_noise(self) -> Masks:
+        return Masks(self._rates(), self.by == "channel", self.on == "input")
+
+    def extra_kl(self) -> Tensor:
+        return self.mask_kl(self._rates())
+
+    def _rates(self) -> dict[str, Tensor]:
+        return {
+            name: torch.sigmoid(logit.clamp(-14, 14)) for name, logit in self.drop_logit.by_name().items()
+        }

@@ -1,0 +1,37 @@
+"""The prior on a tensor of weights."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from pyro.distributions import Independent, Normal
+from torch import Tensor
+
+
+class IsotropicNormal(Independent):
+    """N(0, scale² I) over tensors like `like`.
+
+    It is an `Independent(Normal)`, so every KL that is registered for those applies. But a step
+    builds one for each weight, so it makes that Normal only on demand.
+    """
+
+    def __init__(self, scale: float, like: Tensor, batch_shape: Sequence[int] = ()) -> None:
+        self.scale, self.like, self.reinterpreted_batch_ndims = scale, like, like.ndim
+        torch.distributions.Distribution.__init__(
+            self, torch.Size(batch_shape), like.shape, validate_args=False
+        )
+
+    @cached_property
+    def base_dist(self) -> Normal:  # type: ignore[override]
+        shape = self.batch_shape + self.event_shape
+        loc, scale = (self.like.new_full((), value).expand(shape) for value in (0, self.scale))
+        return Normal(loc, scale, validate_args=False)
+
+    def expand(self, batch_shape: Sequence[int], _instance: object = None) -> "IsotropicNormal":
+        return IsotropicNormal(self.scale, self.like, batch_shape)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        squares = (value * value).reshape(*value.shape[: value.ndim - self.like.ndim], -1).sum(-1)
+        normaliser = self.like.numel() * math.log(self.scale * math.sqrt(2 * math.pi))
+        return torch.rsub(squares, -normaliser, alpha=0.5 / self.scale**2)
