@@ -1,0 +1,5 @@
+import sys
+
+from pyrobcnn.cli.main import main
+
+sys.exit(main())

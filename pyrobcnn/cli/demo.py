@@ -1,0 +1,76 @@
+"""`pyrobcnn demo`: the talk's lenet-all on scikit-learn's 8 × 8 digits."""
+
+from argparse import Namespace
+
+import torch
+from matplotlib.figure import Figure
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+from torch import Tensor
+from torchvision.transforms.v2 import InterpolationMode
+from torchvision.transforms.v2.functional import resize, rotate
+
+from pyrobcnn.core.seeding import seeded
+from pyrobcnn.evaluation import plots, scores
+from pyrobcnn.guides import BernoulliGuide
+from pyrobcnn.inference.fit import fit
+from pyrobcnn.inference.posterior import Posterior
+from pyrobcnn.models import BayesianNetwork, LeNet
+
+_SIDE = 16  # the digits are enlarged to the smallest size that LeNet takes
+
+
+def run(args: Namespace) -> None:
+    args.out.mkdir(parents=True, exist_ok=True)
+    digits = load_digits()
+    images = resize(torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16, [_SIDE, _SIDE])
+    labels = torch.tensor(digits.target)
+    x, x_test, y, y_test = train_test_split(images, labels, test_size=0.25, stratify=labels, random_state=0)
+
+    with seeded(0, torch.device("cpu")):
+        model = BayesianNetwork(LeNet((1, _SIDE, _SIDE), widths=(20, 50, 200)), "categorical", len(x))
+    posterior = fit(model, BernoulliGuide(model), (x, y), epochs=60, lr=5e-3, seed=0)
+
+    print(f"\nlenet-all, trained on {len(x):,} digits and tested on {len(x_test)} others\n")
+    print(f"{'':<20}{'error':>8}{'NLL':>8}{'calibration error':>20}")
+    predictions = {
+        "standard dropout": posterior.predict_at_mean(x_test),
+        "MC dropout, T = 100": posterior.predict(x_test, 100, seed=0),
+    }
+    for name, prediction in predictions.items():
+        score = scores.summary(prediction, y_test)
+        print(f"{name:<20}{score['error']:>8.2%}{score['nll']:>8.3f}{score['calibration_error']:>20.3f}")
+
+    picture, model_file = args.out / "demo.png", args.out / "digits.safetensors"
+    plots.save(_turning_digit(posterior, x_test[y_test == 3][0], 3), picture)
+    posterior.save(model_file)
+    print(f"\nSaved {picture} and {model_file}")
+
+
+def _turning_digit(posterior: Posterior, image: Tensor, label: int) -> Figure:
+    angles = torch.arange(0, 91, 2.5)
+    turned = torch.stack([rotate(image, angle, InterpolationMode.BILINEAR) for angle in angles.tolist()])
+    mc = posterior.predict(turned, 500, seed=0, return_samples=True, joint=True)
+    standard = posterior.predict_at_mean(turned)
+
+    figure = Figure(figsize=(9, 5.6), layout="constrained")
+    strip, belief, doubt = figure.subplots(3, sharex=True, height_ratios=(1, 2.4, 1.9))
+    strip.set_title("As a digit turns into something never seen, the network's draws stop agreeing")
+    for angle, frame in zip(angles[::4].tolist(), turned[::4], strict=True):
+        strip.imshow(frame[0], cmap="gray_r", extent=(angle - 4.5, angle + 4.5, 0, 1), aspect="auto")
+    strip.set_axis_off()
+
+    belief.plot(angles, mc.samples[:40].softmax(-1)[..., label].T, color="C0", alpha=0.13, linewidth=0.8)
+    belief.plot([], [], color="C0", alpha=0.3, linewidth=0.8, label="single draws")
+    belief.plot(angles, mc.probs[:, label], color="C0", linewidth=2.5, label="MC dropout")
+    belief.plot(angles, standard.probs[:, label], "C1--", label="standard dropout")
+    belief.set_ylabel(f"probability of a {label}")
+
+    doubt.plot(angles, mc.entropy, color="C0", linewidth=2.5, label="MC dropout")
+    doubt.fill_between(angles, mc.mutual_information, alpha=0.2, label="the part where draws disagree")
+    doubt.plot(angles, standard.entropy, "C1--", label="standard dropout")
+    doubt.set(xlabel="rotation in degrees", ylabel="entropy in nats", xlim=(-5, 95), ylim=(0, None))
+    for ax, place in ((belief, "lower left"), (doubt, "upper left")):
+        ax.legend(frameon=False, loc=place, fontsize="small")
+        ax.spines[["top", "right"]].set_visible(False)
+    return figure

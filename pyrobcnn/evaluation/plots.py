@@ -1,0 +1,150 @@
+"""Plots. Each draws on a matplotlib axis and returns it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from pyrobcnn.core.files import PathLike, atomic_path
+from pyrobcnn.evaluation import scores
+from pyrobcnn.inference.history import History
+from pyrobcnn.inference.inputs import as_tensor
+from pyrobcnn.inference.prediction import ClassPrediction, Prediction, RegressionPrediction
+
+__all__ = ["bands", "error_by_share_kept", "most_uncertain", "reliability", "save", "training_curves"]
+
+
+def bands(
+    ax: Axes,
+    x: Any,
+    prediction: RegressionPrediction,
+    *,
+    data: Any = None,
+    level: float = 0.95,
+    output: int = 0,
+) -> Axes:
+    """A fit along one input: the mean, the function's band, and the wider band for a new observation.
+
+    `data` is an optional pair (x, y) of points to show.
+    """
+    x = as_tensor("x", x).cpu()
+    if x.numel() != len(prediction.mean):
+        raise ValueError(f"x must hold one value for each of the {len(prediction.mean)} predicted rows.")
+    x, order = x.flatten().sort()
+    columns = (prediction.mean, prediction.interval(level)[1], prediction.epistemic_std / prediction.std)
+    mean, upper, epistemic_part = (column.cpu()[order, output] for column in columns)
+    (line,) = ax.plot(x, mean, linewidth=1.4, label="mean")
+    for half, name in ((upper - mean, "observation"), ((upper - mean) * epistemic_part, "function")):
+        style = {"color": line.get_color(), "alpha": 0.15 if name == "observation" else 0.3, "linewidth": 0}
+        ax.fill_between(x, mean - half, mean + half, label=f"{name}, {100 * level:g}%", **style)  # type: ignore[arg-type]
+    if data is not None:
+        points, targets = (as_tensor("data", values).cpu() for values in data)
+        ax.plot(
+            points.flatten(), targets.reshape(len(points), -1)[:, output], "k.", markersize=2.5, label="data"
+        )
+    return ax
+
+
+def reliability(
+    ax: Axes, prediction: Prediction, y: Any, *, label: str | None = None, bins: int = 15
+) -> Axes:
+    """What happened against what was claimed. Below the diagonal is overconfident.
+
+    A point's area shows the share of rows in its bin.
+    """
+    claimed, observed, share = scores.reliability(prediction, y, bins=bins)
+    if not ax.lines:
+        ax.plot([0, 1], [0, 1], color="0.6", linewidth=1, linestyle="--")
+    (line,) = ax.plot(claimed, observed, linewidth=1.2, label=_literal(label))
+    ax.scatter(claimed, observed, s=6 + 150 * share, color=line.get_color(), clip_on=False)
+    names = (
+        ("confidence", "accuracy")
+        if isinstance(prediction, ClassPrediction)
+        else ("interval level", "coverage")
+    )
+    ax.set(xlabel=names[0], ylabel=names[1], xlim=(0, 1), ylim=(0, 1))
+    return _with_legend(ax, label)
+
+
+def error_by_share_kept(
+    ax: Axes, prediction: Prediction, y: Any, *, label: str | None = None, uncertainty: Any = None
+) -> Axes:
+    """The error that is left when only the most certain rows are kept."""
+    share, error = scores.error_by_share_kept(prediction, y, uncertainty=uncertainty)
+    first = len(share) // 20  # the first few rows are too noisy to read
+    ax.plot(share[first:], error[first:], label=_literal(label))
+    classifies = isinstance(prediction, ClassPrediction)
+    ax.set(xlabel="share kept, most certain first", ylabel="error" if classifies else "RMSE", xlim=(0, 1))
+    ax.xaxis.set_major_formatter(PercentFormatter(1))
+    if classifies:
+        ax.yaxis.set_major_formatter(PercentFormatter(1))
+    return _with_legend(ax, label)
+
+
+def most_uncertain(
+    ax: Axes,
+    images: Any,
+    prediction: ClassPrediction,
+    *,
+    classes: Sequence[str] | None = None,
+    count: int = 12,
+) -> Axes:
+    """The images of highest entropy, each with its two likeliest classes.
+
+    `images` is an array or Dataset of [C, H, W] images, in the order that they were predicted.
+    """
+    rows = prediction.entropy.argsort(descending=True)[:count].tolist()
+    columns = min(len(rows), 6)
+    lines = math.ceil(len(rows) / columns)
+    for place, row in enumerate(rows):
+        item = images[row]
+        image = as_tensor("images", item[0] if isinstance(item, tuple | list) else item).float().cpu()
+        image = image.reshape(-1, *image.shape[-2:])
+        image = (image - image.min()) / (image.max() - image.min()).clamp_min(1e-12)
+        left, bottom = place % columns / columns, 1 - (place // columns + 1) / lines
+        inset = ax.inset_axes((left, bottom + 0.27 / lines, 0.92 / columns, 0.7 / lines))
+        inset.imshow(image.permute(1, 2, 0) if len(image) == 3 else image[0], cmap="gray")
+        probs, indices = prediction.probs[row].topk(2)
+        names = [str(i if classes is None else classes[i])[:16] for i in indices.tolist()]
+        caption = "\n".join(f"{name}: {p:.0%}" for name, p in zip(names, probs.tolist(), strict=True))
+        inset.set_xlabel(caption, fontsize="small", labelpad=2, parse_math=False)
+        inset.set(xticks=[], yticks=[])
+    ax.set_axis_off()
+    return ax
+
+
+def training_curves(ax: Axes, history: History) -> Axes:
+    """The likelihood and KL terms of each epoch, and the validation loss if there is one."""
+    curves = {"training NLL": history.nll, "KL": history.kl, "validation NLL": history.validation_nll}
+    for name, values in curves.items():
+        if values:
+            ax.plot(
+                torch.arange(1, len(values) + 1), values, label=name, marker="." if len(values) < 30 else ""
+            )
+    if max(abs(value) for values in curves.values() for value in [0, *values]) > 10:
+        ax.set_yscale("symlog")  # a large network's KL would flatten the other curves
+    ax.set(xlabel="epoch", ylabel="nats per row")
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.legend(frameon=False)
+    return ax
+
+
+def save(figure: Figure, path: PathLike) -> None:
+    """Write a figure atomically, in the format that its suffix names."""
+    with atomic_path(path) as scratch:
+        figure.savefig(scratch, dpi=110)
+
+
+def _literal(text: str | None) -> str | None:
+    """Keeps matplotlib from reading a label as mathematics, or hiding it for its leading underscore."""
+    return None if text is None else (" " if text.startswith("_") else "") + text.replace("$", r"\$")
+
+
+def _with_legend(ax: Axes, label: str | None) -> Axes:
+    if label is not None:
+        ax.legend(frameon=False)
+    return ax

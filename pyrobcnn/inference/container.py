@@ -1,0 +1,90 @@
+"""The file format: a tree of plain values and tensors, in one versioned safetensors file."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from pyrobcnn.core.files import PathLike, atomic_path
+
+FORMAT_VERSION = 1
+
+
+def write(path: PathLike, tree: dict[str, Any]) -> None:
+    tensors: dict[str, Tensor] = {}
+    contents = json.dumps(_encode(tree, "", tensors))
+    header = {"format": "pyrobcnn", "format_version": str(FORMAT_VERSION), "contents": contents}
+    with atomic_path(path) as scratch:
+        scratch.write_bytes(safetensors.torch.save(tensors, header))
+
+
+def read(path: PathLike) -> dict[str, Any]:
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"There is no model file at {path}.")
+    try:
+        with safe_open(path, "pt") as file:
+            header = file.metadata() or {}
+            _check_header(path, header)
+            names = file.keys()
+            tensors = {name: file.get_tensor(name).clone() for name in names}  # not a view of the file
+        return _decode(json.loads(header["contents"]), tensors)
+    except (SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
+        raise ValueError(
+            f"{path} is truncated, damaged, or not a pyrobcnn file ({error}). "
+            "Give a whole file that Posterior.save or `pyrobcnn fit` wrote."
+        ) from error
+
+
+def _check_header(path: PathLike, header: dict[str, str]) -> None:
+    version = header.get("format_version", "")
+    if header.get("format") != "pyrobcnn" or not version.isdecimal():
+        raise ValueError(
+            f"{path} is a safetensors file, but not a pyrobcnn model. "
+            "Load its weights into your network, and wrap that in BayesianNetwork."
+        )
+    if int(version) > FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, which is newer than this pyrobcnn reads "
+            f"({FORMAT_VERSION}). Upgrade pyrobcnn."
+        )
+
+
+def _encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
+    """JSON in which each object has one key, naming a type that JSON lacks."""
+    if isinstance(value, Tensor):
+        while name in tensors:
+            name += "'"
+        tensors[name] = value.detach().to("cpu", copy=True).contiguous()
+        return {"tensor": name}
+    if isinstance(value, dict):
+        prefix = f"{name}." if name else ""
+        pairs = [[_encode(k, name, tensors), _encode(v, f"{prefix}{k}", tensors)] for k, v in value.items()]
+        return {"counter" if isinstance(value, Counter) else "dict": pairs}
+    if isinstance(value, list | tuple):
+        items = [_encode(item, f"{name}.{index}", tensors) for index, item in enumerate(value)]
+        return items if isinstance(value, list) else {"tuple": items}
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise ValueError(
+        f"Cannot save {name}, which is a {type(value).__name__}. A file holds only tensors, numbers, "
+        "text, and lists and dictionaries of those."
+    )
+
+
+def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
+    if isinstance(value, list):
+        return [_decode(item, tensors) for item in value]
+    if not isinstance(value, dict):
+        return value
+    ((kind, content),) = value.items()
+    if kind == "tensor":
+        return tensors[content]
+    build: Any = {"tuple": tuple, "dict": dict, "counter": lambda pairs: Counter(dict(pairs))}[kind]
+    return build(_decode(content, tensors))

@@ -1,0 +1,90 @@
+"""One step of Pyro's SVI, with one optimiser and no read back to the host."""
+
+from typing import Any
+
+import torch
+from pyro.infer import SVI
+from torch import Tensor
+from torch.optim import LBFGS, Optimizer
+
+from pyrobcnn.core.effects import SingleOptim, elbo_terms
+from pyrobcnn.core.seeding import fresh_seed, reseed
+from pyrobcnn.guides.base import Guide
+from pyrobcnn.inference.batches import Batch
+from pyrobcnn.inference.ranks import Ranks
+
+
+class Stepper:
+    """Minimises the negative ELBO divided by the number of rows, so that usual learning rates apply."""
+
+    def __init__(
+        self,
+        guide: Guide,
+        optimizer: Optimizer,
+        ranks: Ranks,
+        *,
+        micro_batch_size: int | None = None,
+        max_grad_norm: float | None = None,
+        mixed_precision: bool = False,
+    ) -> None:
+        self.model, self.guide, self.optimizer, self.ranks = guide.model, guide, optimizer, ranks
+        self.micro_batch_size, self.max_grad_norm = micro_batch_size, max_grad_norm
+        self.mixed_precision = mixed_precision
+        self.parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+        optim = SingleOptim(self._update)
+        self.svi = SVI(self.model, guide, optim, loss=self._gradient, loss_and_grads=self._gradient)
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """Take a step. Returns the negative log-likelihood and the KL before it, each per row."""
+        self.batch = batch
+        self.seed = fresh_seed() if isinstance(self.optimizer, LBFGS) else None
+        self.optimizer.zero_grad()
+        self.svi.step()
+        return self.terms
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        """Add the whole batch's gradient to the parameters, and return its two terms."""
+        terms = self.model.anchor.new_zeros(2)
+        pieces = -(-len(batch.x) // (self.micro_batch_size or len(batch.x)))
+        for x, y in zip(batch.x.tensor_split(pieces), batch.y.tensor_split(pieces), strict=True):
+            with torch.autocast(x.device.type, torch.bfloat16, enabled=self.mixed_precision):
+                piece = torch.stack(elbo_terms(self.model, self.guide, x, y))
+            # The shares of all pieces on all ranks sum to 1, so the KL counts once.
+            piece = piece * (batch.share * len(x) / len(batch.x) / self.model.num_data)
+            piece.sum().backward()
+            terms += piece.detach()
+        self.ranks.add_up([terms, *(p.grad for p in self.parameters if p.grad is not None)])
+        return terms
+
+    def _gradient(self, *_: Any) -> float:
+        if self.seed is not None:  # a line search needs the same noise at every point
+            reseed(self.seed, self.model.anchor.device)
+        self.terms = self.evaluate(self.batch)
+        return 0.0  # SVI would read a tensor back to the host
+
+    def _update(self) -> None:
+        if isinstance(self.optimizer, LBFGS):
+            self._line_search()
+        else:
+            if self.max_grad_norm is not None:
+                torch.nn.utils.clip_grad_norm_(self.parameters, self.max_grad_norm)
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def _line_search(self) -> None:
+        start, known = self.terms, [self.terms]
+
+        def loss() -> float:
+            if known:  # SVI has just computed the first gradient
+                return float(known.pop().sum())
+            self.optimizer.zero_grad()
+            self._gradient()
+            gradients = [p.grad.sum() for p in self.parameters if p.grad is not None]
+            if torch.stack([self.terms.sum(), *gradients]).isfinite().all():
+                return float(self.terms.sum())
+            self.optimizer.zero_grad()  # the trial point went too far: a high, flat value sends it back
+            return abs(float(start.sum())) + 1e3
+
+        if start.isfinite().all():
+            self.optimizer.step(loss)
+        self.terms = start

@@ -1,0 +1,71 @@
+"""Small models, data and assertions that several test files share."""
+
+from functools import partial
+
+import torch
+from torch import nn
+
+from pyrobcnn import fit
+from pyrobcnn.guides import BernoulliGuide, ConcreteGuide, MeanFieldGuide, PointGuide
+from pyrobcnn.models import MLP, BayesianNetwork
+
+quiet_fit = partial(fit, progress=False, device="cpu")
+
+NETWORK_GUIDES = {
+    "bernoulli": BernoulliGuide,
+    "channel": partial(BernoulliGuide, drop_prob=0.2, by="channel", on="input"),
+    "adopted": BernoulliGuide.from_dropout,
+    "concrete": ConcreteGuide,
+    "meanfield": partial(MeanFieldGuide, init_scale=0.1),
+    "tempered": partial(MeanFieldGuide, init_scale=0.1, kl_weight=0.1),
+    "point": PointGuide,
+}
+
+
+def convnet():
+    return nn.Sequential(
+        nn.Conv2d(2, 4, 3),
+        nn.BatchNorm2d(4),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(36, 8),
+        nn.Tanh(),
+        nn.Dropout(0.3),
+        nn.Linear(8, 3),
+    )
+
+
+def images(rows=24):
+    generator = torch.Generator().manual_seed(1)
+    y = torch.arange(rows) % 3
+    return torch.randn(rows, 2, 5, 5, generator=generator) + y[:, None, None, None] - 1, y
+
+
+def classifier(guide="bernoulli", rows=24):
+    torch.manual_seed(0)
+    model = BayesianNetwork(convnet(), "categorical", rows)
+    return model, NETWORK_GUIDES[guide](model)
+
+
+def regressor(guide=BernoulliGuide, widths=(16,), likelihood="gaussian", outputs=1):
+    torch.manual_seed(0)
+    model = BayesianNetwork(MLP(1, outputs, widths=widths), likelihood)
+    return model, guide(model)
+
+
+def assert_same_mean(a, b, standard_errors=4.5):
+    """Two sets of independent draws, stacked along dimension 0, agree in the mean."""
+    a, b = a.double(), b.double()
+    error = (a.var(0) / len(a) + b.var(0) / len(b)).sqrt()
+    assert ((a.mean(0) - b.mean(0)).abs() <= standard_errors * error + 1e-5).all()
+
+
+def assert_same_moments(a, b):
+    assert_same_mean(a, b)
+    assert_same_mean((a - a.mean(0)) ** 2, (b - b.mean(0)) ** 2)
+
+
+def assert_same_state(a, b):
+    """Two posteriors hold bit-identical tensors."""
+    for first, second in ((a.model, b.model), (a.guide, b.guide)):
+        torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)

@@ -1,0 +1,157 @@
+"""What every guide promises. A new guide gets all of these by joining `CASES`."""
+
+import copy
+import pickle
+from functools import partial
+
+import pyro
+import pytest
+import torch
+from pyro.infer import SVI, Predictive, Trace_ELBO, TraceMeanField_ELBO
+from pyro.optim import Adam
+
+from pyrobcnn import Posterior, load
+from pyrobcnn.core.effects import elbo_terms
+from pyrobcnn.inference.optimisers import trainable
+from tests.cases import (
+    NETWORK_GUIDES,
+    assert_same_mean,
+    assert_same_moments,
+    classifier,
+    convnet,
+    images,
+    quiet_fit,
+)
+
+
+def network_case(name):
+    return *classifier(name), *images()
+
+
+CASES = {name: partial(network_case, name) for name in NETWORK_GUIDES}
+
+
+@pytest.fixture(params=CASES)
+def case(request):
+    return CASES[request.param]()
+
+
+def outputs(prediction):
+    return {name: value for name, value in vars(prediction).items() if value is not None}
+
+
+def stock_draws(model, guide, x, num_samples, parallel=True):
+    return Predictive(model, guide=guide, num_samples=num_samples, return_sites=["f"], parallel=parallel)(x)[
+        "f"
+    ]
+
+
+@pytest.mark.parametrize("elbo", [Trace_ELBO, TraceMeanField_ELBO])
+def test_stock_svi_trains_every_parameter_and_leaves_the_store_empty(case, elbo):
+    model, guide, x, y = case
+    svi = SVI(model, guide, Adam({"lr": 0.02}), elbo())
+    before = [p.detach().clone() for p in trainable(guide)]
+    losses = [svi.step(x, y) for _ in range(30)]
+    assert sum(losses[-5:]) < sum(losses[:5])
+    assert not any(torch.equal(old, new) for old, new in zip(before, trainable(guide), strict=True))
+    assert not pyro.get_param_store().keys()
+
+
+def test_the_loss_of_fit_is_the_stock_loss(case):
+    model, guide, x, y = case
+    results = []
+    for loss in (lambda *a: sum(elbo_terms(*a)), TraceMeanField_ELBO().differentiable_loss):
+        torch.manual_seed(1)
+        value = loss(model, guide, x, y)
+        results.append((value, torch.autograd.grad(value, trainable(guide))))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+def test_both_stock_losses_and_vectorised_particles_agree(case):
+    model, guide, x, y = case
+    vectorised = Trace_ELBO(num_particles=3, vectorize_particles=True, max_plate_nesting=1)
+    first, *others = (
+        torch.tensor([elbo.differentiable_loss(model, guide, x, y).item() for _ in range(15)])
+        for elbo in (Trace_ELBO(), TraceMeanField_ELBO(), vectorised)
+    )
+    for other in others:
+        assert_same_mean(first / first.mean(), other / first.mean())
+
+
+def test_predict_and_both_kinds_of_predictive_draw_from_one_distribution(case):
+    model, guide, x, _ = case
+    oracle = stock_draws(model, guide, x[:2], 200, parallel=False)
+    parallel = stock_draws(model, guide, x[:2], 1500)
+    assert oracle.shape[:2] == (200, 2)
+    assert parallel.shape[1:] == oracle.shape[1:]
+    assert_same_moments(parallel, oracle)
+    for joint in (False, True):
+        fast = Posterior(model, guide).predict(x[:2], 1500, return_samples=True, joint=joint)
+        assert_same_moments(fast.samples, parallel)
+
+
+def test_sampling_changes_no_state_and_ignores_the_mode(case):
+    model, guide, x, y = case
+    posterior = Posterior(model, guide)
+    before = copy.deepcopy([model.state_dict(), guide.state_dict()])
+    results = []
+    for training in (True, False):
+        model.train(training)
+        results.append(outputs(posterior.predict(x[:1], 8, seed=0)))
+        stock_draws(model, guide, x[:1], 2, parallel=False)
+        SVI(model, guide, Adam({}), Trace_ELBO()).evaluate_loss(x[:5], y[:5])
+        assert all(module.training == training for module in model.modules())
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    torch.testing.assert_close([model.state_dict(), guide.state_dict()], before, rtol=0, atol=0)
+
+
+def test_a_joint_draw_is_one_function_across_chunks_and_calls(case, monkeypatch):
+    model, guide, x, _ = case
+    monkeypatch.setattr("pyrobcnn.inference.sampling._CPU_CHUNK", 500)
+    predict = partial(Posterior(model, guide).predict, num_samples=5, seed=3, joint=True, return_samples=True)
+    equal_rows = predict(x[:1].expand(40, *x.shape[1:])).samples
+    torch.testing.assert_close(equal_rows, predict(x[:1]).samples.expand_as(equal_rows), rtol=1e-4, atol=1e-4)
+
+
+def test_a_saved_pickled_or_copied_posterior_predicts_the_same(case, tmp_path):
+    model, guide, x, y = case
+    posterior = quiet_fit(model, guide, (x, y), epochs=2, seed=0).calibrate(x, y, num_samples=5)
+    posterior.save(tmp_path / "m.safetensors")
+    loaded = load(tmp_path / "m.safetensors", net=convnet() if hasattr(model, "net") else None)
+    for other in (loaded, pickle.loads(pickle.dumps(posterior))):
+        assert type(other.guide) is type(guide)
+        assert other.history == posterior.history
+        expected = outputs(posterior.predict(x, 5, seed=1))
+        torch.testing.assert_close(outputs(other.predict(x, 5, seed=1)), expected, rtol=0, atol=0)
+
+
+def test_double_precision_reaches_every_tensor(case):
+    model, guide, x, y = case
+    posterior = quiet_fit(model.double(), guide.double(), (x, y), epochs=1)
+    assert {term.dtype for term in elbo_terms(model, guide, x, y)} == {torch.float64}
+    assert stock_draws(model, guide, x, 2).dtype == torch.float64
+    assert posterior.predict(x, 2).log_prob(y).dtype == torch.float64
+
+
+def test_a_step_makes_no_tensor_on_the_wrong_device_and_reads_none(case):
+    model, guide, x, y = case
+    terms = elbo_terms(model.to("meta"), guide.to("meta"), x.to("meta"), y.to("meta"))
+    sum(terms).backward()
+    assert all(p.grad.is_meta for p in trainable(guide))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cuda_repeats_a_run_and_agrees_with_the_cpu(case, tmp_path):
+    model, guide, x, y = case
+    first, second = (
+        quiet_fit(*copy.deepcopy((model, guide)), (x, y), epochs=2, seed=0, device="cuda") for _ in range(2)
+    )
+    assert first.history.loss == pytest.approx(second.history.loss, rel=1e-4)
+    assert first.predict(x.cuda(), 2).log_prob(y).is_cuda
+    assert stock_draws(first.model, first.guide, x.cuda(), 2).is_cuda
+    on_gpu = first.predict(x[:2], 1500, return_samples=True).samples
+    first.save(tmp_path / "m.safetensors")
+    on_cpu = load(tmp_path / "m.safetensors", net=convnet() if hasattr(model, "net") else None)
+    assert_same_moments(
+        on_gpu.round(decimals=2), on_cpu.predict(x[:2], 1500, return_samples=True).samples.round(decimals=2)
+    )

@@ -1,0 +1,75 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from pyro import poutine
+from pyro.infer import Predictive
+from torch import nn
+
+from pyrobcnn import Posterior
+from pyrobcnn.core.effects import elbo_terms
+from pyrobcnn.guides import MeanFieldGuide
+from pyrobcnn.models import BayesianNetwork, GaussianLikelihood
+from tests.cases import assert_same_moments, classifier, images, quiet_fit
+
+
+class Awkward(nn.Module):
+    """Uses of a weight for which an independent draw of each output would be wrong."""
+
+    def __init__(self, use):
+        super().__init__()
+        self.use, self.layer, self.conv = use, nn.Linear(3, 3), nn.Conv1d(4, 2, 2, groups=2)
+
+    def forward(self, x):  # [N, 4, 3]
+        if self.use == "twice":
+            return self.layer(x[:, 0]) + self.layer(x[:, 1])
+        if self.use == "tokens":
+            return self.layer(x).sum(1)
+        if self.use == "folded tokens":
+            return self.layer(x.reshape(-1, 3)).reshape(x.shape).sum(1)
+        if self.use == "matmul":
+            return x[:, 0] @ self.layer.weight
+        if self.use == "tied":
+            return self.layer(x[:, 0]) + F.linear(x[:, 0], self.layer.weight.T, None)
+        return self.conv(x).sum(2) if self.use == "conv" else self.layer(x[:, 0])
+
+
+def training_outputs(model, guide, x):
+    """f as SVI computes it, with the guide's hint."""
+    return poutine.replay(model, trace=poutine.trace(guide).get_trace(x))(x).detach()
+
+
+@pytest.mark.parametrize("use", ["once", "twice", "tokens", "folded tokens", "matmul", "tied", "conv"])
+def test_every_estimator_has_the_marginal_of_sampled_weights(use):
+    model = BayesianNetwork(Awkward(use), GaussianLikelihood())
+    guide, x = MeanFieldGuide(model, init_scale=0.5), 1 + 0.2 * torch.randn(2, 4, 3)
+    oracle = Predictive(model, guide=guide, num_samples=4000, parallel=True)(x)["f"]
+    assert_same_moments(torch.stack([training_outputs(model, guide, x) for _ in range(250)]), oracle)
+    assert_same_moments(Posterior(model, guide).predict(x, 4000, return_samples=True).samples, oracle)
+
+
+@pytest.mark.parametrize("use", ["once", "conv"])
+def test_equal_rows_get_different_noise_in_training(use):
+    model = BayesianNetwork(Awkward(use), GaussianLikelihood())
+    f = training_outputs(model, MeanFieldGuide(model, init_scale=0.5), torch.randn(1, 4, 3).expand(50, 4, 3))
+    assert (f.std(0) > 0.1).all()
+
+
+@pytest.mark.parametrize("batch_size", [10, 103])
+def test_conjugate_regression_gives_the_closed_form_posterior(batch_size):
+    x = torch.randn(103, 3)
+    y = x @ torch.tensor([1.0, -2.0, 0.5]) + 2 * torch.randn(103)
+    likelihood = GaussianLikelihood(noise=2.0, learn=False)
+    model = BayesianNetwork(nn.Linear(3, 1, bias=False), likelihood, prior_scale=0.3)
+    guide = MeanFieldGuide(model, init_scale=0.05)
+    quiet_fit(model, guide, (x, y), batch_size=batch_size, epochs=9 * batch_size, lr=0.03, seed=0)
+
+    precision = x.T @ x / 4 + torch.eye(3) / 0.3**2
+    torch.testing.assert_close(
+        guide.mean_weights()["weight"][0], precision.inverse() @ x.T @ y / 4, atol=0.03, rtol=0
+    )
+    torch.testing.assert_close(guide.scales()["weight"][0], precision.diag().rsqrt(), atol=0, rtol=0.1)
+
+
+def test_kl_weight_multiplies_the_kl():
+    plain, tempered = (elbo_terms(*classifier(name), *images())[1] for name in ("meanfield", "tempered"))
+    torch.testing.assert_close(tempered, 0.1 * plain)

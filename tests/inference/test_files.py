@@ -1,0 +1,106 @@
+from collections import Counter
+
+import pytest
+import safetensors.torch
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from pyrobcnn import Posterior, load
+from pyrobcnn.core.files import atomic_path
+from pyrobcnn.guides import PointGuide
+from pyrobcnn.inference import container
+from pyrobcnn.models import BayesianNetwork
+from tests.cases import classifier, quiet_fit, regressor
+
+KEYS = st.text(max_size=3) | st.integers()
+TREES = st.recursive(
+    st.none() | st.booleans() | KEYS | st.floats(allow_nan=False) | st.lists(KEYS).map(Counter),
+    lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(KEYS, inner),
+    max_leaves=8,
+)
+
+
+@given(tree=TREES)
+def test_plain_values_come_back_as_they_were(tree, tmp_path_factory):
+    path = tmp_path_factory.mktemp("tree") / "f"
+    container.write(path, {"tree": tree})
+    assert repr(container.read(path)) == repr({"tree": tree})
+
+
+@pytest.fixture
+def saved(tmp_path):
+    Posterior(*regressor()).save(tmp_path / "m")
+    return tmp_path / "m"
+
+
+@pytest.mark.parametrize("share", [0, 0.001, 0.5, 0.999])
+def test_a_truncated_file(saved, share):
+    saved.write_bytes(saved.read_bytes()[: int(share * saved.stat().st_size)])
+    with pytest.raises(ValueError, match="truncated"):
+        load(saved)
+
+
+def test_foreign_missing_and_newer_files(saved, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(container, "FORMAT_VERSION", container.FORMAT_VERSION + 1)
+        Posterior(*regressor()).save(saved)
+    with pytest.raises(ValueError, match=r"newer.*Upgrade"):
+        load(saved)
+    for save in (torch.save, safetensors.torch.save_file):
+        save({"w": torch.zeros(1)}, saved)
+        with pytest.raises(ValueError, match="not a pyrobcnn"):
+            load(saved)
+    with pytest.raises(FileNotFoundError, match="no model file"):
+        load(saved.with_name("absent"))
+
+
+def test_a_file_cannot_name_code_to_run(saved):
+    tree = container.read(saved)
+    tree["description"]["model"]["class"] = "builtins.print"
+    container.write(saved, tree)
+    with pytest.raises(ValueError, match="needs a class"):
+        load(saved)
+
+
+def test_your_own_network_must_be_given_and_must_match(tmp_path):
+    Posterior(*classifier()).save(tmp_path / "m")
+    with pytest.raises(ValueError, match=r"Sequential.*net=MyNet"):
+        load(tmp_path / "m")
+    with pytest.raises(ValueError, match="not saved from a network like"):
+        load(tmp_path / "m", net=nn.Sequential(nn.Linear(2, 2)))
+
+
+def test_your_own_guide_precision_frozen_layers_and_metadata(tmp_path):
+    class Mine(PointGuide):
+        pass
+
+    def net():
+        return nn.Sequential(nn.Linear(1, 3), nn.Linear(3, 1))
+
+    frozen = net().double()
+    frozen[0].requires_grad_(False)
+    model, x = BayesianNetwork(frozen, "gaussian", prior_scale=0.3), torch.randn(9, 1)
+    posterior = quiet_fit(model, Mine(model), (x, x), epochs=2)
+    posterior.metadata["columns"] = ["a", "b"]
+    posterior.save(tmp_path / "m")
+    with pytest.raises(ValueError, match=r"classes=\[Mine\]"):
+        load(tmp_path / "m", net=net())
+    loaded = load(tmp_path / "m", net=net(), classes=[Mine])
+    assert (loaded.metadata, loaded.model.prior_scale) == ({"columns": ["a", "b"]}, 0.3)
+    assert not loaded.model.net[0].weight.requires_grad
+    assert torch.equal(loaded.model.net[1].weight, posterior.guide.mean_weights()["1.weight"])
+
+
+def test_a_failed_write_keeps_the_old_file(saved):
+    def write_half():
+        with atomic_path(saved) as scratch:
+            scratch.write_text("half")
+            raise OSError("disk full")
+
+    before = saved.read_bytes()
+    with pytest.raises(OSError, match="disk full"):
+        write_half()
+    assert saved.read_bytes() == before
+    assert list(saved.parent.iterdir()) == [saved]
