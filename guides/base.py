@@ -35,8 +35,9 @@ class Guide(nn.Module):
         super().__init__()
         if not isinstance(model, self.suits):
             raise TypeError(
-                f"{type(self).__name__} is a guide for a {self.suits.__name__}, but got a "
-                f"{type(model).__name__}. Build a {self.suits.__name__}, or choose another guide."
+                f"{type(self).__name__} is a guide for a {self.suits.__name__} model, but got a "
+                f"{type(model).__name__}. Wrap a plain network in BayesianNetwork. A SpectralGP takes "
+                "VSSGPGuide or FactorisedGuide, and ExactGP, SGPR and SVGP take BaselineGuide."
             )
         self.__dict__["model"] = model  # not a submodule: the model's parameters are its own
 
@@ -64,6 +65,9 @@ class Guide(nn.Module):
 
     def check(self, x: Tensor) -> None:
         """Raise if the guide cannot work on rows like those of `x`."""
+
+    def condition(self, x: Tensor, y: Tensor) -> None:
+        """Update what the guide solves for and does not learn. `fit` calls this after each step."""
 
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments after the model, as JSON values."""

@@ -88,4 +88,4 @@ class NetworkGuide(Guide):
 
     def recipe(self) -> Recipe:
         classifies = isinstance(self.model.likelihood, CategoricalLikelihood)
-        return Recipe(lr=2e-3 if classifies else 1e-2, batch_size=128, steps=1000, min_epochs=10)
+        return Recipe(lr=3e-3 if classifies else 1e-2, batch_size=128, steps=1000, min_epochs=10)

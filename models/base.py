@@ -32,6 +32,9 @@ class Model(nn.Module):
         """D, the width of f. Raises if the model cannot take rows like those of `x`."""
         raise NotImplementedError
 
+    def check_size(self, num_rows: int) -> None:
+        """Raise if that many training rows cannot fit in memory."""
+
     def point_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """The parameters that have no prior. SVI learns a single value for each."""
         return self.named_parameters()

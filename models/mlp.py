@@ -5,12 +5,10 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from pyrobcnn.core import checks
-
-_ACTIVATIONS = {"relu": torch.relu, "tanh": torch.tanh, "cos": torch.cos}
+from pyrobcnn.core.features import ACTIVATIONS
 
 
 class MLP(nn.Module):
@@ -31,7 +29,7 @@ class MLP(nn.Module):
         shape = input_shape if isinstance(input_shape, Sequence) else [input_shape]
         self.input_shape = [checks.count("input_shape", size) for size in shape]
         self.widths = [checks.count("each width", width) for width in widths]
-        self.activation = checks.choice("activation", activation, _ACTIVATIONS)
+        self.activation = checks.choice("activation", activation, ACTIVATIONS)
         sizes = [math.prod(self.input_shape), *self.widths]
         layers = [nn.Linear(*pair) for pair in pairwise(sizes)]
         self.hidden = nn.ModuleList(layers)
@@ -43,7 +41,7 @@ class MLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         h = x.reshape(x.shape[0], -1)
         for layer in self.hidden:
-            h = _ACTIVATIONS[self.activation](layer(h))
+            h = ACTIVATIONS[self.activation](layer(h))
         return self.out(h)
 
     def settings(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from torch.func import functional_call
 
 from pyrobcnn.core import checks
 from pyrobcnn.core.draws import Weights, in_parallel, in_sequence
-from pyrobcnn.core.effects import Received, expose, record
+from pyrobcnn.core.effects import Received, expose, outer_plates, record
 from pyrobcnn.core.layers import NORMS, RUNNING_NORMS, affine_layers, layer_order, select
 from pyrobcnn.core.masks import Masks, OwnDropout
 from pyrobcnn.core.noise import Noise
@@ -70,7 +70,7 @@ class BayesianNetwork(Model):
         noise = received.hint or self._published_masks()
         # Only a training step may move BatchNorm's statistics: not Predictive, nor evaluate_loss.
         train = self.training and y is not None and torch.is_grad_enabled()
-        heads = self._run_particles(x, weights, noise, train, received.batch_shape[:-1])
+        heads = self._run_particles(x, weights, noise, train, outer_plates())
         with self.rows(x, y):
             return self.observe(heads[0], y, heads[1:])
 

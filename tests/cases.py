@@ -6,8 +6,15 @@ import torch
 from torch import nn
 
 from pyrobcnn import fit
-from pyrobcnn.guides import BernoulliGuide, ConcreteGuide, MeanFieldGuide, PointGuide
-from pyrobcnn.models import MLP, BayesianNetwork
+from pyrobcnn.guides import (
+    BernoulliGuide,
+    ConcreteGuide,
+    FactorisedGuide,
+    MeanFieldGuide,
+    PointGuide,
+    VSSGPGuide,
+)
+from pyrobcnn.models import MLP, BayesianNetwork, SpectralGP
 
 quiet_fit = partial(fit, progress=False, device="cpu")
 
@@ -69,3 +76,37 @@ def assert_same_state(a, b):
     """Two posteriors hold bit-identical tensors."""
     for first, second in ((a.model, b.model), (a.guide, b.guide)):
         torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+
+
+def table(rows=24):
+    """Two inputs and two targets, in units that are not standard."""
+    generator = torch.Generator().manual_seed(1)
+    x, noise = torch.randn(2, rows, 2, generator=generator, dtype=torch.float64)
+    return 3 + 2 * x, 5 + 3 * (x.sin() + 0.3 * x.flip(1) + 0.2 * noise)
+
+
+GP_CASES = {
+    "vssgp": ({"linear_mean": True}, VSSGPGuide),
+    "vssgp arcs": (
+        {"kernel": "spectral_mixture", "num_components": 2},
+        partial(VSSGPGuide, phases="uniform"),
+    ),
+    "ssgp": ({}, partial(VSSGPGuide, frequencies="point")),
+    "rff": ({"features": "tanh"}, partial(VSSGPGuide, frequencies="fixed")),
+    "fvssgp": ({}, FactorisedGuide),
+    "fvssgp relu": ({"features": "relu"}, FactorisedGuide),
+    "fvssgp tanh": ({"features": "tanh"}, FactorisedGuide),
+    "classifier": ({"likelihood": "categorical"}, partial(FactorisedGuide, phases="uniform")),
+}
+
+
+def gp_case(name):
+    torch.manual_seed(0)
+    (options, make_guide), (x, y) = GP_CASES[name], table()
+    y = (y[:, 0] > 5).long() if "likelihood" in options else y
+    model = SpectralGP(2, 2, num_features=6, num_data=len(x), **options)
+    guide = make_guide(model)
+    guide.start(x, y)
+    if isinstance(guide, FactorisedGuide):
+        guide.a_loc.data.normal_(std=0.5)
+    return model, guide, x, y

@@ -9,7 +9,7 @@ from pyro import poutine
 from pyro.distributions import TorchDistribution
 from pyro.optim import PyroOptim
 from pyro.poutine.messenger import Messenger
-from pyro.poutine.runtime import effectful
+from pyro.poutine.runtime import effectful, get_plates
 from torch import Tensor, nn
 from torch.distributions import kl_divergence
 
@@ -37,16 +37,20 @@ def sample_with_hint(name: str, q: TorchDistribution, hint: object) -> Tensor:
 
 
 class Received(Messenger):
-    """In a model, records the guide's hint and the batch shape that outer plates gave the sites."""
+    """In a model, records the guide's hint."""
 
     def __init__(self) -> None:
         super().__init__()
         self.hint: Any = None
-        self.batch_shape = torch.Size()
 
     def _pyro_post_sample(self, msg: Any) -> None:
         self.hint = msg["infer"].get(_HINT, self.hint)
-        self.batch_shape = msg["fn"].batch_shape
+
+
+def outer_plates() -> torch.Size:
+    """The shape of the plates around a model, to the left of the dimension that its rows take."""
+    sizes = {frame.dim: frame.size for frame in get_plates() if frame.dim is not None}
+    return torch.Size(sizes.get(dim, 1) for dim in range(min(sizes, default=-1), -1))
 
 
 def publish(name: str, value: Tensor) -> None:

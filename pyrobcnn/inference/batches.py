@@ -43,6 +43,16 @@ class Batches:
         """The epoch's batches from `first_step` on. Seeds the generators before each."""
         raise NotImplementedError
 
+    def sample(self, most_rows: int) -> tuple[Tensor, Tensor]:
+        """Some of the rows, from the first batches of an epoch."""
+        taken, total = [], 0
+        for batch in self.epoch(0):
+            taken.append(batch)
+            if (total := total + len(batch.x)) >= most_rows:
+                break
+        rows = torch.randperm(total)[:most_rows]
+        return torch.cat([b.x for b in taken])[rows], torch.cat([b.y for b in taken])[rows]
+
     def fingerprint(self) -> list[float]:
         """Sums that tell this data from other data, whatever the order of the rows."""
         sums = self._sums.clone()

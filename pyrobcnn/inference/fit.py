@@ -1,6 +1,7 @@
 """`fit`: check the arguments and the data, then run SVI."""
 
 import copy
+import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -13,12 +14,14 @@ from pyrobcnn.core import checks
 from pyrobcnn.core.files import PathLike
 from pyrobcnn.core.seeding import fresh_seed, seeded
 from pyrobcnn.guides.base import Guide
+from pyrobcnn.guides.gp import GPGuide
 from pyrobcnn.inference import container
 from pyrobcnn.inference.batches import Batches
 from pyrobcnn.inference.inputs import check_pair, labelled_blocks
 from pyrobcnn.inference.optimisers import OptimizerLike, ScheduleLike, make_optimizer, make_schedule
 from pyrobcnn.inference.posterior import Posterior
 from pyrobcnn.inference.ranks import Ranks, resolve_device
+from pyrobcnn.inference.restarts import choose_start
 from pyrobcnn.inference.run import Run
 from pyrobcnn.inference.step import Stepper
 from pyrobcnn.models.base import Model
@@ -120,6 +123,10 @@ def fit(
         )
         if saved:
             run.resume(saved)
+        elif isinstance(guide, GPGuide) and not guide.started:
+            began = time.perf_counter()
+            choose_start(guide, batches, progress and ranks.leads)
+            run.seconds += time.perf_counter() - began
         ranks.follow([*model.parameters(), *model.buffers(), *guide.parameters(), *guide.buffers()])
         try:
             if not was_training:
@@ -141,6 +148,7 @@ def _read_checkpoint(path: Path | None) -> dict[str, Any] | None:
 
 
 def _count_rows(model: Model, num_rows: int) -> None:
+    model.check_size(num_rows)
     if model.num_data is None:
         model.num_data = num_rows
     elif model.num_data != num_rows:

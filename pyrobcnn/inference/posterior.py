@@ -1,5 +1,6 @@
 """A trained model with its guide: what predicts, and what is saved."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any, Self
@@ -20,6 +21,7 @@ from pyrobcnn.inference.inputs import blocks, check_inputs, check_pair, is_strea
 from pyrobcnn.inference.ranks import resolve_device
 from pyrobcnn.inference.sampling import Sampler, chunk_shape
 from pyrobcnn.inference.summaries import ClassSummary, RegressionSummary, Summary
+from pyrobcnn.inference.units import Units
 from pyrobcnn.models.base import Model
 from pyrobcnn.models.likelihoods import RegressionLikelihood
 
@@ -30,6 +32,7 @@ class Posterior:
     Attributes:
         history: The record of `fit`.
         calibration: The temperature of a classifier, or the factor on a regressor's spread.
+        units: How an estimator standardised the data, which `predict` applies and undoes.
         metadata: Yours to fill with plain values and tensors. It is saved with the model.
     """
 
@@ -44,6 +47,7 @@ class Posterior:
         self.model, self.guide = model, guide
         self.history = History()
         self.calibration = 1.0
+        self.units: Units | None = None
         self.metadata: dict[str, Any] = {}
 
     def predict(
@@ -104,9 +108,10 @@ class Posterior:
         """Fit `calibration` to held-out rows, given as `x` and `y` or as a Dataset or DataLoader."""
         data = x if y is None else (x, y)
         targets, parts = [], []
-        summary, plain = self._summary(), Posterior(self.model, self.guide)
+        summary, plain = self._summary(), copy.copy(self)
+        plain.calibration = 1.0
         for index, (rows, block_y) in enumerate(labelled_blocks(data)):
-            check_pair(self.guide, self.model.inputs(rows), block_y, None)
+            check_pair(self.guide, self._inputs(rows), block_y, None)
             keep = isinstance(summary, ClassSummary)
             parts.append(plain.predict(rows, num_samples, seed=seed + index, return_samples=keep))
             targets.append(block_y)
@@ -129,6 +134,9 @@ class Posterior:
         """Write one safetensors file, atomically. `load` reads it."""
         container.write(path, contents(self))
 
+    def _inputs(self, x: Tensor) -> Tensor:
+        return self.model.inputs(x if self.units is None else self.units.inputs(x))
+
     def _summary(self) -> Summary:
         likelihood: Any = self.model.likelihood
         kind = RegressionSummary if isinstance(likelihood, RegressionLikelihood) else ClassSummary
@@ -142,11 +150,12 @@ class Posterior:
         bar = tqdm(desc="predict", total=total, unit="row", delay=3, leave=False, disable=not progress)
         with bar:
             for block, *_ in blocks(data if is_streamed(data) else (data,)):
-                x = self.model.inputs(block)
+                x = self._inputs(block)
                 check_inputs(self.guide, x, first_row)
                 parts.append(predict_block(x, bar.update).to(block.device))
                 first_row += len(x)
-        return parts[0].join(parts)
+        prediction = parts[0].join(parts)
+        return prediction if self.units is None else self.units.restore(prediction)
 
 
 def contents(posterior: Posterior) -> dict[str, Any]:
@@ -154,6 +163,7 @@ def contents(posterior: Posterior) -> dict[str, Any]:
     return storage.pack(posterior.guide) | {
         "history": dataclasses.asdict(posterior.history),
         "calibration": posterior.calibration,
+        "units": None if posterior.units is None else vars(posterior.units),
         "metadata": posterior.metadata,
     }
 
@@ -174,6 +184,7 @@ def load(
         guide = storage.unpack(saved, net, classes)
         posterior = Posterior(guide.model, guide)
         posterior.history = History(**saved["history"])
+        posterior.units = None if saved["units"] is None else Units(**saved["units"])
         posterior.calibration, posterior.metadata = saved["calibration"], saved["metadata"]
     except storage.UnknownClassError:
         raise

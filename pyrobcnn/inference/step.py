@@ -40,6 +40,7 @@ class Stepper:
         self.seed = fresh_seed() if isinstance(self.optimizer, LBFGS) else None
         self.optimizer.zero_grad()
         self.svi.step()
+        self.guide.condition(batch.x, batch.y)
         return self.terms
 
     def evaluate(self, batch: Batch) -> Tensor:

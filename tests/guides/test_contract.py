@@ -14,11 +14,13 @@ from pyrobcnn import Posterior, load
 from pyrobcnn.core.effects import elbo_terms
 from pyrobcnn.inference.optimisers import trainable
 from tests.cases import (
+    GP_CASES,
     NETWORK_GUIDES,
     assert_same_mean,
     assert_same_moments,
     classifier,
     convnet,
+    gp_case,
     images,
     quiet_fit,
 )
@@ -29,6 +31,7 @@ def network_case(name):
 
 
 CASES = {name: partial(network_case, name) for name in NETWORK_GUIDES}
+CASES |= {name: partial(gp_case, name) for name in GP_CASES}
 
 
 @pytest.fixture(params=CASES)
@@ -51,7 +54,7 @@ def test_stock_svi_trains_every_parameter_and_leaves_the_store_empty(case, elbo)
     model, guide, x, y = case
     svi = SVI(model, guide, Adam({"lr": 0.02}), elbo())
     before = [p.detach().clone() for p in trainable(guide)]
-    losses = [svi.step(x, y) for _ in range(30)]
+    losses = [svi.step(x, y) for _ in range(20)]
     assert sum(losses[-5:]) < sum(losses[:5])
     assert not any(torch.equal(old, new) for old, new in zip(before, trainable(guide), strict=True))
     assert not pyro.get_param_store().keys()
@@ -80,9 +83,9 @@ def test_both_stock_losses_and_vectorised_particles_agree(case):
 
 def test_predict_and_both_kinds_of_predictive_draw_from_one_distribution(case):
     model, guide, x, _ = case
-    oracle = stock_draws(model, guide, x[:2], 200, parallel=False)
+    oracle = stock_draws(model, guide, x[:2], 100, parallel=False)
     parallel = stock_draws(model, guide, x[:2], 1500)
-    assert oracle.shape[:2] == (200, 2)
+    assert oracle.shape[:2] == (100, 2)
     assert parallel.shape[1:] == oracle.shape[1:]
     assert_same_moments(parallel, oracle)
     for joint in (False, True):

@@ -1,0 +1,76 @@
+"""The factorised VSSGP, which never forms a K × K matrix."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from pyro.distributions import Independent, Normal, TorchDistribution
+from torch import Tensor, nn
+
+from pyrobcnn.guides.base import Recipe
+from pyrobcnn.guides.spectral import SpectralGuide
+from pyrobcnn.models.likelihoods import GaussianLikelihood
+from pyrobcnn.models.spectral import SpectralGP
+
+
+class FactorisedGuide(SpectralGuide):
+    """An independent Gaussian for each amplitude. A step costs O(NK(Q + D)), and takes minibatches.
+
+    The bound has a closed form for a Gaussian likelihood, and is sampled for a categorical one.
+    `single_precision` computes the [N, K] features in float32, which is twice as fast; the inputs
+    are standardised first. The other arguments are `VSSGPGuide`'s.
+    """
+
+    def __init__(
+        self,
+        model: SpectralGP,
+        *,
+        frequencies: str = "gaussian",
+        phases: str = "fixed",
+        restarts: int | None = None,
+        single_precision: bool = True,
+    ) -> None:
+        super().__init__(model, frequencies, phases, restarts)
+        self.single_precision = single_precision
+        self.a_loc = nn.Parameter(model.anchor.new_zeros(model.num_outputs, model.width))
+        self.a_log_scale = nn.Parameter(torch.full_like(self.a_loc, -2.0))
+
+    @property
+    def working_dtype(self) -> torch.dtype:
+        return torch.float32 if self.single_precision else super().working_dtype
+
+    def reset(self, x: Tensor, y: Tensor) -> None:
+        self.q_features.reset(self.model.standardise(x))
+        self.a_loc.zero_()
+        self.a_log_scale.fill_(-2.0)
+
+    def q_amplitudes(self) -> TorchDistribution:
+        return Independent(
+            Normal(self.a_loc, self.a_log_scale.exp(), validate_args=False), 2, validate_args=False
+        )
+
+    def readout(self) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+        loc, spread = self._weights()
+        second_moment = torch.addcmul(spread, loc, loc)
+        return lambda mean, variance: (mean @ loc, (mean * mean) @ spread + variance @ second_moment)
+
+    def estimate(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        if isinstance(self.model.likelihood, GaussianLikelihood):
+            return self.moments(x)
+        # Given a row's own draw of the features, f is Gaussian.
+        x, (loc, spread) = self.model.standardise(x), self._weights()
+        hidden = self.q_features.features(self.model, self.working_dtype).sample(x)
+        mean, std = hidden @ loc, (hidden.square() @ spread).clamp_min(1e-12).sqrt()
+        return self.model.in_target_units(x, (mean + std * torch.randn_like(std)).to(x.dtype)), None
+
+    def recipe(self) -> Recipe:
+        return Recipe(lr=0.06, batch_size=512, steps=2000, min_epochs=10)
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"single_precision": self.single_precision}
+
+    def _weights(self) -> tuple[Tensor, Tensor]:
+        """The mean and variance of each feature's weight in f, [K, D]."""
+        amplitude = self.model.amplitude()
+        loc, scale = self.a_loc * amplitude, self.a_log_scale.exp() * amplitude
+        return loc.T.to(self.working_dtype), scale.square().T.to(self.working_dtype)

@@ -1,0 +1,88 @@
+"""What the guides of a `SpectralGP` share. They differ only in q over the amplitudes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from pyro.distributions import TorchDistribution
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from pyrobcnn.core.effects import add_term, expose, sample_with_hint
+from pyrobcnn.guides.base import Footprint
+from pyrobcnn.guides.gp import GPGuide
+from pyrobcnn.guides.spectral_features import FeaturePosterior
+from pyrobcnn.models.spectral import SpectralGP
+
+_CHUNK = 2**20  # elements of an [N, K] tensor that exist at a time
+
+
+class SpectralGuide(GPGuide):
+    suits = SpectralGP
+    model: SpectralGP
+
+    def __init__(self, model: SpectralGP, frequencies: str, phases: str, restarts: int | None) -> None:
+        super().__init__(model, restarts)
+        self.q_features = FeaturePosterior(model, frequencies, phases)
+
+    def q_amplitudes(self) -> TorchDistribution:
+        """q of "a", with event shape [D, K]."""
+        raise NotImplementedError
+
+    def readout(self) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+        """A function from the features' mean and variance, [N, K], to those of their weighted sum, [N, D]."""
+        raise NotImplementedError
+
+    @property
+    def working_dtype(self) -> torch.dtype:
+        """The precision of the [N, K] tensors."""
+        return self.model.anchor.dtype
+
+    def forward(self, x: Tensor, y: Tensor | None = None) -> None:
+        expose("guide", self.named_parameters())
+        extra = self.q_features.sample_sites(self.model)
+        sample_with_hint("a", self.q_amplitudes(), self.estimate)
+        if y is not None:
+            add_term("extra_kl", extra)
+
+    def estimate(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The model's hint: f's mean and variance, or a draw of f for each row and no variance."""
+        return self.moments(x)
+
+    def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        features, readout = self.q_features.features(self.model, self.working_dtype), self.readout()
+        x = self.model.standardise(x)
+        chunks = self.chunks(x)
+
+        def moments_of(rows: Tensor) -> Tensor:
+            return torch.stack(readout(*features.moments(rows)))
+
+        if len(chunks) > 1 and torch.is_grad_enabled():  # recompute each chunk for its gradient
+            parts = [
+                checkpoint(moments_of, rows, use_reentrant=False, preserve_rng_state=False) for rows in chunks
+            ]
+        else:
+            parts = [moments_of(rows) for rows in chunks]
+        mean, variance = torch.cat(parts, dim=1).to(x.dtype)
+        return self.model.in_target_units(x, mean), variance.clamp_min(0) * self.model.y_scale**2
+
+    def chunks(self, rows: Tensor) -> tuple[Tensor, ...]:
+        return rows.split(max(1, _CHUNK // self.model.width))
+
+    def draw(self, x: Tensor, num_draws: int, *, joint: bool) -> Tensor:
+        w = self.q_features.draw_w(num_draws)
+        a = self.q_amplitudes().rsample(torch.Size([num_draws]))
+        return self.model.function(x, w, self.q_features.draw_b(self.model, w), a)
+
+    def at_mean(self, x: Tensor) -> Tensor:
+        return self.moments(x)[0]
+
+    def footprint(self, x: Tensor, *, joint: bool) -> Footprint:
+        model = self.model
+        return Footprint(model.width, model.width, model.width * (model.num_inputs + model.num_outputs))
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {
+            "frequencies": self.q_features.frequencies,
+            "phases": self.q_features.phases,
+        }

@@ -1,0 +1,106 @@
+"""The variational sparse-spectrum GP of Gal and Turner, with the amplitudes collapsed."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from pyro.distributions import Independent, MultivariateNormal, TorchDistribution
+from torch import Tensor
+from torch.distributions import register_kl
+
+from pyrobcnn.core.priors import IsotropicNormal
+from pyrobcnn.guides.base import Recipe
+from pyrobcnn.guides.spectral import SpectralGuide
+from pyrobcnn.models.likelihoods import GaussianLikelihood
+from pyrobcnn.models.spectral import SpectralGP
+
+
+class VSSGPGuide(SpectralGuide):
+    """Solves for the best q over the amplitudes in each step, at O(NK² + K³), on all the rows.
+
+    The bound is flat in q(a) at that optimum, so no gradient has to pass through the solve.
+
+    Args:
+        model: A `SpectralGP` with a Gaussian likelihood.
+        frequencies: "gaussian" is VSSGP, "point" is SSGP, and "fixed" is random Fourier features.
+        phases: "fixed" gives each phase one value, with no KL. "uniform" gives it an arc, as the talk does.
+        restarts: How many starts `fit` tries. The default is 4 for one or two inputs, and 1 for more.
+    """
+
+    a_loc: Tensor
+    a_tril: Tensor
+
+    def __init__(
+        self,
+        model: SpectralGP,
+        *,
+        frequencies: str = "gaussian",
+        phases: str = "fixed",
+        restarts: int | None = None,
+    ) -> None:
+        super().__init__(model, frequencies, phases, restarts)
+        if not isinstance(model.likelihood, GaussianLikelihood):
+            raise ValueError(
+                "The collapsed bound needs a Gaussian likelihood. Use FactorisedGuide to classify."
+            )
+        self.register_buffer("a_loc", model.anchor.new_zeros(model.num_outputs, model.width))
+        self.register_buffer("a_tril", torch.diag_embed(torch.ones_like(self.a_loc)))
+
+    def forward(self, x: Tensor, y: Tensor | None = None) -> None:
+        if y is not None and torch.is_grad_enabled():
+            self.model.require_all_rows(x, "VSSGPGuide")
+            self.condition(x, y)
+        super().forward(x, y)
+
+    @torch.no_grad()
+    def condition(self, x: Tensor, y: Tensor) -> None:
+        """Set q(a) = N(S Fᵀy, S/τ), where S = (H + I/τ)⁻¹ and H = E[ΦᵀΦ] is summed in chunks."""
+        model: Any = self.model
+        x, residual, amplitude = model.standardise(x), model.residuals(x, y), model.amplitude()
+        features = self.q_features.features(model, x.dtype)
+        gram, projected = x.new_zeros(model.width, model.width), torch.zeros_like(self.a_loc)
+        for rows, targets in zip(self.chunks(x), self.chunks(residual), strict=True):
+            mean, variance = features.moments(rows)
+            gram.addmm_(mean.T, mean).diagonal().add_(variance.sum(0).clamp_min(0))
+            projected.addmm_(targets.T, mean)
+        tau = (model.y_scale / model.likelihood.noise).square()[:, None, None]
+        identity = torch.eye(model.width).to(x)
+        # Factorising the precision back to front gives a lower-triangular root of its inverse.
+        root, failed = torch.linalg.cholesky_ex(
+            (identity + tau * gram * amplitude.outer(amplitude)).flip(1, 2)
+        )
+        root = root.masked_fill(failed[:, None, None] > 0, torch.nan).flip(1, 2).mT
+        self.a_tril = torch.linalg.solve_triangular(root, identity, upper=False)
+        self.a_loc = (self.a_tril @ (self.a_tril.mT @ (tau * (projected * amplitude)[..., None])))[..., 0]
+
+    def reset(self, x: Tensor, y: Tensor) -> None:
+        self.q_features.reset(self.model.standardise(x))
+        self.condition(x, y)
+
+    def q_amplitudes(self) -> TorchDistribution:
+        q = MultivariateNormal(self.a_loc, scale_tril=self.a_tril, validate_args=False)
+        return _Correlated(q, 1, validate_args=False)
+
+    def readout(self) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+        amplitude, loc, tril = self.model.amplitude(), self.a_loc, self.a_tril
+        second_moment = (loc.square() + tril.square().sum(2)) * amplitude.square()
+
+        def moments(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+            mean = mean * amplitude
+            return mean @ loc.T, (mean @ tril).square().sum(2).T + variance @ second_moment.T
+
+        return moments
+
+    def recipe(self) -> Recipe:
+        return Recipe(lr=1.0, batch_size=None, steps=15, lbfgs=True)
+
+
+class _Correlated(Independent):
+    """A full covariance for each output. Pyro would sample its KL, for want of a registered one."""
+
+
+@register_kl(_Correlated, IsotropicNormal)
+def _kl(q: Any, p: IsotropicNormal) -> Tensor:
+    loc, tril = q.base_dist.loc, q.base_dist.scale_tril
+    per_weight = (loc.square() + tril.square().sum(-1)) / p.scale**2 - 1
+    return (per_weight / 2 - (tril.diagonal(dim1=-2, dim2=-1) / p.scale).log()).sum((-2, -1))

@@ -1,0 +1,40 @@
+"""A pretrained image network from timm, with a new head."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from pyrobcnn.core import checks
+
+
+class Backbone(nn.Module):
+    """`body`, such as "timm/resnet18.a1_in1k", and a dense `head`. It needs the `backbones` extra.
+
+    For a Bayesian head, use `BayesianNetwork(Backbone(...), layers=["head"])`. With `pretrained`,
+    timm downloads the body's weights from huggingface.co. A saved model holds them itself.
+    """
+
+    def __init__(self, name: str, num_classes: int, *, pretrained: bool = True) -> None:
+        super().__init__()
+        try:
+            import timm
+        except ImportError:
+            raise ValueError(
+                f"{name} needs timm. Install pyrobcnn's extra: pip install '.[backbones]'."
+            ) from None
+        self.name = name.removeprefix("timm/")
+        # Only timm's own registry: a name such as "hf-hub:..." would let a model file cause a download.
+        if ":" in name or not timm.is_model(self.name):
+            raise ValueError(f"timm has no model {name!r}. Name one as in 'timm/resnet18.a1_in1k'.")
+        try:
+            self.body: Any = timm.create_model(self.name, pretrained=pretrained, num_classes=0)
+        except Exception as error:  # the hub's client has many kinds of error
+            raise ValueError(f"Could not get {name}. Check the name and the connection: {error}") from error
+        width = getattr(self.body, "head_hidden_size", None) or self.body.num_features
+        self.head = nn.Linear(width, checks.count("num_classes", num_classes))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.body(x))
+
+    def settings(self) -> dict[str, Any]:
+        return {"name": self.name, "num_classes": self.head.out_features, "pretrained": False}

@@ -1,0 +1,161 @@
+"""GPyTorch's GPs as Pyro models, one independent GP for each output."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import gpytorch
+import torch
+from gpytorch.distributions import MultivariateNormal
+from torch import Tensor, nn
+
+from pyrobcnn.core import checks
+from pyrobcnn.core.effects import expose, outer_plates
+from pyrobcnn.models.gp import NOISE_FLOOR, GaussianProcess, Start
+from pyrobcnn.models.kernels import KERNELS, make_kernel, start_kernel
+from pyrobcnn.models.likelihoods import RegressionLikelihood
+
+_ROWS_AT_ONCE = 1024  # GPyTorch may form the covariance of all the rows it is asked about
+
+
+class Baseline(GaussianProcess):
+    """A GP whose posterior GPyTorch holds. `model(x)` draws f from that posterior, jointly over the rows."""
+
+    likelihood: "_Noise"
+
+    def __init__(
+        self,
+        num_inputs: int,
+        num_outputs: int = 1,
+        *,
+        kernel: str = "squared_exponential",
+        num_components: int | None = None,
+        linear_mean: bool = False,
+        lengthscale: float | Sequence[float] | None = None,
+        noise: float | None = None,
+        num_data: int | None = None,
+    ) -> None:
+        super().__init__(
+            num_inputs,
+            num_outputs,
+            _Noise(checks.count("num_outputs", num_outputs)),
+            num_data,
+            kernel=checks.choice("kernel", kernel, KERNELS),
+            num_components=num_components,
+            lengthscale=lengthscale,
+            noise=noise,
+            linear_mean=linear_mean,
+        )
+        self.kernels = nn.ModuleList(
+            make_kernel(kernel, num_inputs, self.num_components) for _ in range(num_outputs)
+        )
+        self.gps: Any = nn.ModuleList()  # for a subclass to fill
+
+    def score(self, x: Tensor, y: Tensor) -> None:
+        """Add the likelihood's part of the objective to the Pyro trace."""
+        raise NotImplementedError
+
+    def kl(self) -> Tensor | None:
+        return None
+
+    def reset(self, x: Tensor, y: Tensor) -> None:
+        """Start what is not a hyperparameter."""
+
+    def condition(self, x: Tensor, y: Tensor) -> None:
+        """Bring the posterior up to date after a step on these rows."""
+
+    def forward(self, x: Tensor, y: Tensor | None = None) -> None:
+        expose("model", self.point_parameters())
+        if y is not None:
+            with self._exact_solves(training=True):
+                return self.score(x, y)
+        outer = outer_plates()
+        with self.rows(x, None), self._exact_solves(training=False):
+            draws = [_draw(posterior, outer) for posterior in self.posteriors(x)]
+            self.observe(self.in_target_units(self.standardise(x), torch.stack(draws, -1)), None)
+        return None
+
+    def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        with self._exact_solves(training=False):
+            parts = [self.marginals(rows) for rows in x.split(_ROWS_AT_ONCE)]
+        return torch.cat([mean for mean, _ in parts]), torch.cat([variance for _, variance in parts])
+
+    def posteriors(self, x: Tensor) -> list[MultivariateNormal]:
+        """Of each output, in standardised units."""
+        return [gp(self.standardise(x)) for gp in self.gps]
+
+    def marginals(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        posteriors = self.posteriors(x)
+        mean = torch.stack([p.mean for p in posteriors], -1)
+        variance = torch.stack([p.lazy_covariance_matrix.diagonal() for p in posteriors], -1)
+        return self.in_target_units(self.standardise(x), mean), self.y_scale**2 * variance.clamp_min(0)
+
+    @torch.no_grad()
+    def apply_start(self, start: Start) -> None:
+        super().apply_start(start)
+        self.likelihood.scale.copy_(self.y_scale)
+        for kernel, likelihood, noise in zip(self.kernels, self.likelihood.parts, start.noise, strict=True):
+            start_kernel(kernel, start)
+            likelihood.noise = noise.square().clamp_min(2 * NOISE_FLOOR**2)
+
+    @contextmanager
+    def _exact_solves(self, training: bool) -> Iterator[None]:
+        """Left alone, GPyTorch turns to randomised solvers above 800 rows."""
+        if self.gps.training != training:  # a change of mode empties GPyTorch's caches
+            self.gps.train(training)
+        settings = gpytorch.settings
+        with (
+            settings.max_cholesky_size(2**62),
+            settings.fast_pred_var(),  # with Cholesky this is exact, and only caches the factor
+            settings.sgpr_diagonal_correction(False),
+            settings.debug(False),
+        ):
+            yield
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.gps.train()  # empties the caches, which are large and cannot be copied
+        for module in self.gps.modules():
+            getattr(module, "_clear_cache", lambda: None)()
+        return super().__getstate__()
+
+
+class _Noise(RegressionLikelihood):
+    """GPyTorch's noise levels, in the units of y."""
+
+    scale: Tensor
+
+    def __init__(self, num_outputs: int) -> None:
+        super().__init__()
+        floors = (
+            gpytorch.constraints.GreaterThan(NOISE_FLOOR**2, torch.exp, torch.log) for _ in range(num_outputs)
+        )
+        self.parts: Any = nn.ModuleList(
+            gpytorch.likelihoods.GaussianLikelihood(noise_constraint=f) for f in floors
+        )
+        self.register_buffer("scale", torch.ones(num_outputs))
+
+    @property
+    def noise(self) -> Tensor:
+        return self.scale * torch.cat([part.noise for part in self.parts]).sqrt()
+
+    def mean_and_noise(self, f: Tensor) -> tuple[Tensor, Tensor]:
+        return f, self.noise.expand_as(f)
+
+    def num_targets(self, num_outputs: int) -> int:
+        return num_outputs
+
+
+def inducing_rows(x: Tensor, count: int) -> Tensor:
+    """Distinct rows of `x`. If there are too few, the rest are random points."""
+    distinct = x.unique(dim=0)
+    chosen = distinct[torch.randperm(len(distinct))[:count]]
+    return torch.cat([chosen, torch.randn(count - len(chosen), x.shape[1]).to(x)])
+
+
+def _draw(posterior: MultivariateNormal, outer: torch.Size) -> Tensor:
+    """By eigenvectors, since the covariance of nearby points is too close to singular for Cholesky."""
+    values, vectors = torch.linalg.eigh(posterior.covariance_matrix)
+    return (
+        posterior.mean
+        + (torch.randn(*outer, len(values)).to(values) * values.clamp_min(0).sqrt()) @ vectors.T
+    )

@@ -1,0 +1,136 @@
+"""The baselines that keep their training rows: the exact GP, and Titsias's sparse bound on it."""
+
+from typing import Any
+
+import gpytorch
+import psutil
+import torch
+from gpytorch.distributions import MultivariateNormal
+from linear_operator import to_linear_operator
+from linear_operator.utils.errors import NanError, NotPSDError
+from torch import Tensor
+
+from pyrobcnn.core import checks
+from pyrobcnn.core.effects import add_term
+from pyrobcnn.models.baseline import Baseline, inducing_rows
+
+_MATRICES = 8  # of N × N doubles that GPyTorch holds at its peak
+
+
+class _Conditioned(Baseline):
+    def build(self, kernels: Any) -> None:
+        self.gps.extend(map(_Regression, kernels, self.likelihood.parts))
+        self.double().apply_start(self.default_start())
+
+    def fitted_rows(self, num_rows: int) -> slice | Tensor:
+        return slice(None)
+
+    def score(self, x: Tensor, y: Tensor) -> None:
+        if torch.is_grad_enabled():
+            self.require_all_rows(x, type(self).__name__)
+            self.condition(x, y)
+        rows = self.fitted_rows(len(x))
+        inputs, targets = self.standardise(x)[rows], self.residuals(x, y)[rows]
+        per_row = -self.y_scale.log().sum()
+        for gp, column in zip(self.gps, targets.T, strict=True):
+            evidence = gpytorch.mlls.ExactMarginalLogLikelihood(gp.likelihood, gp)
+            try:
+                per_row = per_row + evidence(gp(inputs), column)
+            except (NanError, NotPSDError):  # a line search went too far, and will step back
+                per_row = per_row + torch.nan * gp.likelihood.noise.sum()
+        add_term("y", len(x) * per_row)
+
+    def condition(self, x: Tensor, y: Tensor) -> None:
+        self.set_extra_state({"x": self.standardise(x), "y": self.residuals(x, y).detach()})
+
+    def reset(self, x: Tensor, y: Tensor) -> None:
+        self.condition(x, y)
+
+    def get_extra_state(self) -> dict[str, Tensor]:
+        if self.gps[0].train_inputs is None:
+            return {}
+        return {"x": self.gps[0].train_inputs[0], "y": torch.stack([gp.train_targets for gp in self.gps], 1)}
+
+    def set_extra_state(self, state: dict[str, Tensor]) -> None:
+        for gp, column in zip(self.gps, state["y"].T, strict=True) if state else ():
+            gp.set_train_data(self.inputs(state["x"]), self.inputs(column).contiguous(), strict=False)
+
+
+class ExactGP(_Conditioned):
+    """GPyTorch's exact GP, in float64 and by Cholesky, at O(N³) time and O(N²) memory.
+
+    `kernel` is "squared_exponential", "matern12", "matern32", "matern52", "spectral_mixture" or
+    "arc_cosine". With `max_fit_rows`, the hyperparameters are learned on that many rows, while
+    predictions still use them all. The other arguments are `SpectralGP`'s.
+    """
+
+    def __init__(
+        self, num_inputs: int, num_outputs: int = 1, *, max_fit_rows: int | None = None, **options: Any
+    ) -> None:
+        super().__init__(num_inputs, num_outputs, **options)
+        checks.optional_counts(max_fit_rows=max_fit_rows)
+        self.max_fit_rows = max_fit_rows
+        self.build(self.kernels)
+
+    def check_size(self, num_rows: int) -> None:
+        device = self.anchor.device
+        free = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
+        # A spectral mixture is computed for each component and input apart.
+        matrices = _MATRICES + (6 * self.num_components * self.num_inputs if self.is_mixture else 0)
+        needed = 8 * num_rows**2 * matrices * self.num_outputs
+        if needed > free:
+            raise ValueError(
+                f"An exact GP on {num_rows:,} rows needs about {needed / 1e9:,.0f} GB of memory, and "
+                f"there is {free / 1e9:,.0f} GB. Use SpectralGP with FactorisedGuide (method 'fvssgp'), "
+                "or SVGP (method 'svgp')."
+            )
+
+    def fitted_rows(self, num_rows: int) -> Tensor:
+        generator = torch.Generator().manual_seed(0)  # the same rows in every step
+        return torch.randperm(num_rows, generator=generator)[: self.max_fit_rows]
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"max_fit_rows": self.max_fit_rows}
+
+
+class SGPR(_Conditioned):
+    """GPyTorch's sparse pseudo-input GP, with `num_inducing` learned points. It takes `ExactGP`'s kernels."""
+
+    def __init__(
+        self, num_inputs: int, num_outputs: int = 1, *, num_inducing: int = 100, **options: Any
+    ) -> None:
+        super().__init__(num_inputs, num_outputs, **options)
+        self.num_inducing = checks.count("num_inducing", num_inducing)
+        self.build(
+            gpytorch.kernels.InducingPointKernel(kernel, torch.randn(num_inducing, num_inputs), noise)
+            for kernel, noise in zip(self.kernels, self.likelihood.parts, strict=True)
+        )
+
+    def reset(self, x: Tensor, y: Tensor) -> None:
+        for gp in self.gps:
+            gp.kernel.inducing_points.copy_(inducing_rows(self.standardise(x), self.num_inducing))
+        super().reset(x, y)
+
+    def posteriors(self, x: Tensor) -> list[Any]:
+        """Titsias's predictions. GPyTorch's own switch for the term K − Q would add it to the
+        training rows as well, which is FITC, so it stays off and the term is added here."""
+        # GPyTorch fails when asked about exactly the training rows, so then ask about one row more.
+        asked = torch.cat([x, x[:1]]) if len(x) == len(self.gps[0].train_targets) else x
+        inputs, results = self.standardise(x), []
+        for gp, posterior in zip(self.gps, super().posteriors(asked), strict=True):
+            unexplained = gp.kernel.base_kernel(inputs).to_dense() - gp.kernel(inputs).to_dense()
+            covariance = posterior.covariance_matrix[: len(x), : len(x)] + unexplained
+            results.append(MultivariateNormal(posterior.mean[: len(x)], to_linear_operator(covariance)))
+        return results
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"num_inducing": self.num_inducing}
+
+
+class _Regression(gpytorch.models.ExactGP):
+    def __init__(self, kernel: gpytorch.kernels.Kernel, likelihood: gpytorch.likelihoods.Likelihood) -> None:
+        super().__init__(None, None, likelihood)
+        self.kernel = kernel
+
+    def forward(self, x: Tensor) -> MultivariateNormal:
+        return MultivariateNormal(x.new_zeros(x.shape[:-1]), self.kernel(x))

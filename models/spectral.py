@@ -1,0 +1,157 @@
+"""The sparse-spectrum GP: a kernel replaced by K random features."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import pyro
+import torch
+from pyro.distributions import Independent, TorchDistribution, Uniform
+from torch import Tensor, nn
+
+from pyrobcnn.core import checks
+from pyrobcnn.core.effects import Received, expose, outer_plates
+from pyrobcnn.core.features import ACTIVATIONS
+from pyrobcnn.core.priors import IsotropicNormal
+from pyrobcnn.models.gp import NOISE_FLOOR, GaussianProcess, Start
+from pyrobcnn.models.likelihoods import CategoricalLikelihood, GaussianLikelihood, Likelihood, resolve
+
+
+class SpectralGP(GaussianProcess):
+    """f(x) = Σ_k a_k √(2σ²/K) cos((w_k/ℓ + 2π/p)·x + b_k), with the sites "w", "b" and "a".
+
+    Args:
+        num_inputs: Q.
+        num_outputs: The number of targets, or of classes.
+        num_features: K, for each component of the kernel. The default is one for every 50 rows of
+            `num_data`, but from 50 to 400.
+        kernel: "squared_exponential" or "spectral_mixture".
+        num_components: Of a spectral mixture. The default is 3: a trend and two periods.
+        features: "cos", or "relu" or "tanh" for a network with one hidden layer.
+        linear_mean: Add a learned linear function of x.
+        likelihood: "gaussian" or "categorical".
+        lengthscale: Where the length-scales start, in the units of x. By default `fit` tries several.
+        noise: Where the noise's standard deviation starts, in the units of y.
+        num_data: The number of training rows. `fit` fills it in; plain SVI needs it.
+    """
+
+    def __init__(
+        self,
+        num_inputs: int,
+        num_outputs: int = 1,
+        *,
+        num_features: int | None = None,
+        kernel: str = "squared_exponential",
+        num_components: int | None = None,
+        features: str = "cos",
+        linear_mean: bool = False,
+        likelihood: str | Likelihood = "gaussian",
+        lengthscale: float | Sequence[float] | None = None,
+        noise: float | None = None,
+        num_data: int | None = None,
+    ) -> None:
+        super().__init__(
+            num_inputs,
+            num_outputs,
+            resolve(likelihood, checks.count("num_outputs", num_outputs)),
+            num_data,
+            kernel=checks.choice("kernel", kernel, ("squared_exponential", "spectral_mixture")),
+            num_components=num_components,
+            lengthscale=lengthscale,
+            noise=noise,
+            linear_mean=linear_mean,
+        )
+        if not isinstance(self.likelihood, GaussianLikelihood | CategoricalLikelihood):
+            raise ValueError("A SpectralGP takes likelihood='gaussian' or 'categorical'.")
+        if num_features is None:
+            num_features = min(max((num_data or 0) // 50, 50), 400)
+        self.num_features = checks.count("num_features", num_features)
+        self.features = checks.choice("features", features, ACTIVATIONS)
+        if self.is_mixture and features != "cos":
+            raise ValueError("A spectral mixture is made of cosines. Use features='cos'.")
+        shape = (self.num_components, num_inputs)
+        self.log_lengthscale = nn.Parameter(torch.zeros(shape))
+        self.frequency = nn.Parameter(torch.zeros(shape), requires_grad=self.is_mixture)
+        self.log_variance = nn.Parameter(torch.zeros(self.num_components))
+        self.double().apply_start(self.default_start())
+
+    @property
+    def lengthscale(self) -> Tensor:
+        """[components, Q], in the units of x."""
+        return (self.log_lengthscale.exp() * self.x_scale).detach()
+
+    @property
+    def period(self) -> Tensor:
+        """[components, Q], in the units of x. It is infinite for the squared exponential."""
+        return (2 * math.pi * self.x_scale / self.frequency.abs()).detach()
+
+    @property
+    def width(self) -> int:
+        """The number of features in all components together."""
+        return self.num_components * self.num_features
+
+    def forward(self, x: Tensor, y: Tensor | None = None) -> Tensor:
+        expose("model", self.point_parameters())
+        with Received() as received:
+            w, b, a = (pyro.sample(name, self.prior(name)) for name in "wba")
+        outer = outer_plates()
+        with self.rows(x, y):
+            if received.hint is not None and y is not None:
+                f, variance = received.hint(x)
+                return self.observe(f, y) if variance is None else self.observe_moments(f, variance, y)
+            shapes = (self.prior(name).event_shape for name in "wba")
+            w, b, a = (
+                _with_batch(value, shape, outer) for value, shape in zip((w, b, a), shapes, strict=True)
+            )
+            return self.observe(self.function(x, w, b, a), y)
+
+    def prior(self, site: str) -> TorchDistribution:
+        shape = {"w": (self.width, self.num_inputs), "b": (self.width,), "a": (self.num_outputs, self.width)}
+        zeros = self.anchor.expand(shape[site])
+        if site == "b" and self.features == "cos":
+            return Independent(
+                Uniform(zeros, zeros + 2 * math.pi, validate_args=False), 1, validate_args=False
+            )
+        return IsotropicNormal(1.0, zeros)
+
+    def function(self, x: Tensor, w: Tensor, b: Tensor, a: Tensor) -> Tensor:
+        """f [..., N, D] for w [..., K, Q], b [..., K] and a [..., D, K]."""
+        x = self.standardise(x)
+        hidden = ACTIVATIONS[self.features](x @ self.input_weights(w).mT + b[..., None, :])
+        return self.in_target_units(x, hidden @ (a * self.amplitude()).mT)
+
+    def inverse_lengthscale(self) -> Tensor:
+        """[K, Q]."""
+        return self._per_feature((-self.log_lengthscale).exp())
+
+    def input_weights(self, w: Tensor) -> Tensor:
+        """w/ℓ + 2π/p, which multiplies the standardised x."""
+        scaled = w * self.inverse_lengthscale()
+        return scaled + self._per_feature(self.frequency) if self.is_mixture else scaled
+
+    def amplitude(self) -> Tensor:
+        """√(2σ²/K) for each feature."""
+        return self._per_feature((0.5 * self.log_variance).exp() * math.sqrt(2 / self.num_features))
+
+    @torch.no_grad()
+    def apply_start(self, start: Start) -> None:
+        self.log_lengthscale.copy_(start.lengthscale.log())
+        self.frequency.copy_(start.frequency)
+        self.log_variance.copy_(start.variance.log())
+        super().apply_start(start)
+        if isinstance(self.likelihood, GaussianLikelihood):
+            self.likelihood.floor.copy_(NOISE_FLOOR * self.y_scale)
+            if self.likelihood.log_noise.requires_grad or self.given_noise is not None:
+                self.likelihood.log_noise.copy_((start.noise * self.y_scale).log())
+
+    def settings(self) -> dict[str, Any]:
+        own = ("num_features", "features", "likelihood")
+        return super().settings() | {name: getattr(self, name) for name in own}
+
+    def _per_feature(self, per_component: Tensor) -> Tensor:
+        return per_component.repeat_interleave(self.num_features, dim=0, output_size=self.width)
+
+
+def _with_batch(value: Tensor, event_shape: torch.Size, outer: torch.Size) -> Tensor:
+    """Pyro leaves a dimension for the rows' plate in some draws and not in others. Take it out."""
+    return value.reshape(-1, *event_shape).expand(outer.numel(), *event_shape).reshape(*outer, *event_shape)

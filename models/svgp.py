@@ -1,0 +1,63 @@
+"""The stochastic variational GP of Hensman and others, from GPyTorch."""
+
+from typing import Any
+
+import gpytorch
+import torch
+from torch import Tensor
+
+from pyrobcnn.core import checks
+from pyrobcnn.models.baseline import Baseline, inducing_rows
+
+
+class SVGP(Baseline):
+    """`num_inducing` learned points, trained on minibatches. It takes `ExactGP`'s kernels."""
+
+    def __init__(
+        self, num_inputs: int, num_outputs: int = 1, *, num_inducing: int = 256, **options: Any
+    ) -> None:
+        super().__init__(num_inputs, num_outputs, **options)
+        self.num_inducing = checks.count("num_inducing", num_inducing)
+        self.gps.extend(
+            _Variational(kernel, torch.randn(num_inducing, num_inputs)) for kernel in self.kernels
+        )
+        self.double().apply_start(self.default_start())
+
+    def score(self, x: Tensor, y: Tensor) -> None:
+        with self.rows(x, y):
+            self.observe_moments(*self.marginals(x), y)
+
+    def kl(self) -> Tensor:
+        """Of the whitened inducing values, whose prior is N(0, I)."""
+        terms = [
+            torch.distributions.kl_divergence(gp.q(), gp.variational_strategy.prior_distribution)
+            for gp in self.gps
+        ]
+        return torch.stack(terms).sum()
+
+    def reset(self, x: Tensor, y: Tensor) -> None:
+        for gp in self.gps:
+            gp.variational_strategy.inducing_points.copy_(
+                inducing_rows(self.standardise(x), self.num_inducing)
+            )
+            gp.q.initialize_variational_distribution(gp.variational_strategy.prior_distribution)
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"num_inducing": self.num_inducing}
+
+
+class _Variational(gpytorch.models.ApproximateGP):
+    def __init__(self, kernel: gpytorch.kernels.Kernel, points: Tensor) -> None:
+        q = gpytorch.variational.CholeskyVariationalDistribution(len(points))
+        super().__init__(
+            gpytorch.variational.VariationalStrategy(self, points, q, learn_inducing_locations=True)
+        )
+        self.variational_strategy.variational_params_initialized.fill_(1)  # or the first call would reset q
+        self.kernel = kernel
+
+    @property
+    def q(self) -> Any:
+        return self.variational_strategy._variational_distribution
+
+    def forward(self, x: Tensor) -> gpytorch.distributions.MultivariateNormal:
+        return gpytorch.distributions.MultivariateNormal(x.new_zeros(x.shape[:-1]), self.kernel(x))
