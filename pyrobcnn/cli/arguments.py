@@ -1,9 +1,17 @@
 """The commands and their options."""
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 
 from pyrobcnn import __version__
+from pyrobcnn.core.methods import GP_METHODS, NETWORK_METHODS, REGRESSOR_METHODS
+
+_DATA = (
+    "a CSV, TSV or Parquet table; or images, as a folder with a subfolder for each class, an .npz file, "
+    "or Parquet in the Hugging Face layout"
+)
+_METHODS = f"networks: {', '.join(NETWORK_METHODS)}; GPs, for regression: {', '.join(GP_METHODS)}"
 
 
 def parser() -> argparse.ArgumentParser:
@@ -11,6 +19,121 @@ def parser() -> argparse.ArgumentParser:
     top.add_argument("--version", action="version", version=f"pyrobcnn {__version__}")
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    demo = commands.add_parser("demo", help="train a Bayesian convnet on small digits, and draw its doubt")
+    def command(name: str, summary: str, example: str) -> argparse.ArgumentParser:
+        sentence = f"{summary[0].upper()}{summary[1:]}."
+        return commands.add_parser(
+            name, help=summary, description=sentence, epilog=f"example: pyrobcnn {example}"
+        )
+
+    demo = command("demo", "train a Bayesian convnet on small digits, and draw its doubt", "demo")
     demo.add_argument("--out", type=Path, default=Path("demo"), metavar="DIR", help="default: demo")
+
+    fit = command(
+        "fit", "train a model on a table or on images", "fit houses.csv --target price --out houses.model"
+    )
+    fit.add_argument("--out", type=Path, required=True, metavar="MODEL", help="the model file to write")
+    fit.add_argument(
+        "--method", choices=REGRESSOR_METHODS, default="auto", metavar="M", help=f"auto (default); {_METHODS}"
+    )
+    _training(fit)
+
+    predict = command(
+        "predict", "write a prediction and its uncertainty for each row", "predict houses.model new.csv"
+    )
+    predict.add_argument("--out", type=Path, metavar="FILE.csv", help="default: standard output")
+    predict.add_argument(
+        "--level", type=_level, default=0.95, help="of the interval from lower to upper (default: 0.95)"
+    )
+    _predicting(predict)
+
+    evaluate = command("evaluate", "score a model on labelled data", "evaluate houses.model test.csv")
+    evaluate.add_argument("--json", action="store_true", help="print the scores as JSON")
+    _predicting(evaluate)
+
+    compare = command(
+        "compare", "rank several methods on the same splits, and write a report", "compare houses.csv"
+    )
+    compare.add_argument(
+        "--out", type=Path, default=Path("comparison"), metavar="DIR", help="default: comparison"
+    )
+    compare.add_argument(
+        "--methods", nargs="+", choices=REGRESSOR_METHODS, metavar="M", help=f"auto; {_METHODS}"
+    )
+    compare.add_argument(
+        "--splits",
+        type=int,
+        choices=range(1, 6),
+        metavar="1..5",
+        help="how many fifths of the data to test on in turn (default: 3 for a table, 1 for images)",
+    )
+    _training(compare)
     return top
+
+
+def _training(command: argparse.ArgumentParser) -> None:
+    command.add_argument("data", type=Path, metavar="DATA", help=_DATA)
+    command.add_argument(
+        "--epochs", type=_whole(1), metavar="N", help="default: suits the method and the data"
+    )
+    _running(command)
+    tables = _table_options(command)
+    tables.add_argument("--target", metavar="COLUMN", help="the column to predict (default: the last)")
+    tables.add_argument(
+        "--task", choices=("regression", "classification"), help="default: inferred from the target"
+    )
+    images = command.add_argument_group("images")
+    images.add_argument(
+        "--arch",
+        help="lenet (default), nin, dsn, mlp, or a pretrained backbone such as timm/resnet18.a1_in1k",
+    )
+    images.add_argument(
+        "--image-size", type=_whole(4), metavar="PIXELS", help="resize to a square of this side"
+    )
+
+
+def _predicting(command: argparse.ArgumentParser) -> None:
+    command.add_argument("model", type=Path, metavar="MODEL", help="a file from `pyrobcnn fit`")
+    command.add_argument("data", type=Path, metavar="DATA", help=_DATA)
+    command.add_argument(
+        "--samples", type=_whole(1), default=100, metavar="T", help="draws to average (default: 100)"
+    )
+    _running(command)
+    _table_options(command)
+
+
+def _running(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--seed", type=_whole(0), default=0, metavar="S", help="default: 0")
+    command.add_argument("--device", default="auto", help="auto (default), cpu, cuda, cuda:1, ...")
+
+
+def _table_options(command: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    group = command.add_argument_group(
+        "tables", "How a file is written is detected. A message says when to give these."
+    )
+    group.add_argument("--delimiter", metavar="CHAR", help="between cells; 'tab' names the tab")
+    group.add_argument("--decimal", choices=(".", ","), metavar="MARK", help="a point or a comma")
+    group.add_argument("--encoding", metavar="NAME", help="such as utf-8 or cp1252")
+    order = group.add_mutually_exclusive_group()
+    order.add_argument("--day-first", action="store_true", default=None, help="01/02/2024 is in February")
+    order.add_argument(
+        "--month-first", dest="day_first", action="store_false", default=None, help="it is in January"
+    )
+    return group
+
+
+def _whole(minimum: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not minimum <= int(text) < 2**32:
+            raise argparse.ArgumentTypeError(f"must be a whole number from {minimum} up, not {text!r}")
+        return int(text)
+
+    return parse
+
+
+def _level(text: str) -> float:
+    try:
+        if 0 < float(text) < 1:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must lie between 0 and 1, such as 0.9, not {text!r}")

@@ -107,7 +107,7 @@ def most_uncertain(
         image = (image - image.min()) / (image.max() - image.min()).clamp_min(1e-12)
         left, bottom = place % columns / columns, 1 - (place // columns + 1) / lines
         inset = ax.inset_axes((left, bottom + 0.27 / lines, 0.92 / columns, 0.7 / lines))
-        inset.imshow(image.permute(1, 2, 0) if len(image) == 3 else image[0], cmap="gray")
+        inset.imshow((image.permute(1, 2, 0) if len(image) == 3 else image[0]).numpy(), cmap="gray")
         probs, indices = prediction.probs[row].topk(2)
         names = [str(i if classes is None else classes[i])[:16] for i in indices.tolist()]
         caption = "\n".join(f"{name}: {p:.0%}" for name, p in zip(names, probs.tolist(), strict=True))

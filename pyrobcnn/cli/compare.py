@@ -1,0 +1,75 @@
+"""`pyrobcnn compare`: swap the guide, and try the GPs, on the same splits of the user's data."""
+
+import json
+import time
+from argparse import Namespace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from pyrobcnn.cli.console import aligned, check_output, say
+from pyrobcnn.cli.problems import ImageProblem, Problem, open_problem
+from pyrobcnn.cli.report import Report
+from pyrobcnn.core.files import atomic_path
+from pyrobcnn.core.methods import NETWORK_METHODS
+from pyrobcnn.estimators.holdout import fold_of_each_row
+from pyrobcnn.evaluation.comparison import Result, ranked
+
+_FEWEST_ROWS = 10
+_MOST_FOR_EXACT = 6000  # beyond this it is slow, and runs only if asked for
+
+
+def run(args: Namespace) -> None:
+    page, numbers = args.out / "report.html", args.out / "results.json"
+    for path in (page, numbers):
+        check_output(path, args.data)
+    problem = open_problem(args)
+    methods = list(dict.fromkeys(args.methods or _default_methods(problem)))
+    folds = fold_of_each_row(problem.y, 5, args.seed, stratify=problem.classes is not None)
+    if (folds >= 0).sum() < _FEWEST_ROWS:
+        raise ValueError(f"There are too few rows to hold some out. Comparing needs {_FEWEST_ROWS} or more.")
+    num_splits = args.splits or (1 if isinstance(problem, ImageProblem) else 3)
+    tests = [folds == fold for fold in range(num_splits)]
+    tested = torch.cat([test.nonzero()[:, 0] for test in tests])
+
+    report = Report(args.data.name, problem, tested, num_splits, args.seed)
+    for method in methods:
+        try:
+            report.results = ranked([*report.results, _result(problem, method, tests, tested)])
+        except Exception as error:  # whatever stops one method, the others' results stand
+            report.failures[method] = str(error) or type(error).__name__
+            say(f"pyrobcnn: warning: {method} failed: {report.failures[method]}")
+        if report.results:  # after each method, so that Ctrl-C loses only the one that is running
+            _write(numbers, json.dumps(report.to_json(), indent=1))
+            _write(page, report.to_html())
+    if not report.results:
+        raise ValueError("Every method failed, for the reasons above.")
+    print(aligned(report.table()), *report.notes(), sep="\n")
+    say(f"Saved {page} and {numbers}")
+
+
+def _default_methods(problem: Problem) -> list[str]:
+    if problem.classes is not None:
+        return list(NETWORK_METHODS)
+    return ["exact" if len(problem.y) <= _MOST_FOR_EXACT else "svgp", "fvssgp", *NETWORK_METHODS]
+
+
+def _result(problem: Problem, method: str, tests: list[Tensor], tested: Tensor) -> Result:
+    problem.check_method(method)
+    began, parts, histories = time.perf_counter(), [], []
+    for index, test in enumerate(tests, 1):
+        say(f"{method}, split {index} of {len(tests)}")
+        posterior = problem.train(method, (~test).nonzero()[:, 0])
+        parts.append(posterior.predict(problem.inputs(test.nonzero()[:, 0]), seed=0))
+        histories.append(posterior.history)
+    seconds = (time.perf_counter() - began) / len(tests)
+    prediction = parts[0].join(parts)
+    if not prediction.log_prob(problem.y[tested]).isfinite().all():
+        raise FloatingPointError("Some of its predictions are not finite.")
+    return Result.of(method, prediction, problem.y[tested], histories[0], seconds)
+
+
+def _write(path: Path, text: str) -> None:
+    with atomic_path(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", errors="backslashreplace")

@@ -1,0 +1,75 @@
+"""A model from `pyrobcnn fit`, run over new data a block at a time."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+from tqdm.auto import tqdm
+
+from pyrobcnn.cli.console import read_options, say_unlabelled
+from pyrobcnn.data.images import ImageDataset, ImageFormat, open_images
+from pyrobcnn.data.kinds import is_images
+from pyrobcnn.data.tables import TableSchema, stream_table
+from pyrobcnn.inference.posterior import load
+
+
+class Block(NamedTuple):
+    prediction: Any
+    y: Tensor | None
+    names: list[str] | None  # of images
+
+
+class SavedModel:
+    def __init__(self, args: Namespace) -> None:
+        self.args, self.posterior = args, load(args.model, device=args.device)
+        metadata = self.posterior.metadata
+        self.takes_images = "images" in metadata
+        if not self.takes_images and "table" not in metadata:
+            raise ValueError(
+                f"{args.model} was saved from Python, so it does not say how to read a file. "
+                "Use pyrobcnn.load, or train with `pyrobcnn fit`."
+            )
+        if args.data.exists() and is_images(args.data) != self.takes_images:
+            kind = "images" if self.takes_images else "a table"
+            raise ValueError(f"{args.model} was trained on {kind}, which {args.data} is not.")
+        self.classes: list[str] | None
+        if self.takes_images:
+            self.format, self.classes = (
+                ImageFormat.from_json(metadata["images"]["format"]),
+                metadata["images"]["classes"],
+            )
+        else:
+            self.schema = TableSchema.from_json(metadata["table"])
+            self.classes = self.schema.classes if self.schema.task == "classification" else None
+        self.num_unlabelled = 0
+
+    def blocks(self, *, labelled: bool) -> Iterator[Block]:
+        """All rows meet the same draws, so a row's result does not depend on its place in the file."""
+        options = {"seed": self.args.seed, "joint": True, "progress": False}
+        with tqdm(desc="predict", unit="row", delay=2) as bar:
+            for x, y, names in self._images(labelled, bar) if self.takes_images else self._table(labelled):
+                yield Block(self.posterior.predict(x, self.args.samples, **options), y, names)
+                bar.update(len(x))
+        if labelled:
+            say_unlabelled(self.num_unlabelled)
+
+    def _table(self, labelled: bool) -> Iterator[tuple[Any, Any, None]]:
+        for chunk in stream_table(
+            self.args.data, self.schema, with_target=labelled, options=read_options(self.args)
+        ):
+            self.num_unlabelled += chunk.num_unlabelled
+            yield chunk.x, None if chunk.y is None else torch.from_numpy(chunk.y), None
+
+    def _images(self, labelled: bool, bar: tqdm) -> Iterator[tuple[Any, Any, list[str] | None]]:
+        source = open_images(self.args.data, split="test")
+        dataset = ImageDataset(source, self.format, self.classes if labelled else None, cache=False)
+        bar.total, self.num_unlabelled, first = len(dataset), source.num_unlabelled, 0
+        for batch in DataLoader(dataset, batch_size=128):
+            if labelled:
+                yield batch[0], batch[1], None
+            else:
+                yield batch, None, [source.name(row) for row in range(first, first + len(batch))]
+                first += len(batch)

@@ -1,0 +1,109 @@
+"""Each architecture's image format and training defaults."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Subset
+
+from pyrobcnn.core import checks
+from pyrobcnn.core.methods import CLASSIFIER_METHODS
+from pyrobcnn.core.seeding import seeded
+from pyrobcnn.data.images import ImageDataset, ImageFormat, ImageSource
+from pyrobcnn.estimators.holdout import hold_out
+from pyrobcnn.estimators.networks import fit_calibrated, network_guide
+from pyrobcnn.guides.base import Guide
+from pyrobcnn.inference.posterior import Posterior
+from pyrobcnn.inference.ranks import resolve_device
+from pyrobcnn.models import DSN, MLP, NIN, Backbone, BayesianNetwork, LeNet
+
+_BUILT_IN = ("lenet", "nin", "dsn", "mlp")
+_SMALL = 64  # images below this side go to a backbone at this side, and not at its own
+
+
+@dataclass
+class ImageTask:
+    """Labelled images, and a network for them that each method starts from."""
+
+    dataset: ImageDataset
+    format: ImageFormat
+    net: nn.Module
+    seed: int
+    device: str
+    epochs: int | None
+
+    @classmethod
+    def of(
+        cls, source: ImageSource, arch: str, size: int | None, seed: int, device: str, epochs: int | None
+    ) -> "ImageTask":
+        classes = source.classes or []
+        with seeded(seed, torch.device("cpu")):
+            if arch in _BUILT_IN:
+                image_format = ImageFormat.infer(source, size=size)
+                net = _built_in(
+                    arch, (image_format.channels, image_format.height, image_format.width), len(classes)
+                )
+            elif arch.startswith("timm/"):
+                net = Backbone(arch, len(classes))
+                image_format = _backbone_format(net.body.pretrained_cfg, source, size)
+            else:
+                raise ValueError(f"--arch must be {', '.join(_BUILT_IN)}, or 'timm/NAME', but is {arch!r}.")
+        dataset = ImageDataset(source, image_format, classes)
+        if len(set(dataset.labels.tolist())) < 2:
+            raise ValueError("All the images have the same label. A classifier needs two classes or more.")
+        return cls(dataset, image_format, net, seed, device, epochs)
+
+    @property
+    def labels(self) -> Tensor:
+        return torch.as_tensor(self.dataset.labels)
+
+    def subset(self, rows: Tensor) -> Subset:
+        return Subset(self.dataset, rows.tolist())
+
+    def train(self, method: str, rows: Tensor) -> Posterior:
+        """On those rows. For images, "auto" is "bernoulli"."""
+        checks.choice("For images, the method", method, CLASSIFIER_METHODS)
+        guide = self._guide("bernoulli" if method == "auto" else method)
+        kept, held = (rows[part] for part in hold_out(self.labels[rows], self.seed, stratify=True))
+        fine_tunes, steps = isinstance(self.net, Backbone), math.ceil(len(kept) / 64)
+        epochs = min(max(200 // steps, 3), 15) if fine_tunes else min(max(1000 // steps, 8), 60)
+        options: dict[str, Any] = {"batch_size": 64, "seed": self.seed, "device": self.device}
+        if fine_tunes:
+            options["optimizer"] = self._fine_tuner(guide)
+        held_out = self.subset(held) if len(held) else None
+        return fit_calibrated(guide, self.subset(kept), held_out, epochs=self.epochs or epochs, **options)
+
+    def _guide(self, method: str) -> Guide:
+        if isinstance(self.net, Backbone):
+            return network_guide(method, BayesianNetwork(self.net, layers=["head"]), 0.3)
+        model = BayesianNetwork(self.net, "hinge" if isinstance(self.net, DSN) else "categorical")
+        if isinstance(self.net, NIN | DSN):
+            return network_guide(method, model, 0.5, layers=["conv2", "conv3"], on="input")
+        return network_guide(method, model, 0.3)
+
+    def _fine_tuner(self, guide: Guide) -> torch.optim.Optimizer:
+        """The pretrained body learns more slowly than the new head."""
+        device = resolve_device(self.device)
+        body = [p for _, p in guide.model.to(device).point_parameters()]
+        groups: Any = [
+            {"params": body, "lr": 5e-4},
+            {"params": list(guide.to(device).parameters()), "lr": 5e-3},
+        ]
+        return torch.optim.Adam(groups, fused=True)
+
+
+def _built_in(arch: str, shape: tuple[int, int, int], num_classes: int) -> Any:
+    if arch == "lenet":
+        return LeNet(shape, num_classes, padding=2 if min(shape[1:]) < 28 else 0)
+    return {"nin": NIN, "dsn": DSN, "mlp": MLP}[arch](shape, num_classes)
+
+
+def _backbone_format(config: dict[str, Any], source: ImageSource, size: int | None) -> ImageFormat:
+    channels, _, native = config["input_size"]
+    if size is None:
+        typical = ImageFormat.infer(source)
+        small = max(typical.height, typical.width) < _SMALL and not config.get("fixed_input_size")
+        size = _SMALL if small else native
+    return ImageFormat.infer(source, size=size, channels=channels, mean=config["mean"], std=config["std"])

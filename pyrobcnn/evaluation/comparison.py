@@ -1,0 +1,50 @@
+"""One method's result on held-out rows, with standard errors."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyrobcnn.evaluation import scores
+from pyrobcnn.inference.history import History
+from pyrobcnn.inference.prediction import Prediction
+
+_RESAMPLES = 100
+
+
+@dataclass(frozen=True)
+class Result:
+    method: str
+    prediction: Prediction  # of every test row, each from the split that held it out
+    history: History  # of the first split
+    scores: dict[str, float]
+    standard_errors: dict[str, float]
+    log_probs: Tensor
+    seconds: float  # to train and predict, for one split
+
+    @classmethod
+    def of(cls, method: str, prediction: Prediction, y: Tensor, history: History, seconds: float) -> "Result":
+        """The standard errors are bootstrapped over the test rows."""
+        generator, resampled = torch.Generator().manual_seed(0), []
+        for _ in range(_RESAMPLES):
+            rows = torch.randint(len(y), (len(y),), generator=generator)
+            fields = {name: value[rows] for name, value in vars(prediction).items() if value is not None}
+            resampled.append(list(scores.summary(type(prediction)(**fields), y[rows]).values()))
+        summary = scores.summary(prediction, y)
+        errors = dict(zip(summary, torch.tensor(resampled, dtype=torch.float64).std(0).tolist(), strict=True))
+        return cls(method, prediction, history, summary, errors, prediction.log_prob(y).double(), seconds)
+
+    def ties_with(self, best: "Result") -> bool:
+        """Whether the log-likelihoods lie within two standard errors, compared row by row."""
+        lead = best.log_probs - self.log_probs
+        return bool(lead.mean() <= 2 * lead.std(correction=0) / len(lead) ** 0.5)
+
+    def to_json(self, best: "Result") -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in ("method", "scores", "standard_errors", "seconds")}
+        return own | {"ties_with_best": self.ties_with(best)}
+
+
+def ranked(results: list[Result]) -> list[Result]:
+    """Best held-out log-likelihood first."""
+    return sorted(results, key=lambda result: -result.log_probs.mean().item())

@@ -1,0 +1,79 @@
+import csv
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+
+from pyrobcnn import load
+from pyrobcnn.models import Backbone
+
+
+@pytest.fixture(autouse=True)
+def _photos(cli):
+    rng = np.random.default_rng(0)
+    for name, brightness in (("dark", 40), ("light", 200)):
+        Path("photos", name).mkdir(parents=True)
+        for index in range(8):
+            pixels = brightness + rng.integers(-30, 30, (12 + index % 2, 12, 3))
+            image = Image.fromarray(pixels.astype(np.uint8)).convert("L" if index == 3 else "RGB")
+            image.save(f"photos/{name}/{index}.png")
+
+
+def test_a_folder_trains_predicts_and_compares(cli):
+    assert cli("fit photos --epochs 15 --out m").status == 0
+    rows = list(csv.DictReader(io.StringIO(cli("predict m photos --samples 10").out)))
+    assert list(rows[0])[:2] == ["file", "label"]
+    assert len(rows) == 16
+    assert all(Path(row["file"]).parent.name == row["label"] for row in rows)
+    assert json.loads(cli("evaluate m photos --json").out)["error"] == 0
+
+    assert cli("compare photos --methods meanfield concrete --epochs 1").status == 0
+    assert "doubts most" in Path("comparison/report.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize("arch", ["nin", "dsn", "mlp"])
+def test_each_built_in_network_trains_on_arrays(cli, arch):
+    np.savez(
+        "a.npz", x=np.random.default_rng(0).integers(0, 255, (6, 5, 5), dtype=np.uint8), y=np.arange(6) % 2
+    )
+    assert cli(f"fit a.npz --arch {arch} --epochs 1 --out m").status == 0
+    assert type(load("m").model.net).__name__ == arch.upper()
+
+
+def test_a_backbone_is_fine_tuned_under_a_bayesian_head_and_reloads_offline(cli, monkeypatch):
+    create, made = timm.create_model, []
+
+    def offline(name, pretrained, **options):
+        made.append((pretrained, create(name, pretrained=False, **options)))
+        return made[-1][1]
+
+    monkeypatch.setattr(timm, "create_model", offline)
+    assert cli("fit photos --arch timm/test_resnet.r160_in1k --epochs 2 --out m").status == 0
+    posterior = load("m")
+    assert [pretrained for pretrained, _ in made] == [True, False]
+    assert posterior.guide.drop_probs == {"head": 0.3}
+    assert not torch.equal(posterior.model.net.body.bn1.weight, made[0][1].bn1.weight)
+    assert len(cli("predict m photos/dark/0.png").out.splitlines()) == 2
+
+
+@pytest.mark.parametrize("name", ["timm/nonesuch", "hf-hub:someone/resnet18", "local-dir:resnet18"])
+def test_a_backbone_comes_only_from_timms_registry(name):
+    with pytest.raises(ValueError, match="timm has no model"):
+        Backbone(name, 2, pretrained=False)
+
+
+def test_errors_name_their_cause(cli):
+    assert "--arch must be" in cli("fit photos --arch vgg --out m").err
+    assert "no labels" in cli("fit photos/dark --out m").err
+    cli("fit photos --epochs 1 --out m")
+    Path("t.csv").write_text("a,b\n1,2\n")
+    assert "trained on images" in cli("predict m t.csv").err
+    Path("photos/light/broken.png").write_text("not an image")
+    status, out, err = cli("predict m photos")
+    assert (status, out) == (1, "")
+    assert "broken.png" in err

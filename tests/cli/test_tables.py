@@ -1,0 +1,158 @@
+import csv
+import io
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from pyrobcnn import Posterior
+from pyrobcnn.cli import problems
+from tests.cases import regressor
+
+QUICK = "--method exact --epochs 1"
+
+
+def read(text):
+    return list(csv.DictReader(io.StringIO(text)))
+
+
+@pytest.fixture(autouse=True)
+def houses(cli):
+    rng = np.random.default_rng(0)
+    area, towns = rng.uniform(40, 200, 60).round(1), ["Köln", "Bonn"] * 30
+    price = (2 * area + 50 * np.tile([1, 0], 30) + rng.normal(size=60)).round(2)
+    rows = [
+        f"{a},{t},2024-01-{i % 28 + 1:02},{p}"
+        for i, (a, t, p) in enumerate(zip(area, towns, price, strict=True))
+    ]
+    Path("houses.csv").write_text(
+        "\n".join(["area,town,sold,price", *rows, "99.5,Bonn,2024-01-05,"]), "utf-8"
+    )
+    labels = (f"{a},{'=1+1' if a > 120 else '<b>$small$'}" for a in area)
+    Path("sizes.csv").write_text("\n".join(["area,size", *labels]))
+    return price
+
+
+def test_fit_predict_and_evaluate(cli, houses):
+    status, out, err = cli(f"fit houses.csv {QUICK} --out m")
+    assert (status, out) == (0, "")
+    assert "The task is regression" in err
+    assert "no target: 1 row" in err
+
+    rows = read(cli("predict m houses.csv --level 0.9").out)
+    assert list(rows[0]) == ["mean", "std", "epistemic_std", "lower", "upper"]
+    mean, std, _, lower, _ = np.array([list(row.values()) for row in rows], dtype=float).T
+    assert len(rows) == 61
+    np.testing.assert_allclose(mean[:60], houses, atol=5)
+    np.testing.assert_allclose(mean - lower, 1.644854 * std, rtol=1e-5)
+
+    summary = json.loads(cli("evaluate m houses.csv --json").out)
+    assert summary["rmse"] == pytest.approx(np.sqrt(np.mean((mean[:60] - houses) ** 2)))
+    assert (summary["rows"], summary["rows_without_target"]) == (60, 1)
+    assert "95% coverage" in cli("evaluate m houses.csv").out
+
+
+def test_a_spreadsheets_export_gives_the_clean_files_result(cli):
+    text = Path("houses.csv").read_text("utf-8").replace(",", ";").replace(".", ",").replace("area", "AREA")
+    Path("export.csv").write_bytes(f"Sales\n\n{text}\n\n".replace("\n", "\r\n").encode("utf-8-sig"))
+    outputs = set()
+    for name in ("houses", "export"):
+        cli(f"fit {name}.csv --method bernoulli --epochs 2 --out m")
+        outputs |= {cli("predict m houses.csv").out, cli("predict m export.csv").out}
+    assert len(outputs) == 1
+    assert len(read(outputs.pop())) == 61
+
+
+def test_columns_match_by_name_and_an_unseen_category_warns(cli):
+    cli(f"fit houses.csv {QUICK} --out m")
+    Path("new.csv").write_text("sold,Town,area\n2024-01-05,Bonn,99.5\n2024-01-05,Ulm,99.5\n")
+    status, out, err = cli("predict m new.csv")
+    assert status == 0
+    assert float(read(out)[0]["mean"]) == pytest.approx(
+        float(read(cli("predict m houses.csv").out)[-1]["mean"])
+    )
+    assert "warning" in err
+    assert "Ulm" in err
+
+
+def test_labels_stay_text(cli):
+    cli("fit sizes.csv --epochs 30 --out m")
+    cli("predict m sizes.csv --out out/labels.csv")
+    rows = read(Path("out/labels.csv").read_text())
+    assert list(rows[0]) == ["label", "confidence", "entropy", "mutual_information", "p_<b>$small$", "p_=1+1"]
+    assert {row["label"] for row in rows} == {"'=1+1", "<b>$small$"}
+    assert json.loads(cli("evaluate m sizes.csv --json").out)["error"] < 0.1
+
+
+@pytest.mark.parametrize(
+    ("line", "contents", "message"),
+    [
+        ("fit bad.csv --out new", "", "empty"),
+        ("fit bad.csv --out new", "a,b\n1,x\n2,x\n", "class"),
+        ("fit absent.csv --out new", "", "absent.csv"),
+        ("fit houses.csv --target cost --out new", "", "cost"),
+        ("fit houses.csv --out houses.csv", "", "overwrite"),
+        ("fit houses.csv --out houses.csv/new", "", "not a folder"),
+        ("fit houses.csv --arch nin --out new", "", "for images"),
+        ("fit houses.csv --device tpu9 --out new", "", "no device"),
+        ("fit sizes.csv --method exact --out new", "", "--task regression"),
+        ("predict m bad.csv --out new", "area,town\n1,Bonn\n", "sold"),
+        (
+            "predict m bad.csv",
+            "area,town,sold\n" + "1,Bonn,2024-01-01\n" * 30_000 + "x,Bonn,2024-01-01\n",
+            "30,?002",
+        ),
+        ("predict houses.csv houses.csv", "", "not a pyrobcnn file"),
+        ("predict python houses.csv", "", "saved from Python"),
+        ("evaluate m bad.csv", "area,town,sold\n1,Bonn,2024-01-01\n", "price"),
+        ("compare bad.csv --out new", "a,b\n1,1.5\n2,2.5\n3,0.1\n", "too few rows"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_an_error_is_one_clear_message_and_leaves_nothing(cli, line, contents, message):
+    if " m " in line:
+        cli("fit houses.csv --method point --epochs 1 --out m")
+    Posterior(*regressor()).save("python")
+    Path("bad.csv").write_text(contents)
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    status, out, err = cli(line)
+    assert (status, out) == (1, "")
+    assert re.search(f"pyrobcnn: error: .*{message}", err)
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_compare_ranks_on_the_same_splits_and_survives_a_failure(cli, monkeypatch):
+    train, seen = problems.TableProblem.train, []
+
+    def failing(self, method, rows):
+        if method == "point":
+            raise RuntimeError("<script>boom</script>")
+        seen.append(rows.tolist())
+        return train(self, method, rows)
+
+    monkeypatch.setattr(problems.TableProblem, "train", failing)
+    Path("houses.csv").rename("a&b.csv")
+    status, out, _ = cli("compare a&b.csv --methods bernoulli point exact --epochs 1 --splits 2")
+    results = json.loads(Path("comparison/results.json").read_text())
+    page = Path("comparison/report.html").read_text("utf-8")
+    assert status == 0
+    assert seen[:2] == seen[2:]
+    assert seen[0] != seen[1]
+    assert [line.split()[1] for line in out.splitlines()[1:3]] == ["exact", "bernoulli"]
+    assert [result["method"] for result in results["results"]] == ["exact", "bernoulli"]
+    assert (results["test_rows"], list(results["failures"])) == (24, ["point"])
+    assert "a&amp;b.csv" in page
+    assert "&lt;script&gt;boom" in page
+    assert set(re.findall(r'(?:src|href)="(\w+):', page)) == {"data"}
+    assert cli("compare a&b.csv --methods point").status == 1
+
+
+def test_help_does_not_load_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "pyrobcnn", "fit", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--target" in result.stdout
+    assert not re.search(r"\| +(torch|numpy|sklearn)$", result.stderr, re.MULTILINE)
