@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from pyrobcnn.core import checks
+from pyrobcnn.core.cpu import PoolingWithoutIndices, keep_freed_memory
 from pyrobcnn.core.draws import Weights, in_parallel, in_sequence
 from pyrobcnn.core.effects import Received, expose, outer_plates, record
 from pyrobcnn.core.layers import NORMS, RUNNING_NORMS, affine_layers, layer_order, select
@@ -82,7 +83,9 @@ class BayesianNetwork(Model):
         found = self.survey(x)
         x = to_channels_last(x) if found.channels_last else x
         dropout = OwnDropout(noise) if found.has_dropout else nullcontext()
-        with self._mode(train), dropout, noise.applied(self.net, weights, found, len(x)):
+        only_values = found.channels_last and x.is_cpu and not torch.is_grad_enabled()
+        pooling = PoolingWithoutIndices() if only_values else nullcontext()
+        with self._mode(train), dropout, pooling, noise.applied(self.net, weights, found, len(x)):
             output = functional_call(self.net, dict(weights), (x,))
         heads = (output.scores, *output.companions) if isinstance(output, WithCompanions) else (output,)
         return torch.stack([as_rows(head, len(x)) for head in heads]).to(self.anchor.dtype)
@@ -91,6 +94,7 @@ class BayesianNetwork(Model):
         """What a trial pass on rows like these shows. It runs once for each shape."""
         key = (x.shape[1:], x.dtype)
         if key not in self._surveys:
+            keep_freed_memory()
             with self._mode(train=False):
                 self._surveys[key] = survey(self.net, x)
         return self._surveys[key]

@@ -8,7 +8,6 @@ import math
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 _LEVELS = 2**16
@@ -23,8 +22,10 @@ def scaled_mask(shape: Sequence[int], drop_prob: float, like: Tensor) -> Tensor:
         kept = torch.rand(tuple(shape), device=like.device) >= drop_prob
         return kept.to(like.dtype) / (1 - drop_prob)
     if 2 * dropped == _LEVELS:
-        bits_of_byte = (torch.arange(256)[:, None] >> torch.arange(8)) & 1
-        mask = F.embedding(_random_words(size).view(torch.uint8).int(), 2 * bits_of_byte.to(like.dtype))
+        # As a float32, bit 30 alone is 2.0. Each of a word's 31 lower bits is shifted there in turn.
+        words = _random_words(32 * -(-size // 31)).view(torch.int32)
+        shifted = words << torch.arange(31, dtype=torch.int32, device="cpu")[:, None]
+        mask = shifted.bitwise_and_(1 << 30).view(torch.float32).to(like.dtype)
     else:
         kept = _random_words(16 * size).view(torch.int16) >= dropped - _LEVELS // 2
         mask = kept.view(torch.uint8).to(like.dtype).mul_(_LEVELS / (_LEVELS - dropped))

@@ -44,16 +44,18 @@ class Masks(Noise):
     def applied(self, net: nn.Module, weights: Weights, survey: Survey, num_rows: int) -> Iterator[None]:
         with ExitStack() as stack:
             for name, drop_prob in self.drop_probs.items():
-                layer = net.get_submodule(name)
-                stack.enter_context(self._attach(layer, drop_prob))
+                once = sum(called == name for called, _ in survey.calls) == 1
+                stack.enter_context(self._attach(net.get_submodule(name), drop_prob, once))
             yield
 
-    def _attach(self, layer: nn.Module, drop_prob: float | Tensor) -> Any:
+    def _attach(self, layer: nn.Module, drop_prob: float | Tensor, once: bool) -> Any:
         channel_dim = (-1 if isinstance(layer, nn.Linear) else 1) if self.by_channel else None
         drawn: dict[tuple[int, ...], Tensor] = {}  # a layer called twice in a pass keeps its draw
 
         def masked(h: Tensor) -> Tensor:
             shape = _mask_shape(h, channel_dim, self.shared)
+            if once and shape == h.shape and not torch.is_grad_enabled():
+                return _draw(shape, drop_prob, h).mul_(h)  # nothing needs the mask again
             if shape not in drawn:
                 drawn[shape] = _draw(shape, drop_prob, h)
             return h * drawn[shape]
