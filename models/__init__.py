@@ -3,6 +3,7 @@
 import warnings
 
 from pyrobcnn.models.backbone import Backbone
+from pyrobcnn.models.fastnet import FastNet
 from pyrobcnn.models.lenet import LeNet
 from pyrobcnn.models.likelihoods import (
     CategoricalLikelihood,
@@ -30,6 +31,7 @@ __all__ = [
     "BayesianNetwork",
     "CategoricalLikelihood",
     "ExactGP",
+    "FastNet",
     "GaussianLikelihood",
     "HeteroscedasticLikelihood",
     "HingeLikelihood",

@@ -30,7 +30,7 @@ class Backbone(nn.Module):
             self.body: Any = timm.create_model(self.name, pretrained=pretrained, num_classes=0)
         except Exception as error:  # the hub's client has many kinds of error
             raise ValueError(f"Could not get {name}. Check the name and the connection: {error}") from error
-        width = getattr(self.body, "head_hidden_size", None) or self.body.num_features
+        width: Any = getattr(self.body, "head_hidden_size", None) or self.body.num_features
         self.head = nn.Linear(width, checks.count("num_classes", num_classes))
 
     def forward(self, x: Tensor) -> Tensor:

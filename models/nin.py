@@ -1,6 +1,5 @@
 """Network in Network (Lin, Chen and Yan), and its deeply supervised form (Lee and others)."""
 
-import math
 from collections.abc import Callable, Sequence
 
 import torch.nn.functional as F
@@ -42,6 +41,7 @@ class NIN(_Trunk):
         widths: Sequence[int] = _WIDTHS,
     ) -> None:
         super().__init__(input_shape, num_classes, widths)
+        nn.init.ones_(self.mlp3[-1].get_parameter("bias"))  # so that the last ReLU silences no class
 
     def forward(self, x: Tensor) -> Tensor:
         return F.relu(self.trunk(x, F.avg_pool2d)[0]).mean((2, 3))
@@ -61,10 +61,15 @@ class DSN(_Trunk):
         widths: Sequence[int] = _WIDTHS,
     ) -> None:
         super().__init__(input_shape, num_classes, widths)
+        guess = 2 / num_classes - 1  # the best score before anything is learned
+        nn.init.constant_(self.mlp3[-1].get_parameter("bias"), guess)
         self.supervise = True
         _, height, width = input_shape
         sizes = [widths[3 * block] * (height >> block) * (width >> block) for block in range(3)]
         self.heads = nn.ModuleList(nn.Linear(size, num_classes) for size in sizes)
+        for head, size in zip(self.heads, sizes, strict=True):
+            nn.init.normal_(head.get_parameter("weight"), std=1 / size)
+            nn.init.constant_(head.get_parameter("bias"), guess)
 
     def forward(self, x: Tensor) -> Tensor | WithCompanions:
         maps, taps = self.trunk(x, F.max_pool2d)
@@ -79,7 +84,7 @@ def _block(sizes: Sequence[int], kernel: int) -> tuple[nn.Conv2d, nn.Sequential]
     first = nn.Conv2d(sizes[0], sizes[1], kernel, padding=kernel // 2)
     second, third = nn.Conv2d(sizes[1], sizes[2], 1), nn.Conv2d(sizes[2], sizes[3], 1)
     for conv in (first, second, third):
-        # The talk's 0.05 suits 192 channels. Scaling it keeps the signal alive in a narrower network.
-        nn.init.normal_(conv.weight, std=0.05 * math.sqrt(192 / max(sizes[1:])))
+        # The talk's N(0, 0.05²) lets the signal die away, and a short run never recovers it.
+        nn.init.kaiming_normal_(conv.weight, nonlinearity="relu")
         nn.init.zeros_(conv.get_parameter("bias"))
     return first, nn.Sequential(nn.ReLU(), second, nn.ReLU(), third)

@@ -6,15 +6,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pyrobcnn.estimators.scikit import BayesianClassifier, BayesianRegressor
     from pyrobcnn.inference.fit import fit
+    from pyrobcnn.inference.muon import Muon
     from pyrobcnn.inference.posterior import Posterior, load
 
-__all__ = ["BayesianClassifier", "BayesianRegressor", "Posterior", "fit", "load"]
+__all__ = ["BayesianClassifier", "BayesianRegressor", "Muon", "Posterior", "fit", "load"]
 __version__ = "0.1.0"
 
 # Imported on first use, so that `pyrobcnn --help` need not wait for torch.
 _HOMES = {
     "BayesianClassifier": "estimators.scikit",
     "BayesianRegressor": "estimators.scikit",
+    "Muon": "inference.muon",
     "Posterior": "inference.posterior",
     "fit": "inference.fit",
     "load": "inference.posterior",

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,11 +16,13 @@ from pyrobcnn.data.images import ImageDataset, ImageFormat, ImageSource
 from pyrobcnn.estimators.holdout import hold_out
 from pyrobcnn.estimators.networks import fit_calibrated, network_guide
 from pyrobcnn.guides.base import Guide
+from pyrobcnn.inference.muon import Muon
 from pyrobcnn.inference.posterior import Posterior
 from pyrobcnn.inference.ranks import resolve_device
-from pyrobcnn.models import DSN, MLP, NIN, Backbone, BayesianNetwork, LeNet
+from pyrobcnn.models import DSN, MLP, NIN, Backbone, BayesianNetwork, FastNet, LeNet
 
-_BUILT_IN = ("lenet", "nin", "dsn", "mlp")
+_BUILT_IN = ("lenet", "fast", "nin", "dsn", "mlp")
+_WHITENING_PIXELS = 2_000_000
 _SMALL = 64  # images below this side go to a backbone at this side, and not at its own
 
 
@@ -65,20 +68,29 @@ class ImageTask:
     def train(self, method: str, rows: Tensor) -> Posterior:
         """On those rows. For images, "auto" is "bernoulli"."""
         checks.choice("For images, the method", method, CLASSIFIER_METHODS)
-        guide = self._guide("bernoulli" if method == "auto" else method)
+        method = "bernoulli" if method == "auto" else method
         kept, held = (rows[part] for part in hold_out(self.labels[rows], self.seed, stratify=True))
+        guide = self._guide(method, kept)
         fine_tunes, steps = isinstance(self.net, Backbone), math.ceil(len(kept) / 64)
         epochs = min(max(200 // steps, 3), 15) if fine_tunes else min(max(1000 // steps, 8), 60)
         options: dict[str, Any] = {"batch_size": 64, "seed": self.seed, "device": self.device}
         if fine_tunes:
             options["optimizer"] = self._fine_tuner(guide)
+        elif isinstance(self.net, FastNet):
+            epochs = min(max(300 // steps, 8), 60)
+            if method in ("bernoulli", "point"):  # Muon would rescale the other guides' own parameters
+                options |= _muon_options(len(kept))
         held_out = self.subset(held) if len(held) else None
         return fit_calibrated(guide, self.subset(kept), held_out, epochs=self.epochs or epochs, **options)
 
-    def _guide(self, method: str) -> Guide:
+    def _guide(self, method: str, rows: Tensor) -> Guide:
         if isinstance(self.net, Backbone):
             return network_guide(method, BayesianNetwork(self.net, layers=["head"]), 0.3)
         model = BayesianNetwork(self.net, "hinge" if isinstance(self.net, DSN) else "categorical")
+        if isinstance(model.net, FastNet):
+            some = rows[:: math.ceil(len(rows) * self.format.height * self.format.width / _WHITENING_PIXELS)]
+            model.net.whiten(torch.stack([self.dataset[row][0] for row in some.tolist()]))
+            return network_guide(method, model, 0.05, layers=["blocks.2", "head"], by="channel", on="input")
         if isinstance(self.net, NIN | DSN):
             return network_guide(method, model, 0.5, layers=["conv2", "conv3"], on="input")
         return network_guide(method, model, 0.3)
@@ -94,10 +106,18 @@ class ImageTask:
         return torch.optim.Adam(groups, fused=True)
 
 
+def _muon_options(num_rows: int) -> dict[str, Any]:
+    """A small set needs smaller batches than Muon's default of 1,000, and rates to match."""
+    batch_size = min(max(num_rows // 50, 64), 1000)
+    share = batch_size / 1000
+    optimizer = partial(Muon, lr=0.19 * share**0.5, dense_lr=0.01 * share, bias_lr=53 * share)
+    return {"optimizer": optimizer, "schedule": "linear", "batch_size": batch_size, "micro_batch_size": 100}
+
+
 def _built_in(arch: str, shape: tuple[int, int, int], num_classes: int) -> Any:
     if arch == "lenet":
         return LeNet(shape, num_classes, padding=2 if min(shape[1:]) < 28 else 0)
-    return {"nin": NIN, "dsn": DSN, "mlp": MLP}[arch](shape, num_classes)
+    return {"fast": FastNet, "nin": NIN, "dsn": DSN, "mlp": MLP}[arch](shape, num_classes)
 
 
 def _backbone_format(config: dict[str, Any], source: ImageSource, size: int | None) -> ImageFormat:

@@ -45,6 +45,13 @@ def test_each_built_in_network_trains_on_arrays(cli, arch):
     assert type(load("m").model.net).__name__ == arch.upper()
 
 
+def test_the_fast_network_is_whitened_and_learns(cli):
+    assert cli("fit photos --arch fast --epochs 25 --out m").status == 0
+    assert load("m").model.net.whitening.abs().max() > 1
+    assert json.loads(cli("evaluate m photos --json --samples 5").out)["error"] == 0
+    assert cli("fit photos --arch fast --method concrete --epochs 1 --out m").status == 0
+
+
 def test_a_backbone_is_fine_tuned_under_a_bayesian_head_and_reloads_offline(cli, monkeypatch):
     create, made = timm.create_model, []
 

@@ -1,17 +1,27 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from pyrobcnn import Posterior, load
 from pyrobcnn.core.effects import elbo_terms
 from pyrobcnn.guides import PointGuide
-from pyrobcnn.models import DSN, MLP, NIN, BayesianNetwork, CategoricalLikelihood, HingeLikelihood, LeNet
+from pyrobcnn.models import (
+    DSN,
+    MLP,
+    NIN,
+    BayesianNetwork,
+    CategoricalLikelihood,
+    FastNet,
+    HingeLikelihood,
+    LeNet,
+)
 
 SMALL = {
     "mlp": lambda shape, classes: MLP(shape, classes, widths=[5, 4], activation="cos"),
     "lenet": lambda shape, classes: LeNet(shape, classes, widths=[2, 3, 4], padding=2),
+    "fast": lambda shape, classes: FastNet(shape, classes, widths=[5, 3, 4]),
     "nin": lambda shape, classes: NIN(shape, classes, widths=[3] * 8),
     "dsn": lambda shape, classes: DSN(shape, classes, widths=range(2, 10)),
 }
@@ -20,6 +30,7 @@ SMALL = {
 @pytest.mark.parametrize("name", SMALL)
 @given(shape=st.tuples(st.integers(1, 3), st.integers(4, 19), st.integers(4, 19)), classes=st.integers(2, 5))
 def test_any_input_shape_and_number_of_classes(name, shape, classes):
+    assume(name != "fast" or min(shape[1:]) >= 8)
     output = SMALL[name](shape, classes)(torch.randn(2, *shape))
     heads = (output.scores, *output.companions) if name == "dsn" else (output,)
     assert {head.shape for head in heads} == {(2, classes)}
@@ -36,6 +47,17 @@ def test_a_built_in_network_loads_from_the_file_alone(name, tmp_path):
 def test_the_talks_sizes():
     counts = [sum(p.numel() for p in net.parameters()) for net in (LeNet(), LeNet.cifar10(), NIN())]
     assert counts == [431_080, 13_235_394, 966_986]
+
+
+def test_fastnet_whitens_patches():
+    x = torch.randn(200, 3, 16, 16).cumsum(-1).cumsum(-2) + 3 * torch.randn(200, 1, 16, 16)
+    positive, negative = (
+        F.conv2d(x, FastNet((3, 16, 16)).whiten(x).whitening).transpose(0, 1).flatten(1).chunk(2)
+    )
+    torch.testing.assert_close(positive @ positive.T / positive.shape[1], torch.eye(12), atol=0.01, rtol=0)
+    torch.testing.assert_close(negative, -positive)
+    with pytest.raises(ValueError, match="must have shape"):
+        FastNet().whiten(x[:, :1])
 
 
 def test_images_too_small_name_the_fix():

@@ -1,0 +1,67 @@
+"""The optimiser of Keller Jordan's CIFAR-10 speed runs.
+
+`torch.optim.Muon` takes only matrices, and works in bfloat16, which is slow on most CPUs.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+_QUINTIC = (3.4445, -4.7750, 2.0315)  # Jordan's coefficients, which lift small singular values fastest
+_SHRINK = 0.002  # of dense weights and biases in a step, at the peak rate
+
+
+class Muon(Optimizer):
+    """For a convnet with BatchNorm, such as `FastNet`, under a Bernoulli or point guide.
+
+    Each filter bank is held at norm √(output channels), and takes steps whose singular values are
+    all about `lr`. Dense weights and biases take Nesterov steps. The default rates suit batches of 1,000.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[nn.Parameter],
+        lr: float = 0.19,
+        *,
+        dense_lr: float = 0.01,
+        bias_lr: float = 53.0,
+    ) -> None:
+        params = list(params)
+        groups = [
+            {"params": [p for p in params if p.ndim > 2], "lr": lr, "momentum": 0.6},
+            {"params": [p for p in params if p.ndim == 2], "lr": dense_lr, "decay": _SHRINK / dense_lr},
+            {"params": [p for p in params if p.ndim < 2], "lr": bias_lr, "decay": _SHRINK / bias_lr},
+        ]
+        super().__init__([group for group in groups if group["params"]], {"momentum": 0.85, "decay": 0.0})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        for group in self.param_groups:
+            for p in (p for p in group["params"] if p.grad is not None):
+                gradient = p.grad.add(p, alpha=group["decay"])
+                velocity = self.state[p].setdefault("velocity", torch.zeros_like(p))
+                update = gradient.add_(
+                    velocity.mul_(group["momentum"]).add_(gradient), alpha=group["momentum"]
+                )
+                if p.ndim > 2:
+                    p.mul_(len(p) ** 0.5 / p.norm())
+                    update = orthogonalise(update.flatten(1)).view_as(p)
+                p.sub_(update, alpha=group["lr"])
+        return loss
+
+
+def orthogonalise(matrix: Tensor) -> Tensor:
+    """Three Newton–Schulz iterations: the same singular vectors, with singular values pushed towards 1."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalise(matrix.T).T.contiguous()
+    a, b, c = _QUINTIC
+    x = matrix / matrix.norm().clamp_min(torch.finfo(matrix.dtype).tiny)
+    for _ in range(3):
+        gram = x @ x.T
+        x = a * x + (b * gram + c * gram @ gram) @ x
+    return x
