@@ -70,7 +70,7 @@ class VSSGPGuide(SpectralGuide):
             (identity + tau * gram * amplitude.outer(amplitude)).flip(1, 2)
         )
         root = root.masked_fill(failed[:, None, None] > 0, torch.nan).flip(1, 2).mT
-        self.a_tril = torch.linalg.solve_triangular(root, identity, upper=False)
+        self.a_tril = torch.linalg.solve_triangular(root, identity, upper=False).contiguous()
         self.a_loc = (self.a_tril @ (self.a_tril.mT @ (tau * (projected * amplitude)[..., None])))[..., 0]
 
     def reset(self, x: Tensor, y: Tensor) -> None:

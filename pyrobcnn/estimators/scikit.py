@@ -55,8 +55,9 @@ class _Bayesian(BaseEstimator):
             drop_prob=self.drop_prob,
             **options,
         )
+        self.selection_: dict[str, float] = {}
         if self.method != "auto":
-            self.method_, self.posterior_, self.selection_ = self.method, train(self.method, task), {}
+            self.method_, self.posterior_ = self.method, train(self.method, task)
             return self
         self.method_, self.posterior_, self.selection_, reason = auto.choose(task)
         if self.verbose:

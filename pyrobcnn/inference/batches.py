@@ -25,6 +25,7 @@ class Batches:
 
     num_rows: int
     num_steps: int  # in an epoch
+    example: tuple[Tensor, ...] = ()  # a few of the rows
 
     def __init__(self, guide: Guide, ranks: Ranks, seed: int) -> None:
         self.guide, self.ranks, self.seed = guide, ranks, seed
@@ -68,6 +69,8 @@ class Batches:
     def _check(self, x: Tensor, y: Tensor, first_row: int | None) -> None:
         x, y, _ = self._batch(x, y, 1)
         check_pair(self.guide, x, y, first_row)
+        stride = 1 + len(x) // 256
+        self.example = self.example or (x[::stride], y[::stride])
         a, b = (t.reshape(len(t), -1).sum(1, dtype=torch.float64) for t in (x, y))
         self._sums += torch.stack([a.abs(), a * a, b.abs(), (a * b).abs()]).sum(1)
 

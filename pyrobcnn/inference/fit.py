@@ -16,6 +16,7 @@ from pyrobcnn.core.seeding import fresh_seed, seeded
 from pyrobcnn.guides.base import Guide
 from pyrobcnn.guides.gp import GPGuide
 from pyrobcnn.inference import container
+from pyrobcnn.inference.advice import warn_if_unscaled
 from pyrobcnn.inference.batches import Batches
 from pyrobcnn.inference.inputs import check_pair, labelled_blocks
 from pyrobcnn.inference.optimisers import OptimizerLike, ScheduleLike, make_optimizer, make_schedule
@@ -81,6 +82,8 @@ def fit(
         checks.positive("max_grad_norm", max_grad_norm)
     if patience is not None and validation is None:
         raise ValueError("Early stopping needs held-out data. Pass validation=(x, y) with `patience`.")
+    if mixed_precision and isinstance(guide, GPGuide):
+        raise ValueError("bfloat16 is too coarse for a GP. Leave out `mixed_precision`.")
     if isinstance(data, DataLoader) and batch_size not in (None, data.batch_size):
         raise ValueError("A DataLoader has its own batch size. Leave out `batch_size`.")
 
@@ -135,6 +138,7 @@ def fit(
         finally:
             if not was_training:
                 model.eval()
+    warn_if_unscaled(posterior, *batches.example)
     return copy.deepcopy(posterior)
 
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler
 from tqdm.auto import tqdm
 
 from pyrobcnn.core import checks
@@ -144,6 +144,8 @@ class Posterior:
 
     @torch.no_grad()
     def _in_blocks(self, data: Any, predict_block: Callable[..., Any], progress: bool) -> Any:
+        if isinstance(data, DataLoader) and (data.drop_last or isinstance(data.sampler, RandomSampler)):
+            raise ValueError("This DataLoader would shuffle or drop rows. Pass its `dataset` instead.")
         sized = data.dataset if isinstance(data, DataLoader) else data
         total = len(sized) if hasattr(sized, "__len__") and getattr(sized, "shape", None) != () else None
         parts, first_row = [], 0

@@ -13,8 +13,8 @@ from pyrobcnn.inference.prediction import Prediction
 from pyrobcnn.inference.summaries import ClassSummary, Summary
 
 _CPU_CHUNK, _GPU_CHUNK = 2**22, 2**27  # elements in a chunk's widest tensor
-_FIRST_ROUND = 5  # draws before a row may stop early
-_STANDARD_ERRORS = 4.0
+_FIRST_ROUND = 6  # draws before a row may stop early
+_STANDARD_ERRORS = 5.0
 
 
 def chunk_shape(guide: Guide, x: Tensor, num_draws: int, *, joint: bool = False) -> tuple[int, int]:

@@ -61,13 +61,14 @@ def test_conjugate_regression_gives_the_closed_form_posterior(batch_size):
     likelihood = GaussianLikelihood(noise=2.0, learn=False)
     model = BayesianNetwork(nn.Linear(3, 1, bias=False), likelihood, prior_scale=0.3)
     guide = MeanFieldGuide(model, init_scale=0.05)
-    quiet_fit(model, guide, (x, y), batch_size=batch_size, epochs=9 * batch_size, lr=0.03, seed=0)
+    quiet_fit(model, guide, (x, y), batch_size=batch_size, epochs=18 * batch_size, lr=0.015, seed=0)
 
     precision = x.T @ x / 4 + torch.eye(3) / 0.3**2
     torch.testing.assert_close(
         guide.mean_weights()["weight"][0], precision.inverse() @ x.T @ y / 4, atol=0.03, rtol=0
     )
-    torch.testing.assert_close(guide.scales()["weight"][0], precision.diag().rsqrt(), atol=0, rtol=0.1)
+    # At batch 10 the last steps' noise leaves a standard error of about 4%.
+    torch.testing.assert_close(guide.scales()["weight"][0], precision.diag().rsqrt(), atol=0, rtol=0.15)
 
 
 def test_kl_weight_multiplies_the_kl():

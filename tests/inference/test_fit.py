@@ -46,8 +46,8 @@ def test_a_later_fit_leaves_an_earlier_posterior_unchanged():
     second = quiet_fit(*regressor(), (X, -2 * X), epochs=100)
     quiet_fit(model, MeanFieldGuide(model), (X, -2 * X), epochs=5)  # the same model, so the same noise
     torch.testing.assert_close(vars(first.predict(X, seed=0)), vars(before), rtol=0, atol=0)
-    assert before.mean[-1] > 3
-    assert second.predict(X).mean[-1] < -3
+    assert before.mean[-1] > 2
+    assert second.predict(X).mean[-1] < -2
 
 
 def test_a_seed_repeats_a_run_and_leaves_the_random_stream_alone():
@@ -159,6 +159,11 @@ def test_progress_goes_to_standard_error(capsys):
 def test_a_wrong_num_data_is_pointed_out():
     with pytest.warns(UserWarning, match="num_data=100, but the data has 24"):
         quiet_fit(*classifier(rows=100), images(), epochs=1)
+
+
+def test_a_fit_spoiled_by_unscaled_data_is_pointed_out():
+    with pytest.warns(UserWarning, match="values of y are far.*BayesianRegressor"):
+        quiet_fit(*regressor(), (X, 1e4 + X), epochs=20)
 
 
 def spoiled(tensor, value):

@@ -102,6 +102,7 @@ def test_calibration_recovers_a_known_temperature_and_scale():
         (lambda p, x: p.predict(x[0]), "cannot take rows"),
         (lambda p, x: p.predict(x[:0]), "empty"),
         (lambda p, x: p.predict(x / 0), "NaN or infinite"),
+        (lambda p, x: p.predict(DataLoader(x, shuffle=True)), "shuffle"),
         (lambda p, x: p.predict(x, 0), "num_samples"),
         (lambda p, x: p.predict(x, adaptive=True, joint=True), "adaptive"),
         (lambda p, x: p.predict(x).log_prob([0, 1]), "24 predictions but 2 targets"),

@@ -1,0 +1,50 @@
+"""Files of every released format version still open, whole."""
+
+import csv
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from pyrobcnn import load
+from pyrobcnn.cli.main import main
+from pyrobcnn.inference import container
+from tests.inference.released.write import checkpointed
+
+RELEASED = Path(__file__).parent / "released"
+
+
+def files(pattern):
+    paths = sorted(RELEASED.glob(f"v*/{pattern}"))
+    return pytest.mark.parametrize("path", paths, ids=[f"{path.parent.name}/{path.stem}" for path in paths])
+
+
+def test_every_version_has_its_files():
+    assert all(list(RELEASED.glob(f"v{v + 1}/model_*")) for v in range(container.FORMAT_VERSION))
+
+
+@files("model_*.safetensors")
+def test_a_model_predicts_what_it_did(path):
+    posterior = load(path)
+    prediction = posterior.predict_at_mean(posterior.metadata["x"])
+    for name, expected in posterior.metadata["expected"].items():
+        torch.testing.assert_close(getattr(prediction, name), expected, rtol=1e-3, atol=1e-4)
+
+
+@files("checkpoint.safetensors")
+def test_a_checkpoint_resumes(path, tmp_path):
+    history = checkpointed(shutil.copy(path, tmp_path), epochs=2).history
+    assert history.nll[:1] == load(path).history.nll
+    assert len(history.nll) == 2
+
+
+@files("cli_*.safetensors")
+def test_the_command_line_predicts_what_it_did(path, tmp_path):
+    def numbers(file):
+        rows = csv.DictReader(file.read_text("utf-8").splitlines())
+        return [float(value) for row in rows for key, value in row.items() if key not in ("file", "label")]
+
+    data = path.parent / ("table.csv" if "table" in path.name else "images")
+    main(["predict", str(path), str(data), "--out", str(tmp_path / "now.csv")])
+    assert numbers(tmp_path / "now.csv") == pytest.approx(numbers(path.with_suffix(".csv")), abs=1e-4)
