@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint wheel-check
+.PHONY: benchmark demo test lint wheel-check
 
 demo: $(READY)
 	$(BIN)/pyrobcnn demo
@@ -14,6 +14,11 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+benchmark: $(READY)
+	$(BIN)/python -m pip install --quiet --requirement benchmarks/requirements.txt
+	rm -rf runs/speed-*
+	$(BIN)/python -m benchmarks
 
 wheel-check: $(READY)
 	$(BIN)/python .ci/check_wheel.py

@@ -1,0 +1,45 @@
+"""Preprocessing and augmentation. Every statistic comes from the training images."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from experiments.datasets import Split
+
+
+def by_channel(data: Split) -> Split:
+    """Each colour at mean 0 and standard deviation 1."""
+    std, mean = torch.std_mean(data.x, (0, 2, 3), keepdim=True)
+    return data._replace(x=(data.x - mean) / std, x_test=(data.x_test - mean) / std)
+
+
+def zca(data: Split) -> Split:
+    """The talk's CIFAR-10 input: each image at mean 0 and norm 55, then ZCA whitening with ε = 0.1."""
+    train, test = (x.flatten(1) for x in (data.x, data.x_test))
+    train, test = (55 * F.normalize(x - x.mean(1, keepdim=True)) for x in (train, test))
+    train, test = train - train.mean(0), test - train.mean(0)
+    variances, directions = torch.linalg.eigh(train.T @ train / len(train))
+    whitening = directions / (variances + 0.1).sqrt() @ directions.T
+    return data._replace(
+        x=(train @ whitening).view(data.x.shape), x_test=(test @ whitening).view(data.x_test.shape)
+    )
+
+
+class Augmented(Dataset):
+    """Shifts each image at random by up to `shift` pixels, and mirrors it in every other epoch."""
+
+    def __init__(self, x: Tensor, y: Tensor, shift: int, padding: str) -> None:
+        self.padded, self.y, self.size, self.shift = F.pad(x, [shift] * 4, padding), y, x.shape[2:], shift
+        self.epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def __getitem__(self, row: int) -> tuple[Tensor, Tensor]:
+        top, left = torch.randint(2 * self.shift + 1, (2,)).tolist()
+        image = self.padded[row, :, top : top + self.size[0], left : left + self.size[1]]
+        return image.flip(-1) if (row + self.epoch) % 2 else image, self.y[row]

@@ -1,0 +1,1 @@
+"""The manual's tables and curves, from the result files alone."""

@@ -1,0 +1,92 @@
+"""The tables of the regression experiments."""
+
+from collections import Counter
+
+from experiments.report.markdown import Results, number, percent, source, table
+
+UCI_METHODS = ("auto", "exact", "fvssgp", "bernoulli")
+
+
+def solar(results: Results) -> str:
+    keys = ("train_rmse", "train_log_likelihood", "test_rmse", "test_log_likelihood")
+    rows = [[name, *(number(r[key], 2) for key in keys)] for name, r in results["solar"]["methods"].items()]
+    header = ["", "Training RMSE", "Training log-likelihood", "Test RMSE", "Test log-likelihood"]
+    return table(header, rows) + source(results, "solar")
+
+
+def co2(results: Results) -> str:
+    rows = []
+    for name, r in results["co2"]["methods"].items():
+        periods = ", ".join(number(period, 4) for period in r.get("periods", ()))
+        rows.append(
+            [name, number(r["rmse"], 2), number(r["log_likelihood"], 2), percent(r["coverage"], 0), periods]
+        )
+    header = ["", "RMSE, ppm", "Log-likelihood", "95% coverage, %", "Periods found, years"]
+    return table(header, rows) + source(results, "co2")
+
+
+def gp_to_network(results: Results) -> str:
+    distances = results["gp_to_network"]["distance_to_gp"]
+    rows = [[name, *(number(d, 2) for d in by_width.values())] for name, by_width in distances.items()]
+    return table(["Units", *(f"K = {k}" for k in distances["cos"])], rows) + source(results, "gp_to_network")
+
+
+def large_tables(results: Results) -> str:
+    rows = []
+    for name, r in results["large_tables"]["sets"].items():
+        for method, final in r["final"].items():
+            matched = "" if method.startswith("SVGP") else r["seconds_to_match"][method] or "never"
+            scores = [number(final[key]) for key in ("rmse", "log_likelihood")]
+            matched = matched if isinstance(matched, str) else number(matched, 1)
+            rows.append([name, method, number(final["seconds"], 0), *scores, matched])
+    header = ["Data", "Method", "Seconds", "RMSE", "Log-likelihood", "Seconds to pass the SVGP"]
+    return table(header, rows) + source(results, "large_tables")
+
+
+def gp_scaling(results: Results) -> str:
+    result, cells = results["gp_scaling"], {}
+    for step in result["steps"]:
+        cells.setdefault((step["rows"], step["features"]), []).append(
+            f"{step['seconds']:.2f} s, {step['megabytes']:,.0f} MB"
+        )
+    whole = result["whole_fit"]
+    return (
+        table(["N", "K", "fVSSGP", "VSSGP"], [[f"{n:,}", f"{k:,}", *row] for (n, k), row in cells.items()])
+        + f"\n\nOne epoch of minibatches over {whole['rows']:,} rows, with K = {whole['features']}, took "
+        f"{whole['seconds']:.0f} s and {whole['megabytes']:,.0f} MB, and reached an RMSE of "
+        f"{whole['rmse']:.3f} where the noise is 0.1." + source(results, "gp_scaling")
+    )
+
+
+def uci(results: Results) -> str:
+    rows = []
+    for name, r in results["uci"]["sets"].items():
+        likelihoods = [r[m]["log_likelihood"][0] if "refused" not in r[m] else None for m in UCI_METHODS]
+        chose = ", ".join(f"{method} ×{count}" for method, count in Counter(r["auto"]["chose"]).most_common())
+        cells = ["too large" if value is None else number(value, 2) for value in likelihoods]
+        wins = likelihoods[0] >= r["published"]["log_likelihood"]
+        cells[0] = f"**{cells[0]}**" if wins else cells[0]
+        rows.append([name, number(r["published"]["log_likelihood"], 2), *cells, chose])
+    return table(
+        ["Log-likelihood", "Gal's MC dropout", *(f"`{m}`" for m in UCI_METHODS), "`auto` chose"], rows
+    )
+
+
+def uci_details(results: Results) -> str:
+    def cell(r: dict) -> str:
+        if "refused" in r:
+            return "too large"
+        return f"{r['rmse'][0]:.3g}, {percent(r['coverage'][0], 0)}%, {r['seconds'][0]:.0f} s"
+
+    sets = results["uci"]["sets"]
+    rows = [
+        [name, f"{r['published']['rmse']:.3g}", *(cell(r[m]) for m in UCI_METHODS)]
+        for name, r in sets.items()
+    ]
+    header = ["RMSE, 95% coverage, time", "Gal's RMSE", *(f"`{m}`" for m in UCI_METHODS)]
+    return table(header, rows) + source(results, "uci")
+
+
+TABLES = {
+    make.__name__: make for make in (solar, co2, gp_to_network, large_tables, gp_scaling, uci, uci_details)
+}

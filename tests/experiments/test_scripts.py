@@ -1,0 +1,146 @@
+"""Every script runs for a few steps, on made-up files laid out as the real ones are."""
+
+import importlib
+import io
+import itertools
+import json
+import struct
+from types import SimpleNamespace
+
+import h5py
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import scipy.linalg
+import torch
+from PIL import Image
+
+from experiments import datasets, images
+
+RNG = np.random.default_rng(0)
+COLOUR = RNG.integers(0, 256, (8, 32, 32, 3), dtype=np.uint8)
+
+
+def png(pixels):
+    buffer = io.BytesIO()
+    Image.fromarray(pixels).save(buffer, "png")
+    return buffer.getvalue()
+
+
+def result_of(script, data, folder, *options):
+    importlib.import_module(script).main(
+        ["--smoke", "--data", str(data), "--runs", str(folder), "--out", str(folder), *options]
+    )
+    (path,) = folder.glob("*.json")
+    return json.loads(path.read_text(), parse_constant=lambda name: pytest.fail(f"the result holds {name}"))
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    root = tmp_path_factory.mktemp("data")
+    uci = root / "UCI_Datasets/bostonHousing/data"
+    for folder in ("MNIST/raw", "FashionMNIST/raw", "cifar10", "solar", "large/kin40k", "large/pol", uci):
+        (root / folder).mkdir(parents=True)
+    for name, part in itertools.product(("MNIST", "FashionMNIST"), ("train", "t10k")):
+        pixels, labels = RNG.integers(0, 256, 8 * 784, dtype=np.uint8), np.arange(8, dtype=np.uint8)
+        raw = root / name / "raw"
+        (raw / f"{part}-images-idx3-ubyte").write_bytes(
+            struct.pack(">4I", 2051, 8, 28, 28) + pixels.tobytes()
+        )
+        (raw / f"{part}-labels-idx1-ubyte").write_bytes(struct.pack(">2I", 2049, 8) + labels.tobytes())
+    for part in ("train", "test"):
+        rows = [{"img": {"bytes": png(pixels)}, "label": label} for label, pixels in enumerate(COLOUR)]
+        pq.write_table(pa.Table.from_pylist(rows), root / f"cifar10/{part}-00000-of-00001.parquet")
+    for part in ("train", "test"):
+        with h5py.File(root / f"solar/{part}.h5", "w") as file:
+            file["data"], file["label"] = RNG.normal(size=(2, 20, 1))
+    table = RNG.normal(size=(40, 4))
+    for name in ("kin40k", "pol"):
+        np.savetxt(root / f"large/{name}/data.csv.gz", table, delimiter=",")
+        np.savetxt(root / f"large/{name}/test_mask.csv.gz", np.arange(40) < 8, delimiter=",")
+    np.savetxt(uci / "data.txt", table)
+    for name, rows in {
+        "features": range(3),
+        "target": [3],
+        "train_0": range(30),
+        "test_0": range(30, 40),
+    }.items():
+        np.savetxt(uci / f"index_{name}.txt", rows, fmt="%d")
+    (root / "UCI_Datasets/mc_dropout_published.csv").write_text(
+        "dataset,split,rmse,log_likelihood\nbostonHousing,0,1,-9\n"
+    )
+    return root
+
+
+@pytest.mark.filterwarnings("ignore:A not p.d.")
+@pytest.mark.parametrize(
+    ("script", "key"),
+    [
+        ("experiments.co2", "methods"),
+        ("experiments.gp_scaling", "steps"),
+        ("experiments.gp_to_network", "distance_to_gp"),
+        ("experiments.large_tables", "sets"),
+        ("experiments.mnist", "mc"),
+        ("experiments.solar", "methods"),
+        ("experiments.uci", "sets"),
+        ("benchmarks.__main__", "cases"),
+    ],
+)
+def test_a_script_writes_its_result(script, key, data, tmp_path):
+    result = result_of(script, data, tmp_path)
+    assert result[key]
+    assert result["hardware"]
+
+
+@pytest.mark.parametrize("preset", ["cpu", "paper"])
+@pytest.mark.parametrize(
+    ("script", "key"),
+    [
+        ("cifar10_fast", "nll"),
+        ("guide_swap", "methods"),
+        ("lenet", "sets"),
+        ("nin_dsn", "networks"),
+        ("small_sets", "sets"),
+    ],
+)
+def test_a_preset_runs_and_says_what_it_cut(script, key, preset, data, tmp_path):
+    result = result_of(f"experiments.{script}", data, tmp_path, "--preset", preset)
+    assert result[key]
+    assert (tmp_path / f"{script}_paper.json").exists() == (preset == "paper")
+    assert bool(result["settings"]["cut"]) == (preset == "cpu")
+
+
+def test_a_stopped_script_carries_on_to_the_same_result(data, tmp_path):
+    first = result_of("experiments.small_sets", data, tmp_path)
+    next(tmp_path.glob("*/32-lenet-all.json")).unlink()
+    assert result_of("experiments.small_sets", data, tmp_path)["sets"] == first["sets"]
+
+
+def test_cifar10_is_the_same_from_parquet_and_from_torchvision(data, tmp_path, monkeypatch):
+    downloaded = SimpleNamespace(data=COLOUR, targets=list(range(8)))
+    monkeypatch.setattr(datasets, "CIFAR10", lambda root, train, download: downloaded)
+    assert all(map(torch.equal, datasets.cifar10(data), datasets.cifar10(tmp_path)))
+
+
+def test_zca_is_the_inverse_square_root_of_the_covariance():
+    x = torch.rand(300, 3, 2, 2, dtype=torch.float64)
+    rows = x.flatten(1).numpy() - x.mean((1, 2, 3)).numpy()[:, None]
+    rows = 55 * rows / np.linalg.norm(rows, axis=1, keepdims=True)
+    root = scipy.linalg.sqrtm(np.cov(rows.T, bias=True) + 0.1 * np.eye(12))
+    whitened = images.zca(datasets.Split(x, None, x[:5], None))
+    np.testing.assert_allclose(whitened.x.flatten(1), (rows - rows.mean(0)) @ np.linalg.inv(root), atol=1e-8)
+    torch.testing.assert_close(whitened.x_test, whitened.x[:5])
+
+
+def test_augmentation_mirrors_each_image_in_every_other_epoch():
+    x = torch.rand(2, 3, 4, 4)
+    augmented = images.Augmented(x, torch.arange(2), shift=0, padding="constant")
+    first = [augmented[row][0] for row in range(2)]
+    augmented.set_epoch(1)
+    assert all(torch.equal(augmented[row][0], first[row].flip(-1)) for row in range(2))
+
+
+def test_missing_data_says_where_to_get_it(tmp_path):
+    with pytest.raises(SystemExit, match="DropoutUncertaintyCaffeModels"):
+        importlib.import_module("experiments.solar").main(["--data", str(tmp_path)])
