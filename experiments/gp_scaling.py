@@ -27,8 +27,8 @@ def made_up(rows: int) -> tuple[torch.Tensor, torch.Tensor]:
 def step(method: str, rows: int, features: int) -> dict[str, float]:
     model, data = SpectralGP(8, num_features=features), made_up(rows)
     options = {"batch_size": rows, "optimizer": torch.optim.Adam, "device": "cpu", "progress": False}
-    seconds = fit(model, GUIDES[method](model), data, epochs=3, **options).history.seconds
-    return {"seconds": torch.tensor(seconds).diff().min().item(), "megabytes": peak_megabytes()}
+    seconds = fit(model, GUIDES[method](model), data, epochs=2, **options).history.seconds
+    return {"seconds": seconds[1] - seconds[0], "megabytes": peak_megabytes()}
 
 
 def whole_fit(rows: int) -> dict[str, float]:

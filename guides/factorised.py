@@ -64,7 +64,7 @@ class FactorisedGuide(SpectralGuide):
         return self.model.in_target_units(x, (mean + std * torch.randn_like(std)).to(x.dtype)), None
 
     def recipe(self) -> Recipe:
-        return Recipe(lr=0.06, batch_size=512, steps=2000, min_epochs=10)
+        return Recipe(lr=0.06, batch_size=512, steps=2500, min_epochs=10)
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"single_precision": self.single_precision}

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
+from pyrobcnn.core.chunks import in_chunks
 from pyrobcnn.core.effects import add_term, expose, sample_with_hint
 from pyrobcnn.guides.base import Footprint
 from pyrobcnn.guides.gp import GPGuide
 from pyrobcnn.guides.spectral_features import FeaturePosterior
 from pyrobcnn.models.spectral import SpectralGP
 
-_CHUNK = 2**20  # elements of an [N, K] tensor that exist at a time
+_CHUNK = 2**19  # elements of an [N, K] tensor that exist at a time
 
 
 class SpectralGuide(GPGuide):
@@ -52,22 +52,17 @@ class SpectralGuide(GPGuide):
     def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
         features, readout = self.q_features.features(self.model, self.working_dtype), self.readout()
         x = self.model.standardise(x)
-        chunks = self.chunks(x)
 
         def moments_of(rows: Tensor) -> Tensor:
-            return torch.stack(readout(*features.moments(rows)))
+            return torch.stack(readout(*features.moments(rows)), dim=1)
 
-        if len(chunks) > 1 and torch.is_grad_enabled():  # recompute each chunk for its gradient
-            parts = [
-                checkpoint(moments_of, rows, use_reentrant=False, preserve_rng_state=False) for rows in chunks
-            ]
-        else:
-            parts = [moments_of(rows) for rows in chunks]
-        mean, variance = torch.cat(parts, dim=1).to(x.dtype)
+        parameters = [*self.parameters(), *self.model.parameters()]
+        mean, variance = in_chunks(moments_of, x, self.chunk_rows, parameters).to(x.dtype).unbind(1)
         return self.model.in_target_units(x, mean), variance.clamp_min(0) * self.model.y_scale**2
 
-    def chunks(self, rows: Tensor) -> tuple[Tensor, ...]:
-        return rows.split(max(1, _CHUNK // self.model.width))
+    @property
+    def chunk_rows(self) -> int:
+        return max(1, _CHUNK // self.model.width)
 
     def draw(self, x: Tensor, num_draws: int, *, joint: bool) -> Tensor:
         w = self.q_features.draw_w(num_draws)

@@ -59,7 +59,7 @@ class VSSGPGuide(SpectralGuide):
         x, residual, amplitude = model.standardise(x), model.residuals(x, y), model.amplitude()
         features = self.q_features.features(model, x.dtype)
         gram, projected = x.new_zeros(model.width, model.width), torch.zeros_like(self.a_loc)
-        for rows, targets in zip(self.chunks(x), self.chunks(residual), strict=True):
+        for rows, targets in zip(x.split(self.chunk_rows), residual.split(self.chunk_rows), strict=True):
             mean, variance = features.moments(rows)
             gram.addmm_(mean.T, mean).diagonal().add_(variance.sum(0).clamp_min(0))
             projected.addmm_(targets.T, mean)
