@@ -20,9 +20,9 @@ ERRORS = ("Standard error, %", "MC error, %")
 def by_preset(
     results: Results, name: str, header: Sequence[str], rows: Callable[[Any], Iterable[list]]
 ) -> str:
-    lines = [["cpu", *row] for row in rows(results[name])]
-    paper = results.get(f"{name}_paper")
-    lines += [["paper", *row] for row in rows(paper)] if paper else [["paper", "**not run**"]]
+    lines = []
+    for preset, key in (("cpu", name), ("paper", f"{name}_paper")):
+        lines += [[preset, *row] for row in (rows(results[key]) if key in results else [["**not run**"]])]
     return table(["Preset", *header], lines) + source(results, name)
 
 
