@@ -8,7 +8,7 @@ from benchmarks import prediction, training
 from experiments.harness import Experiment
 
 CASES = {
-    "predict lenet-all, 1 image": partial(prediction.lenet, rows=1, rounds=15),
+    "predict lenet-all, 1 image": partial(prediction.lenet, rows=1, rounds=25),
     "predict ResNet-18 with a Bayesian head, 32 images": prediction.resnet_head,
     "predict NIN, 4 images": prediction.nin,
     "predict mean-field LeNet, 128 images": prediction.mean_field,

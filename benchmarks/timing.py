@@ -21,6 +21,14 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
+def turn(work: Callable[[], object]) -> float:
+    """The mean time of as many calls as fill a tenth of a second, so that a cold cache counts for little."""
+    times = [seconds(work)]
+    while sum(times) < 0.1:
+        times.append(seconds(work))
+    return sum(times) / len(times)
+
+
 def fastest(settings: Iterable[T], cost: Callable[[T], float]) -> T:
     """The setting of lowest cost. Each is tried twice, since the first try warms it up."""
     settings = list(settings)
@@ -34,7 +42,7 @@ def race(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[st
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in trange(rounds, desc="rounds", leave=False):
         for name, work in contenders.items():
-            times[name].append(seconds(work))
+            times[name].append(turn(work))
     ratios = {name: [a / b for a, b in zip(own, times[OURS], strict=True)] for name, own in times.items()}
     return {
         name: {"seconds": median(times[name]), "ratio": median(own), "range": [min(own), max(own)]}

@@ -29,7 +29,7 @@ def scaled_mask(shape: Sequence[int], drop_prob: float, like: Tensor) -> Tensor:
     else:
         kept = _random_words(16 * size).view(torch.int16) >= dropped - _LEVELS // 2
         mask = kept.view(torch.uint8).to(like.dtype).mul_(_LEVELS / (_LEVELS - dropped))
-    return mask.flatten()[:size].view(tuple(shape))
+    return mask.view(-1).narrow(0, 0, size).view(tuple(shape))
 
 
 def random_signs(shape: Sequence[int], like: Tensor) -> Tensor:

@@ -92,10 +92,11 @@ def _mask_shape(h: Tensor, channel_dim: int | None, shared: bool) -> tuple[int, 
 
 
 def _draw(shape: tuple[int, ...], drop_prob: float | Tensor, h: Tensor) -> Tensor:
-    if h.ndim == 4 and h.stride(1) == 1:  # lay the mask out as h is, or their product is slow
-        rows, channels, height, width = shape
-        return _draw_dense((rows, height, width, channels), drop_prob, h).permute(0, 3, 1, 2)
-    return _draw_dense(shape, drop_prob, h)
+    with torch._C.DisableTorchFunction():  # no mode has work to do here, and each would slow every call
+        if h.ndim == 4 and h.stride(1) == 1:  # lay the mask out as h is, or their product is slow
+            rows, channels, height, width = shape
+            return _draw_dense((rows, height, width, channels), drop_prob, h).permute(0, 3, 1, 2)
+        return _draw_dense(shape, drop_prob, h)
 
 
 def _draw_dense(shape: tuple[int, ...], drop_prob: float | Tensor, h: Tensor) -> Tensor:
