@@ -101,7 +101,7 @@ def resnet_head(run: Experiment) -> dict:
 
 
 def memory(run: Experiment) -> dict:
-    model, x = BayesianNetwork(LeNet()), torch.rand(run.size(72, 2), 1, 28, 28, device=run.device)
+    model, x = BayesianNetwork(LeNet()), torch.rand(run.size(120, 2), 1, 28, 28, device=run.device)
     posterior = Posterior(model, BernoulliGuide(model)).to(run.device)
     posterior.predict(x[:1], 1)
     few, many = (

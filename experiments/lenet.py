@@ -38,8 +38,8 @@ PRESETS = {
     "paper": Settings(Training((20, 50, 500), 64, 100_000), Training((192, 192, 1000), 128, 100_000)),
     "cpu": Settings(
         Training((20, 50, 500), 64, 6600, **SHORT_CURVES),
-        Training((32, 32, 256), 128, 2750, **SHORT_CURVES),
-        cut="6,566 iterations on MNIST and 2,737 on CIFAR-10, for 100,000; CIFAR-10 widths 32, 32, 256 for "
+        Training((32, 32, 256), 128, 1950, **SHORT_CURVES),
+        cut="6,566 iterations on MNIST and 1,955 on CIFAR-10, for 100,000; CIFAR-10 widths 32, 32, 256 for "
         "192, 192, 1000; the curves use T = 10 and the first 2,000 test images",
     ),
 }

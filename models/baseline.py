@@ -76,9 +76,15 @@ class Baseline(GaussianProcess):
         return None
 
     def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        # GPyTorch measures distances from the batch's mean, so one wild row would swamp the others'.
+        # Rows share a batch only with rows that lie within a hundredfold as far out.
+        reach = (self.standardise(x).abs().amax(1).clamp_min(1).log10() / 2).floor()
+        groups = [(reach == level).nonzero()[:, 0] for level in reach.unique()]
         with self._exact_solves(training=False):
-            parts = [self.marginals(rows) for rows in x.split(_ROWS_AT_ONCE)]
-        return torch.cat([mean for mean, _ in parts]), torch.cat([variance for _, variance in parts])
+            parts = [self.marginals(x[rows]) for group in groups for rows in group.split(_ROWS_AT_ONCE)]
+        order = torch.cat(groups).argsort()
+        mean, variance = (torch.cat(column)[order] for column in zip(*parts, strict=True))
+        return mean, variance
 
     def posteriors(self, x: Tensor) -> list[MultivariateNormal]:
         """Of each output, in standardised units."""
@@ -106,6 +112,7 @@ class Baseline(GaussianProcess):
         settings = gpytorch.settings
         with (
             settings.max_cholesky_size(2**62),
+            settings.max_eager_kernel_size(0),  # keeps a far row's distance from itself at exactly 0
             settings.fast_pred_var(),  # with Cholesky this is exact, and only caches the factor
             settings.sgpr_diagonal_correction(False),
             settings.debug(False),

@@ -20,7 +20,7 @@ from pyrobcnn.core.noise import Noise
 from pyrobcnn.core.priors import IsotropicNormal
 from pyrobcnn.core.survey import Survey, as_rows, survey, to_channels_last
 from pyrobcnn.models.base import Model
-from pyrobcnn.models.likelihoods import Likelihood, resolve
+from pyrobcnn.models.likelihoods import CategoricalLikelihood, Likelihood, resolve
 
 
 class WithCompanions(NamedTuple):
@@ -96,7 +96,13 @@ class BayesianNetwork(Model):
         if key not in self._surveys:
             keep_freed_memory()
             with self._mode(train=False):
-                self._surveys[key] = survey(self.net, x)
+                found = survey(self.net, x)
+            if found.ends_in_softmax and isinstance(self.likelihood, CategoricalLikelihood):
+                raise ValueError(
+                    "The network ends in a softmax, but the likelihood takes logits and applies its own. "
+                    "Remove the softmax, or make it a log-softmax."
+                )
+            self._surveys[key] = found
         return self._surveys[key]
 
     def output_size(self, x: Tensor) -> int:

@@ -31,4 +31,4 @@ def source(results: Results, name: str, command: str | None = None) -> str:
         lines.append(f"`{call}`: {result['hardware']}.")
         if cut := result.get("settings", {}).get("cut"):
             lines.append(f"**Cut from the full recipe:** {cut}.")
-    return "\n\n" + "\n".join(lines)
+    return "\n\n" + ("\n".join(lines) or f"`python -m experiments.{name}`")

@@ -17,7 +17,7 @@ def races(results: Results) -> str:
                     work = ["", ""]
         parts.append(
             table(["Work", "pyrobcnn, seconds", "Peer", "Its time over pyrobcnn's"], rows)
-            + "\n\nThe tensors of `predict` on lenet-all peak at "
+            + "\n\nThe tensors of `predict` on lenet-all and 120 images peak at "
             f"{memory['megabytes_at_10']:.0f} MB for T = 10, "
             f"and at {memory['megabytes_at_1000']:.0f} MB for T = 1,000."
             + source(results, name, "make benchmark")

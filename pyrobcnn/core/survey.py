@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -23,6 +24,7 @@ class Survey:
     used_once: frozenset[str]  # the parameters that exactly one operation read
     on_vectors: list[str]  # the layers whose input was one vector a row
     channels_last: bool  # whether images may take that faster layout; `.view` refuses it
+    ends_in_softmax: bool
 
     @property
     def has_dropout(self) -> bool:
@@ -67,7 +69,8 @@ def survey(net: nn.Module, x: Tensor) -> Survey:
             ) from error
     used_once = frozenset(name for name, uses in watcher.uses.items() if uses == 1)
     num_outputs = as_rows(output, 2).shape[1]
-    return Survey(num_outputs, watcher.calls, used_once, watcher.on_vectors, _takes_channels_last(net, x))
+    channels_last, ends_in_softmax = _takes_channels_last(net, x), output is watcher.softmaxed
+    return Survey(num_outputs, watcher.calls, used_once, watcher.on_vectors, channels_last, ends_in_softmax)
 
 
 def _takes_channels_last(net: nn.Module, x: Tensor) -> bool:
@@ -88,6 +91,7 @@ class _Watcher(TorchFunctionMode):
         self.uses: Counter[str] = Counter()
         self.calls: list[tuple[str, int]] = []
         self.on_vectors: list[str] = []
+        self.softmaxed: Tensor | None = None
 
     def hook(self, name: str) -> Callable[..., None]:
         def note(layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
@@ -102,6 +106,8 @@ class _Watcher(TorchFunctionMode):
             self.calls.append((DROPOUT, args[0].numel() // 2))
             return args[0]
         result = func(*args, **(kwargs or {}))
+        if func in (F.softmax, torch.softmax, Tensor.softmax):
+            self.softmaxed = result
         if any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):  # reading a shape is no use
             self.uses.update(self.names[id(a)] for a in tree_leaves((args, kwargs)) if id(a) in self.names)
         return result

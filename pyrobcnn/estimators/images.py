@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.data import Subset
 
 from pyrobcnn.core import checks
+from pyrobcnn.core.layers import RUNNING_NORMS
 from pyrobcnn.core.methods import CLASSIFIER_METHODS
 from pyrobcnn.core.seeding import seeded
 from pyrobcnn.data.images import ImageDataset, ImageFormat, ImageSource
@@ -85,7 +86,10 @@ class ImageTask:
 
     def _guide(self, method: str, rows: Tensor) -> Guide:
         if isinstance(self.net, Backbone):
-            return network_guide(method, BayesianNetwork(self.net, layers=["head"]), 0.3)
+            model = BayesianNetwork(self.net, layers=["head"])
+            for norm in (m for m in model.net.modules() if isinstance(m, RUNNING_NORMS)):
+                norm.requires_grad_(False)  # which keeps the statistics that the pretrained filters expect
+            return network_guide(method, model, 0.3)
         model = BayesianNetwork(self.net, "hinge" if isinstance(self.net, DSN) else "categorical")
         if isinstance(model.net, FastNet):
             some = rows[:: math.ceil(len(rows) * self.format.height * self.format.width / _WHITENING_PIXELS)]
@@ -98,10 +102,10 @@ class ImageTask:
     def _fine_tuner(self, guide: Guide) -> torch.optim.Optimizer:
         """The pretrained body learns more slowly than the new head."""
         device = resolve_device(self.device)
-        body = [p for _, p in guide.model.to(device).point_parameters()]
+        body = [p for _, p in guide.model.to(device).point_parameters() if p.requires_grad]
         groups: Any = [
-            {"params": body, "lr": 5e-4},
-            {"params": list(guide.to(device).parameters()), "lr": 5e-3},
+            {"params": body, "lr": 1e-4},
+            {"params": list(guide.to(device).parameters()), "lr": 1e-2},
         ]
         return torch.optim.Adam(groups, fused=True)
 

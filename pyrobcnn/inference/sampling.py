@@ -12,7 +12,8 @@ from pyrobcnn.guides.base import Guide
 from pyrobcnn.inference.prediction import Prediction
 from pyrobcnn.inference.summaries import ClassSummary, Summary
 
-_CPU_CHUNK, _GPU_CHUNK = 2**22, 2**27  # elements in a chunk's widest tensor
+# Bytes in a chunk's widest tensor. On a CPU, just under the largest block that the allocator reuses.
+_CPU_CHUNK, _GPU_CHUNK = 28_000_000, 2**29
 _FIRST_ROUND = 6  # draws before a row may stop early
 _STANDARD_ERRORS = 5.0
 
@@ -20,7 +21,7 @@ _STANDARD_ERRORS = 5.0
 def chunk_shape(guide: Guide, x: Tensor, num_draws: int, *, joint: bool = False) -> tuple[int, int]:
     """The rows and the draws to run at a time."""
     size = guide.footprint(x, joint=joint)
-    budget = _GPU_CHUNK if x.is_cuda else _CPU_CHUNK
+    budget = (_GPU_CHUNK if x.is_cuda else _CPU_CHUNK) // guide.model.anchor.element_size()
     # Many draws at once share the work before the first random layer. But if a draw samples
     # weights, it takes many rows to pay for them.
     least_rows = 32 if size.per_draw else 1

@@ -64,7 +64,9 @@ def test_a_backbone_is_fine_tuned_under_a_bayesian_head_and_reloads_offline(cli,
     posterior = load("m")
     assert [pretrained for pretrained, _ in made] == [True, False]
     assert posterior.guide.drop_probs == {"head": 0.3}
-    assert not torch.equal(posterior.model.net.body.bn1.weight, made[0][1].bn1.weight)
+    before, after = made[0][1], posterior.model.net.body
+    assert not torch.equal(after.conv1[0].weight, before.conv1[0].weight)
+    assert torch.equal(after.bn1.running_var, before.bn1.running_var)
     assert len(cli("predict m photos/dark/0.png").out.splitlines()) == 2
 
 

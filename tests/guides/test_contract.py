@@ -110,7 +110,7 @@ def test_sampling_changes_no_state_and_ignores_the_mode(case):
 
 def test_a_joint_draw_is_one_function_across_chunks_and_calls(case, monkeypatch):
     model, guide, x, _ = case
-    monkeypatch.setattr("pyrobcnn.inference.sampling._CPU_CHUNK", 500)
+    monkeypatch.setattr("pyrobcnn.inference.sampling._CPU_CHUNK", 2000)
     predict = partial(Posterior(model, guide).predict, num_samples=5, seed=3, joint=True, return_samples=True)
     equal_rows = predict(x[:1].expand(40, *x.shape[1:])).samples
     torch.testing.assert_close(equal_rows, predict(x[:1]).samples.expand_as(equal_rows), rtol=1e-4, atol=1e-4)

@@ -13,7 +13,7 @@ from pyrobcnn.models import BayesianNetwork
 from tests.cases import classifier, convnet, images, quiet_fit, regressor
 
 
-@pytest.mark.parametrize("chunk", [300, 2**22])
+@pytest.mark.parametrize("chunk", [1200, 2**24])
 def test_class_summaries_are_those_of_the_draws(chunk, monkeypatch):
     monkeypatch.setattr("pyrobcnn.inference.sampling._CPU_CHUNK", chunk)
     posterior, (x, _) = Posterior(*classifier()), images(7)
@@ -111,3 +111,8 @@ def test_calibration_recovers_a_known_temperature_and_scale():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call(Posterior(*classifier()), images()[0])
+
+
+def test_a_few_rows_without_an_error_do_not_make_a_classifier_certain():
+    posterior, (x, _) = Posterior(*classifier("point")), images(5)
+    assert 0.4 < posterior.calibrate(x, posterior.predict(x).labels).calibration < 1

@@ -113,3 +113,16 @@ def test_cuda_agrees_with_the_cpu(name):
     posterior = quiet_fit(model, BaselineGuide(model), (x, y), epochs=2, device="cuda")
     on_gpu = vars(posterior.predict(x))
     torch.testing.assert_close(on_gpu, vars(posterior.to("cpu").predict(x)), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", [ExactGP, SGPR])
+def test_wild_rows_spoil_neither_their_neighbours_nor_each_other(kind):
+    x = torch.linspace(0, 6, 30)
+    model = kind(1, **({"num_inducing": 8} if kind is SGPR else {}))
+    posterior = quiet_fit(
+        model, BaselineGuide(model, restarts=1), (x, x.sin() + 0.1 * torch.randn(30)), epochs=1
+    )
+    rows = [1.5, 999_999_999.0, 4.7, -3e9, 2e9, 1e13]
+    together, alone = posterior.predict(rows), [posterior.predict([row]) for row in rows]
+    torch.testing.assert_close(vars(together), vars(together.join(alone)))
+    assert together.epistemic_std[1] > 5 * together.epistemic_std[0]

@@ -146,3 +146,10 @@ def test_plain_svi_needs_num_data_and_matching_targets():
 def test_bad_arguments(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+def test_a_classifier_that_ends_in_a_softmax_is_refused():
+    x = torch.randn(4, 2)
+    with pytest.raises(ValueError, match="Remove the softmax"):
+        BayesianNetwork(nn.Sequential(nn.Linear(2, 3), nn.Softmax(1)))(x)
+    assert BayesianNetwork(nn.Sequential(nn.Linear(2, 3), nn.Softmax(1), nn.Linear(3, 3)))(x).shape == (4, 3)
