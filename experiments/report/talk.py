@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from experiments.draws import COUNTS
 from experiments.report.markdown import Results, number, percent, source, table
 
 # Percent, under standard and under MC dropout.
@@ -81,8 +82,7 @@ def by_draws(results: Results) -> str:
         for preset, suffix in (("cpu", ""), ("paper", "_paper"))
         for name, errors in errors_by_draws(results, suffix).items()
     ]
-    counts = next(iter(errors_by_draws(results, "").values()))
-    return table(["Error, %", *(f"T = {count}" for count in counts)], rows)
+    return table(["Error, %", *(f"T = {count}" for count in COUNTS)], rows or [["**not run**"]])
 
 
 def errors_by_draws(results: Results, suffix: str) -> dict[str, dict[str, float]]:

@@ -1,6 +1,5 @@
 import pytest
 
-from experiments.report import figures
 from experiments.report.__main__ import PAGES, TABLES, read_results, rebuilt
 
 
@@ -17,7 +16,6 @@ def test_every_table_is_in_the_manual():
 
 def test_a_paper_preset_is_marked_until_it_has_run():
     results = {name: result for name, result in read_results().items() if not name.endswith("_paper")}
-    assert "not run" in TABLES["lenet"](results)
-    results["lenet_paper"] = results["lenet"] | {"preset": "paper"}
-    assert "not run" not in TABLES["lenet"](results)
-    assert "lenet_paper" in dict(figures.every_figure(results))
+    assert "not run" in TABLES["cifar10_fast"](results)
+    results["cifar10_fast_paper"] = results["cifar10_fast"] | {"preset": "paper"}
+    assert "not run" not in TABLES["cifar10_fast"](results)

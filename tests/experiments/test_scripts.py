@@ -17,6 +17,8 @@ import torch
 from PIL import Image
 
 from experiments import datasets, images
+from experiments.report.figures import every_figure
+from experiments.report.talk import TABLES
 
 RNG = np.random.default_rng(0)
 COLOUR = RNG.integers(0, 256, (8, 32, 32, 3), dtype=np.uint8)
@@ -109,6 +111,9 @@ def test_a_preset_runs_and_says_what_it_cut(script, key, preset, data, tmp_path)
     assert result[key]
     assert (tmp_path / f"{script}_paper.json").exists() == (preset == "paper")
     assert bool(result["settings"]["cut"]) == (preset == "cpu")
+    results = {script + "_paper" * (preset == "paper"): result}
+    assert TABLES[script](results).count("not run") == 1
+    assert bool(list(every_figure(results))) == (script not in ("cifar10_fast", "guide_swap"))
 
 
 def test_a_stopped_script_carries_on_to_the_same_result(data, tmp_path):
