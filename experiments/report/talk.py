@@ -15,7 +15,7 @@ TALK = {
     "Augmented-DSN": "7.95 / 7.71 ± 0.09",
 }
 SETS = {"mnist": "MNIST", "cifar10": "CIFAR-10"}
-ERRORS = ("Standard error, %", "MC error, %")
+ERRORS = ("Error, standard dropout, %", "Error, MC dropout, %")
 
 
 def by_preset(
