@@ -11,10 +11,9 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from experiments.harness import Experiment
-from pyrobcnn import Posterior, fit
+from pyrobcnn import Posterior, RegressionPrediction, fit
 from pyrobcnn.evaluation import plots
 from pyrobcnn.guides import BaselineGuide, BernoulliGuide, MeanFieldGuide, VSSGPGuide
-from pyrobcnn.inference.prediction import RegressionPrediction
 from pyrobcnn.models import MLP, BayesianNetwork, ExactGP, GaussianLikelihood, SpectralGP
 
 LENGTHSCALE, NOISE, WIDTHS = 0.5, 0.1, (5, 50, 1000)

@@ -15,10 +15,9 @@ from torch import Tensor
 
 from experiments import datasets
 from experiments.harness import Experiment
-from pyrobcnn import Posterior, fit
+from pyrobcnn import Posterior, RegressionPrediction, fit
 from pyrobcnn.evaluation import scores
 from pyrobcnn.guides import FactorisedGuide
-from pyrobcnn.inference.prediction import RegressionPrediction
 from pyrobcnn.models import SpectralGP
 
 SECONDS = 60

@@ -8,16 +8,28 @@ if TYPE_CHECKING:
     from pyrobcnn.inference.fit import fit
     from pyrobcnn.inference.muon import Muon
     from pyrobcnn.inference.posterior import Posterior, load
+    from pyrobcnn.inference.prediction import ClassPrediction, RegressionPrediction
 
-__all__ = ["BayesianClassifier", "BayesianRegressor", "Muon", "Posterior", "fit", "load"]
+__all__ = [
+    "BayesianClassifier",
+    "BayesianRegressor",
+    "ClassPrediction",
+    "Muon",
+    "Posterior",
+    "RegressionPrediction",
+    "fit",
+    "load",
+]
 __version__ = "0.1.0"
 
 # Imported on first use, so that `pyrobcnn --help` need not wait for torch.
 _HOMES = {
     "BayesianClassifier": "estimators.scikit",
     "BayesianRegressor": "estimators.scikit",
+    "ClassPrediction": "inference.prediction",
     "Muon": "inference.muon",
     "Posterior": "inference.posterior",
+    "RegressionPrediction": "inference.prediction",
     "fit": "inference.fit",
     "load": "inference.posterior",
 }

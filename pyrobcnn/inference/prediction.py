@@ -32,6 +32,8 @@ class _Rows:
 
 @dataclass(frozen=True, kw_only=True)
 class ClassPrediction(_Rows):
+    """Class probabilities for each row, and how unsure they are."""
+
     probs: Tensor  # [N, D], the mean of the draws' probabilities
     entropy: Tensor  # [N], in nats: all of the uncertainty
     mutual_information: Tensor  # [N], the part of it on which the draws disagree
