@@ -24,10 +24,10 @@ PRESETS = {
     "paper": Settings((128, 384, 512), epochs=40, draws=100, micro_batch_size=None),
     "cpu": Settings(
         (64, 256, 256),
-        epochs=8,
+        epochs=20,
         draws=20,
-        micro_batch_size=50,
-        cut="widths 64, 256, 256 for 128, 384, 512; 8 epochs for 40; T = 20 for 100",
+        micro_batch_size=100,
+        cut="widths 64, 256, 256 for 128, 384, 512; 20 epochs for 40; T = 20 for 100",
     ),
 }
 

@@ -35,6 +35,7 @@ class Experiment:
         parser = argparse.ArgumentParser(description=description)
         if presets:
             parser.add_argument("--preset", choices=presets, default="cpu", help="paper needs a GPU")
+            parser.add_argument("--bfloat16", action="store_true", help="train with mixed precision")
         parser.add_argument("--data", type=Path, default=Path("data"), help="the folder of data sets")
         parser.add_argument("--out", type=Path, help="the folder for results")
         parser.add_argument("--runs", type=Path, default=Path("runs"), help="the folder to resume from")
@@ -44,10 +45,12 @@ class Experiment:
         args = parser.parse_args(argv)
         self.data, self.seed, self.smoke = args.data, args.seed, args.smoke
         self.preset = args.preset if presets else None
+        self.bfloat16 = bool(presets and args.bfloat16)
         self.settings: Any = presets[args.preset] if presets else None
         self.name = name + "_paper" * (self.preset == "paper")
         self.device = args.device if args.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
-        self.runs = args.runs / f"{self.name}-{'smoke' if args.smoke else 'full'}-{args.seed}"
+        length = "smoke" if args.smoke else "full"
+        self.runs = args.runs / (f"{self.name}-{length}-{args.seed}" + "-bfloat16" * self.bfloat16)
         self.out = args.out or (self.runs if args.smoke else results)
         self.began = time.perf_counter()
         torch.manual_seed(args.seed)
@@ -56,7 +59,8 @@ class Experiment:
         return smoke if self.smoke else full
 
     def fit_options(self, key: str) -> dict[str, Any]:
-        return {"seed": self.seed, "device": self.device, "checkpoint": self.runs / f"{key}.safetensors"}
+        options = {"seed": self.seed, "device": self.device, "mixed_precision": self.bfloat16}
+        return options | {"checkpoint": self.runs / f"{key}.safetensors"}
 
     def part(self, key: str, compute: Callable[[], Any]) -> Any:
         """The result of `compute`, kept under `--runs` so that a stopped script carries on from it."""
@@ -75,6 +79,7 @@ class Experiment:
 
     def save(self, results: dict[str, Any], figure: Figure | None = None) -> None:
         about = {"preset": self.preset, "settings": dataclasses.asdict(self.settings)} if self.preset else {}
+        about |= {"bfloat16": True} if self.bfloat16 else {}
         about |= {"seed": self.seed, "minutes": (time.perf_counter() - self.began) / 60}
         about |= {"hardware": hardware(self.device), "torch": torch.__version__}
         _write_json(self.out / f"{self.name}.json", results | about)
@@ -102,7 +107,8 @@ def hardware(device: str) -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     name = next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine())
-    return f"{name}, {torch.get_num_threads()} thread(s)"
+    threads = torch.get_num_threads()
+    return f"{name}, {threads} thread{'s' * (threads > 1)}"
 
 
 def _write_json(path: Path, value: Any) -> None:

@@ -25,9 +25,8 @@ def source(results: Results, name: str, command: str | None = None) -> str:
     """Where a table's figures come from, and what its `cpu` preset leaves out."""
     lines = []
     for result in (results[key] for key in (name, f"{name}_paper") if key in results):
-        call = (command or f"python -m experiments.{name}") + " --preset paper" * (
-            result.get("preset") == "paper"
-        )
+        flags = " --preset paper" * (result.get("preset") == "paper") + " --bfloat16" * ("bfloat16" in result)
+        call = (command or f"python -m experiments.{name}") + flags
         lines.append(f"`{call}`: {result['hardware']}.")
         if cut := result.get("settings", {}).get("cut"):
             lines.append(f"**Cut from the full recipe:** {cut}.")

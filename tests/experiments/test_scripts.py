@@ -116,6 +116,16 @@ def test_a_preset_runs_and_says_what_it_cut(script, key, preset, data, tmp_path)
     assert bool(list(every_figure(results))) == (script not in ("cifar10_fast", "guide_swap"))
 
 
+def test_a_bfloat16_run_is_named_in_its_command_and_resumes_no_other(data, tmp_path):
+    plain = result_of("experiments.cifar10_fast", data, tmp_path)
+    mixed = result_of("experiments.cifar10_fast", data, tmp_path, "--bfloat16")
+    assert mixed["nll"] != plain["nll"]
+    assert ["--bfloat16" in TABLES["cifar10_fast"]({"cifar10_fast": r}) for r in (plain, mixed)] == [
+        False,
+        True,
+    ]
+
+
 def test_a_stopped_script_carries_on_to_the_same_result(data, tmp_path):
     first = result_of("experiments.small_sets", data, tmp_path)
     next(tmp_path.glob("*/32-lenet-all.json")).unlink()
