@@ -117,13 +117,11 @@ def test_a_preset_runs_and_says_what_it_cut(script, key, preset, data, tmp_path)
 
 
 def test_a_bfloat16_run_is_named_in_its_command_and_resumes_no_other(data, tmp_path):
-    plain = result_of("experiments.cifar10_fast", data, tmp_path)
-    mixed = result_of("experiments.cifar10_fast", data, tmp_path, "--bfloat16")
-    assert mixed["nll"] != plain["nll"]
-    assert ["--bfloat16" in TABLES["cifar10_fast"]({"cifar10_fast": r}) for r in (plain, mixed)] == [
-        False,
-        True,
-    ]
+    plain = result_of("experiments.small_sets", data, tmp_path)
+    mixed = result_of("experiments.small_sets", data, tmp_path, "--bfloat16")
+    assert mixed["sets"]["1/4"]["lenet-all"]["mc"] != plain["sets"]["1/4"]["lenet-all"]["mc"]
+    assert "--bfloat16" in TABLES["small_sets"]({"small_sets": mixed})
+    assert "--bfloat16" not in TABLES["small_sets"]({"small_sets": plain})
 
 
 def test_a_stopped_script_carries_on_to_the_same_result(data, tmp_path):
