@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from experiments import datasets, draws, images, recipes
@@ -18,65 +19,68 @@ from pyrobcnn.models import DSN, NIN
 @dataclass(frozen=True)
 class Settings:
     widths: tuple[int, ...]
-    nin_iterations: int
-    dsn_iterations: int
+    nin_epochs: int
+    dsn_epochs: int
     test_images: int
-    sgd: bool  # the talk's optimiser and first weights
+    adam_batch_size: int | None = None  # without it: the talk's batches, optimiser and first weights
     cut: str = ""
 
 
 PRESETS = {
-    "paper": Settings((192, 160, 96, 192, 192, 192, 192, 192), 120_000, 200_000, 10_000, sgd=True),
+    "paper": Settings((192, 160, 96, 192, 192, 192, 192, 192), 307, 400, 10_000),
     "cpu": Settings(
-        (48, 40, 24, 48, 48, 48, 48, 48),
-        2000,
-        2500,
+        (64, 48, 32, 64, 64, 64, 64, 64),
+        12,
+        12,
         1000,
-        sgd=False,
-        cut="a quarter of the widths; 5 epochs for NIN's 307 and DSN's 400; Adam with a cosine schedule from "
-        "He's first weights, for SGD from N(0, 0.05²); the first 1,000 test images",
+        adam_batch_size=32,
+        cut="about a third of the widths; 12 epochs for NIN's 307 and DSN's 400; Adam with a cosine "
+        "schedule, batches of 32 and He's first weights, for SGD from N(0, 0.05²); the first 1,000 test "
+        "images",
     ),
 }
 
 
 def masked(run: Experiment, kind: type, likelihood: str, decay: float, num_rows: int) -> BernoulliGuide:
+    torch.manual_seed(run.seed)
     net = kind(widths=run.size(run.settings.widths, [2] * 8))
-    for conv in (m for m in net.modules() if isinstance(m, nn.Conv2d) and run.settings.sgd):
+    for conv in (m for m in net.modules() if isinstance(m, nn.Conv2d) and not run.settings.adam_batch_size):
         nn.init.normal_(conv.weight, std=0.05)
         nn.init.zeros_(conv.bias)
     model = recipes.with_decay(net, likelihood, decay, num_rows).to(run.device)
     return BernoulliGuide(model, 0.5, layers=["conv2", "conv3"], on="input")
 
 
-def optimiser(run: Experiment, guide: BernoulliGuide, rate_of: Callable, shape: Callable) -> dict[str, Any]:
-    return recipes.sgd(guide, rate_of, shape) if run.settings.sgd else recipes.adam(guide, rate_of)
-
-
 def train_nin(run: Experiment, data: Any, num_rows: int) -> Posterior:
     guide = masked(run, NIN, "categorical", 1e-4, num_rows)
-    epochs = recipes.epochs_of(run.size(run.settings.nin_iterations, 2), 128, num_rows)
-    options = optimiser(
-        run,
-        guide,
-        lambda name: 0.01 if name.startswith("mlp3.3.") else 0.1,
-        lambda step, steps: 1 if step < steps * 5 / 6 else 0.1,
-    )
-    return fit(guide.model, guide, data, epochs=epochs, batch_size=128, **options, **run.fit_options("NIN"))
+    if batch_size := run.settings.adam_batch_size:
+        options = recipes.adam(guide, lambda name: 3e-3)
+    else:
+        options = recipes.sgd(
+            guide,
+            lambda name: 0.01 if name.startswith("mlp3.3.") else 0.1,
+            lambda step, steps: 1 if step < steps * 5 / 6 else 0.1,
+        )
+    options |= run.fit_options("NIN") | {"batch_size": batch_size or 128}
+    return fit(guide.model, guide, data, epochs=run.size(run.settings.nin_epochs, 2), **options)
 
 
 def train_dsn(run: Experiment, key: str, data: Any, num_rows: int) -> Posterior:
-    """A quarter of the iterations with the companion heads, and the rest without."""
+    """A quarter of the epochs with the companion heads, and the rest without."""
 
     def falling(step: int, steps: int) -> float:
         return 1 if step < steps * 2 / 3 else 0.05 if step < steps * 0.8 else 0.004
 
+    def rates(trunk: float) -> Callable[[str], float]:
+        return lambda name: trunk / 1000 if name.startswith("heads.") else trunk
+
     guide, seconds = masked(run, DSN, "hinge", 5e-4, num_rows), 0.0
-    for supervise, share, shape in ((True, 1 / 4, lambda step, steps: 1), (False, 3 / 4, falling)):
+    quarter, batch_size = run.size(run.settings.dsn_epochs // 4, 1), run.settings.adam_batch_size
+    for supervise, epochs, shape in ((True, quarter, lambda step, steps: 1), (False, 3 * quarter, falling)):
         guide.model.net.supervise = supervise
-        epochs = recipes.epochs_of(share * run.size(run.settings.dsn_iterations, 2), 100, num_rows)
-        options = optimiser(run, guide, lambda name: 2.5e-5 if name.startswith("heads.") else 0.025, shape)
+        options = recipes.adam(guide, rates(2e-3)) if batch_size else recipes.sgd(guide, rates(0.025), shape)
         options |= run.fit_options(f"{key}-heads-{supervise}") | {"seed": run.seed + supervise}
-        posterior = fit(guide.model, guide, data, epochs=epochs, batch_size=100, **options)
+        posterior = fit(guide.model, guide, data, epochs=epochs, batch_size=batch_size or 100, **options)
         seconds = posterior.history.seconds[-1] = seconds + posterior.history.seconds[-1]
     return posterior
 

@@ -21,18 +21,21 @@ def epochs_of(iterations: float, batch_size: int, num_rows: int) -> int:
 
 def sgd(guide: Any, rate_of: Callable[[str], float], shape: Callable[[int, int], float]) -> dict[str, Any]:
     """Options of `fit`: momentum 0.9, a rate for each weight's name, and its factor at (step, steps)."""
-    groups = [{"params": [weight], "lr": rate_of(name)} for name, weight in guide.mean_weights().items()]
     return {
-        "optimizer": torch.optim.SGD(groups, momentum=0.9),
+        "optimizer": torch.optim.SGD(_groups(guide, rate_of), momentum=0.9),
         "schedule": lambda sgd, steps: torch.optim.lr_scheduler.LambdaLR(sgd, lambda t: shape(t, steps)),
     }
 
 
 def adam(guide: Any, rate_of: Callable[[str], float]) -> dict[str, Any]:
-    """For runs so short that SGD would not leave its first plateau. The rates keep their ratios."""
-    rates = {name: rate_of(name) for name in guide.mean_weights()}
-    scale = 2e-3 / max(rates.values())
-    groups = [
-        {"params": [weight], "lr": scale * rates[name]} for name, weight in guide.mean_weights().items()
+    """For runs so short that SGD would not leave its first plateau."""
+    optimizer = torch.optim.Adam(_groups(guide, rate_of), betas=(0.9, 0.99), fused=True)
+    return {"optimizer": optimizer, "schedule": "cosine"}
+
+
+def _groups(guide: Any, rate_of: Callable[[str], float]) -> list[dict[str, Any]]:
+    weights = guide.mean_weights()
+    return [
+        {"params": [weight for name, weight in weights.items() if rate_of(name) == rate], "lr": rate}
+        for rate in sorted({*map(rate_of, weights)})
     ]
-    return {"optimizer": torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True), "schedule": "cosine"}
