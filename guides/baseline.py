@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from pyrobcnn.core.effects import add_term
 from pyrobcnn.guides.base import Footprint, Recipe
 from pyrobcnn.guides.gp import GPGuide
 from pyrobcnn.models.baseline import Baseline
 from pyrobcnn.models.svgp import SVGP
+from pyrobcnn.sites import add_term
 
 
 class BaselineGuide(GPGuide):

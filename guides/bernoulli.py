@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from pyrobcnn.core import checks
-from pyrobcnn.core.layers import running_order
-from pyrobcnn.core.masks import Masks
-from pyrobcnn.core.survey import DROPOUT
+from pyrobcnn import checks
 from pyrobcnn.guides.masked import MaskedGuide
 from pyrobcnn.models.likelihoods import RegressionLikelihood
 from pyrobcnn.models.network import BayesianNetwork
+from pyrobcnn.passes.layers import running_order
+from pyrobcnn.passes.masks import Masks
+from pyrobcnn.passes.survey import DROPOUT
 
 
 class BernoulliGuide(MaskedGuide):

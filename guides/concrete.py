@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from pyrobcnn.core.masks import Masks
 from pyrobcnn.guides.masked import MaskedGuide
 from pyrobcnn.guides.network import NamedTensors
 from pyrobcnn.models.network import BayesianNetwork
+from pyrobcnn.passes.masks import Masks
 
 
 class ConcreteGuide(MaskedGuide):

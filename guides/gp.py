@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrobcnn.core import checks
+from pyrobcnn import checks
 from pyrobcnn.guides.base import Guide
 from pyrobcnn.models.gp import GaussianProcess
 

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyrobcnn.core import checks
-from pyrobcnn.core.draws import Weights
-from pyrobcnn.core.effects import publish
-from pyrobcnn.core.layers import layer_order, select
-from pyrobcnn.core.masks import Masks
+from pyrobcnn import checks
 from pyrobcnn.guides.network import NetworkGuide
 from pyrobcnn.models.network import BayesianNetwork
+from pyrobcnn.passes.draws import Weights
+from pyrobcnn.passes.layers import layer_order, select
+from pyrobcnn.passes.masks import Masks
+from pyrobcnn.sites import publish
 
 
 class MaskedGuide(NetworkGuide):

@@ -9,13 +9,13 @@ from pyro.distributions import Independent, Normal, TorchDistribution
 from torch import Tensor, nn
 from torch.distributions import kl_divergence
 
-from pyrobcnn.core import checks
-from pyrobcnn.core.draws import Weights
-from pyrobcnn.core.gaussian_noise import GaussianNoise
-from pyrobcnn.core.noise import Noise
+from pyrobcnn import checks
 from pyrobcnn.guides.base import Footprint
 from pyrobcnn.guides.network import NamedTensors, NetworkGuide
 from pyrobcnn.models.network import BayesianNetwork
+from pyrobcnn.passes.draws import Weights
+from pyrobcnn.passes.gaussian_noise import GaussianNoise
+from pyrobcnn.passes.noise import Noise
 
 
 class MeanFieldGuide(NetworkGuide):

@@ -5,12 +5,12 @@ from collections.abc import Collection, Mapping
 from pyro.distributions import Delta, TorchDistribution
 from torch import Tensor, nn
 
-from pyrobcnn.core.draws import Weights, in_parallel
-from pyrobcnn.core.effects import add_term, expose, sample_with_hint
-from pyrobcnn.core.noise import Noise
 from pyrobcnn.guides.base import Footprint, Guide, Recipe
 from pyrobcnn.models.likelihoods import CategoricalLikelihood
 from pyrobcnn.models.network import BayesianNetwork
+from pyrobcnn.passes.draws import Weights, in_parallel
+from pyrobcnn.passes.noise import Noise
+from pyrobcnn.sites import add_term, expose, sample_with_hint
 
 
 class NamedTensors(nn.ParameterDict):

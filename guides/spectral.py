@@ -7,12 +7,12 @@ import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor
 
-from pyrobcnn.core.chunks import in_chunks
-from pyrobcnn.core.effects import add_term, expose, sample_with_hint
 from pyrobcnn.guides.base import Footprint
+from pyrobcnn.guides.chunks import in_chunks
 from pyrobcnn.guides.gp import GPGuide
 from pyrobcnn.guides.spectral_features import FeaturePosterior
 from pyrobcnn.models.spectral import SpectralGP
+from pyrobcnn.sites import add_term, expose, sample_with_hint
 
 _CHUNK = 2**19  # elements of an [N, K] tensor that exist at a time
 

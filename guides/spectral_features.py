@@ -8,8 +8,8 @@ import torch
 from pyro.distributions import Delta, Independent, Normal, TorchDistribution
 from torch import Tensor, nn
 
-from pyrobcnn.core import checks
-from pyrobcnn.core.features import ACTIVATIONS, cos_moments, relu_moments, tanh_moments
+from pyrobcnn import checks
+from pyrobcnn.models.features import ACTIVATIONS, cos_moments, relu_moments, tanh_moments
 from pyrobcnn.models.spectral import SpectralGP
 
 

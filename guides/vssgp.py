@@ -8,10 +8,10 @@ from pyro.distributions import Independent, MultivariateNormal, TorchDistributio
 from torch import Tensor
 from torch.distributions import register_kl
 
-from pyrobcnn.core.priors import IsotropicNormal
 from pyrobcnn.guides.base import Recipe
 from pyrobcnn.guides.spectral import SpectralGuide
 from pyrobcnn.models.likelihoods import GaussianLikelihood
+from pyrobcnn.models.priors import IsotropicNormal
 from pyrobcnn.models.spectral import SpectralGP
 
 

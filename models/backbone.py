@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pyrobcnn.core import checks
+from pyrobcnn import checks
 
 
 class Backbone(nn.Module):

@@ -8,9 +8,9 @@ import pyro
 import torch
 from torch import Tensor, nn
 
-from pyrobcnn.core import checks
-from pyrobcnn.core.effects import record
+from pyrobcnn import checks
 from pyrobcnn.models.likelihoods import Likelihood
+from pyrobcnn.sites import record
 
 
 class Model(nn.Module):

@@ -9,11 +9,11 @@ import torch
 from gpytorch.distributions import MultivariateNormal
 from torch import Tensor, nn
 
-from pyrobcnn.core import checks
-from pyrobcnn.core.effects import expose, outer_plates
+from pyrobcnn import checks
 from pyrobcnn.models.gp import NOISE_FLOOR, GaussianProcess, Start
 from pyrobcnn.models.kernels import KERNELS, make_kernel, start_kernel
 from pyrobcnn.models.likelihoods import RegressionLikelihood
+from pyrobcnn.sites import expose, outer_plates
 
 _ROWS_AT_ONCE = 1024  # GPyTorch may form the covariance of all the rows it is asked about
 

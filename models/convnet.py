@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from pyrobcnn.core import checks
+from pyrobcnn import checks
 
 
 class ConvNet(nn.Module):

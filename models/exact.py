@@ -10,9 +10,9 @@ from linear_operator import to_linear_operator
 from linear_operator.utils.errors import NanError, NotPSDError
 from torch import Tensor
 
-from pyrobcnn.core import checks
-from pyrobcnn.core.effects import add_term
+from pyrobcnn import checks
 from pyrobcnn.models.baseline import Baseline, inducing_rows
+from pyrobcnn.sites import add_term
 
 _MATRICES = 8  # of N × N doubles that GPyTorch holds at its peak
 

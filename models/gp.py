@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from pyrobcnn.core import checks
-from pyrobcnn.core.effects import add_term
-from pyrobcnn.core.periodogram import find_peaks
-from pyrobcnn.core.scaling import mean_and_scale
+from pyrobcnn import checks
 from pyrobcnn.models.base import Model
 from pyrobcnn.models.likelihoods import Likelihood, RegressionLikelihood
+from pyrobcnn.models.periodogram import find_peaks
+from pyrobcnn.models.scaling import mean_and_scale
+from pyrobcnn.sites import add_term
 
 NOISE_FLOOR = 1e-4  # of the targets' spread. It keeps Cholesky safe on repeated rows and exact targets
 _PERIODOGRAM_ROWS = 3000

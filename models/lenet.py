@@ -6,7 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pyrobcnn.core import checks
+from pyrobcnn import checks
 from pyrobcnn.models.convnet import ConvNet
 
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from pyro.distributions import Categorical, Independent, Normal, TorchDistribution
 from torch import Tensor, nn
 
-from pyrobcnn.core import checks
-from pyrobcnn.core.effects import add_term
+from pyrobcnn import checks
+from pyrobcnn.sites import add_term
 
 
 class Likelihood(nn.Module):

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pyrobcnn.core import checks
-from pyrobcnn.core.features import ACTIVATIONS
+from pyrobcnn import checks
+from pyrobcnn.models.features import ACTIVATIONS
 
 
 class MLP(nn.Module):

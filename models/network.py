@@ -10,17 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from pyrobcnn.core import checks
-from pyrobcnn.core.cpu import PoolingWithoutIndices, keep_freed_memory
-from pyrobcnn.core.draws import Weights, in_parallel, in_sequence
-from pyrobcnn.core.effects import Received, expose, outer_plates, record
-from pyrobcnn.core.layers import NORMS, RUNNING_NORMS, affine_layers, layer_order, select
-from pyrobcnn.core.masks import Masks, OwnDropout
-from pyrobcnn.core.noise import Noise
-from pyrobcnn.core.priors import IsotropicNormal
-from pyrobcnn.core.survey import Survey, as_rows, survey, to_channels_last
+from pyrobcnn import checks
 from pyrobcnn.models.base import Model
 from pyrobcnn.models.likelihoods import CategoricalLikelihood, Likelihood, resolve
+from pyrobcnn.models.priors import IsotropicNormal
+from pyrobcnn.passes.cpu import PoolingWithoutIndices, keep_freed_memory
+from pyrobcnn.passes.draws import Weights, in_parallel, in_sequence
+from pyrobcnn.passes.layers import NORMS, RUNNING_NORMS, affine_layers, layer_order, select
+from pyrobcnn.passes.masks import Masks, OwnDropout
+from pyrobcnn.passes.noise import Noise
+from pyrobcnn.passes.survey import Survey, as_rows, survey, to_channels_last
+from pyrobcnn.sites import Received, expose, outer_plates, record
 
 
 class WithCompanions(NamedTuple):

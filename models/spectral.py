@@ -9,12 +9,12 @@ import torch
 from pyro.distributions import Independent, TorchDistribution, Uniform
 from torch import Tensor, nn
 
-from pyrobcnn.core import checks
-from pyrobcnn.core.effects import Received, expose, outer_plates
-from pyrobcnn.core.features import ACTIVATIONS
-from pyrobcnn.core.priors import IsotropicNormal
+from pyrobcnn import checks
+from pyrobcnn.models.features import ACTIVATIONS
 from pyrobcnn.models.gp import NOISE_FLOOR, GaussianProcess, Start
 from pyrobcnn.models.likelihoods import CategoricalLikelihood, GaussianLikelihood, Likelihood, resolve
+from pyrobcnn.models.priors import IsotropicNormal
+from pyrobcnn.sites import Received, expose, outer_plates
 
 
 class SpectralGP(GaussianProcess):

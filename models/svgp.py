@@ -6,7 +6,7 @@ import gpytorch
 import torch
 from torch import Tensor
 
-from pyrobcnn.core import checks
+from pyrobcnn import checks
 from pyrobcnn.models.baseline import Baseline, inducing_rows
 
 

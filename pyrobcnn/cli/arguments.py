@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pyrobcnn import __version__
-from pyrobcnn.core.methods import GP_METHODS, NETWORK_METHODS, REGRESSOR_METHODS
+from pyrobcnn.estimators.methods import GP_METHODS, NETWORK_METHODS, REGRESSOR_METHODS
 
 _DATA = (
     "a CSV, TSV or Parquet table; or images, as a folder with a subfolder for each class, an .npz file, "

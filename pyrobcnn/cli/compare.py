@@ -11,10 +11,10 @@ from torch import Tensor
 from pyrobcnn.cli.console import aligned, check_output, say
 from pyrobcnn.cli.problems import ImageProblem, Problem, open_problem
 from pyrobcnn.cli.report import Report
-from pyrobcnn.core.files import atomic_path
-from pyrobcnn.core.methods import NETWORK_METHODS
 from pyrobcnn.estimators.holdout import fold_of_each_row
+from pyrobcnn.estimators.methods import NETWORK_METHODS
 from pyrobcnn.evaluation.comparison import Result, ranked
+from pyrobcnn.storage.atomic import atomic_path
 
 _FEWEST_ROWS = 10
 _MOST_FOR_EXACT = 6000  # beyond this it is slow, and runs only if asked for

@@ -10,12 +10,12 @@ from torch import Tensor
 from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2.functional import resize, rotate
 
-from pyrobcnn.core.seeding import seeded
 from pyrobcnn.evaluation import plots, scores
 from pyrobcnn.guides import BernoulliGuide
 from pyrobcnn.inference.fit import fit
 from pyrobcnn.inference.posterior import Posterior
 from pyrobcnn.models import BayesianNetwork, LeNet
+from pyrobcnn.seeding import seeded
 
 _SIDE = 16  # the digits are enlarged to the smallest size that LeNet takes
 

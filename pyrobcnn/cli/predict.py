@@ -11,8 +11,8 @@ import torch
 
 from pyrobcnn.cli.console import check_output, say
 from pyrobcnn.cli.saved import SavedModel
-from pyrobcnn.core.files import atomic_path
 from pyrobcnn.data.output import write_rows
+from pyrobcnn.storage.atomic import atomic_path
 
 
 def run(args: Namespace) -> None:

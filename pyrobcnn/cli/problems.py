@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from pyrobcnn.cli.console import read_options, say, say_unlabelled
-from pyrobcnn.core.methods import CLASSIFIER_METHODS
 from pyrobcnn.data.images import open_images
 from pyrobcnn.data.kinds import is_images
 from pyrobcnn.data.tables import read_training_table
 from pyrobcnn.estimators.images import ImageTask
+from pyrobcnn.estimators.methods import CLASSIFIER_METHODS
 from pyrobcnn.estimators.scikit import BayesianClassifier, BayesianRegressor
 from pyrobcnn.inference.posterior import Posterior
 from pyrobcnn.inference.ranks import resolve_device

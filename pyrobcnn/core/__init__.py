@@ -1,1 +1,1 @@
-"""What models and guides share."""
+"""An import path that released guides use."""

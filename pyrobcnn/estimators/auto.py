@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from pyrobcnn.core.methods import GP_METHODS
+from pyrobcnn.estimators.methods import GP_METHODS
 from pyrobcnn.estimators.tabular import Task, train
 from pyrobcnn.inference.fit import fit
 from pyrobcnn.inference.posterior import Posterior

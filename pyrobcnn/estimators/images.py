@@ -9,18 +9,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Subset
 
-from pyrobcnn.core import checks
-from pyrobcnn.core.layers import RUNNING_NORMS
-from pyrobcnn.core.methods import CLASSIFIER_METHODS
-from pyrobcnn.core.seeding import seeded
+from pyrobcnn import checks
 from pyrobcnn.data.images import ImageDataset, ImageFormat, ImageSource
 from pyrobcnn.estimators.holdout import hold_out
+from pyrobcnn.estimators.methods import CLASSIFIER_METHODS
 from pyrobcnn.estimators.networks import fit_calibrated, network_guide
 from pyrobcnn.guides.base import Guide
 from pyrobcnn.inference.muon import Muon
 from pyrobcnn.inference.posterior import Posterior
 from pyrobcnn.inference.ranks import resolve_device
 from pyrobcnn.models import DSN, MLP, NIN, Backbone, BayesianNetwork, FastNet, LeNet
+from pyrobcnn.passes.layers import RUNNING_NORMS
+from pyrobcnn.seeding import seeded
 
 _BUILT_IN = ("lenet", "fast", "nin", "dsn", "mlp")
 _WHITENING_PIXELS = 2_000_000

@@ -12,9 +12,9 @@ from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from pyrobcnn.core import checks
-from pyrobcnn.core.methods import CLASSIFIER_METHODS, REGRESSOR_METHODS
+from pyrobcnn import checks
 from pyrobcnn.estimators import auto
+from pyrobcnn.estimators.methods import CLASSIFIER_METHODS, REGRESSOR_METHODS
 from pyrobcnn.estimators.tabular import Task, train
 from pyrobcnn.inference.inputs import as_tensor
 

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrobcnn.core.methods import GP_METHODS
-from pyrobcnn.core.seeding import seeded
 from pyrobcnn.estimators.holdout import hold_out
+from pyrobcnn.estimators.methods import GP_METHODS
 from pyrobcnn.estimators.networks import fit_calibrated, network_guide
 from pyrobcnn.guides import BaselineGuide, FactorisedGuide, VSSGPGuide
 from pyrobcnn.guides.base import Guide
@@ -18,6 +17,7 @@ from pyrobcnn.inference.fit import fit
 from pyrobcnn.inference.posterior import Posterior
 from pyrobcnn.inference.units import Units
 from pyrobcnn.models import MLP, SGPR, SVGP, BayesianNetwork, ExactGP, SpectralGP
+from pyrobcnn.seeding import seeded
 
 _EXACT_FIT_ROWS = 1000  # enough to learn hyperparameters, in seconds
 

@@ -9,11 +9,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from pyrobcnn.core.files import PathLike, atomic_path
 from pyrobcnn.evaluation import scores
 from pyrobcnn.inference.history import History
 from pyrobcnn.inference.inputs import as_tensor
 from pyrobcnn.inference.prediction import ClassPrediction, Prediction, RegressionPrediction
+from pyrobcnn.storage.atomic import PathLike, atomic_path
 
 __all__ = ["bands", "error_by_share_kept", "most_uncertain", "reliability", "save", "training_curves"]
 

@@ -7,7 +7,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
-from pyrobcnn.core import checks
+from pyrobcnn import checks
 from pyrobcnn.inference.inputs import as_tensor
 from pyrobcnn.inference.prediction import ClassPrediction, Prediction, RegressionPrediction
 

@@ -4,10 +4,10 @@ import warnings
 
 from torch import Tensor
 
-from pyrobcnn.core.scaling import mean_and_scale
 from pyrobcnn.inference.posterior import Posterior
 from pyrobcnn.models.likelihoods import RegressionLikelihood
 from pyrobcnn.models.network import BayesianNetwork
+from pyrobcnn.models.scaling import mean_and_scale
 
 
 def warn_if_unscaled(posterior: Posterior, x: Tensor, y: Tensor) -> None:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset, default_collate
 
-from pyrobcnn.core.seeding import derive, reseed
 from pyrobcnn.guides.base import Guide
 from pyrobcnn.inference.inputs import as_pair, blocks, check_pair, is_streamed
 from pyrobcnn.inference.ranks import Ranks
+from pyrobcnn.seeding import derive, reseed
 
 
 class Batch(NamedTuple):

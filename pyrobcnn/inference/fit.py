@@ -10,12 +10,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from pyrobcnn.core import checks
-from pyrobcnn.core.files import PathLike
-from pyrobcnn.core.seeding import fresh_seed, seeded
+from pyrobcnn import checks
 from pyrobcnn.guides.base import Guide
 from pyrobcnn.guides.gp import GPGuide
-from pyrobcnn.inference import container
 from pyrobcnn.inference.advice import warn_if_unscaled
 from pyrobcnn.inference.batches import Batches
 from pyrobcnn.inference.inputs import check_pair, labelled_blocks
@@ -26,6 +23,9 @@ from pyrobcnn.inference.restarts import choose_start
 from pyrobcnn.inference.run import Run
 from pyrobcnn.inference.step import Stepper
 from pyrobcnn.models.base import Model
+from pyrobcnn.seeding import fresh_seed, seeded
+from pyrobcnn.storage import container
+from pyrobcnn.storage.atomic import PathLike
 
 
 def fit(

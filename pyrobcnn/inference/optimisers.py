@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
-from pyrobcnn.core import checks
+from pyrobcnn import checks
 from pyrobcnn.guides.base import Guide
 
 OptimizerLike = Optimizer | Callable[..., Optimizer] | None

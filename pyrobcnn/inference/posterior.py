@@ -10,11 +10,8 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, RandomSampler
 from tqdm.auto import tqdm
 
-from pyrobcnn.core import checks
-from pyrobcnn.core.files import PathLike
-from pyrobcnn.core.seeding import fresh_seed, seeded
+from pyrobcnn import checks
 from pyrobcnn.guides.base import Guide
-from pyrobcnn.inference import container, storage
 from pyrobcnn.inference.calibration import best_scale, best_temperature
 from pyrobcnn.inference.history import History
 from pyrobcnn.inference.inputs import blocks, check_inputs, check_pair, is_streamed, labelled_blocks
@@ -24,6 +21,10 @@ from pyrobcnn.inference.summaries import ClassSummary, RegressionSummary, Summar
 from pyrobcnn.inference.units import Units
 from pyrobcnn.models.base import Model
 from pyrobcnn.models.likelihoods import RegressionLikelihood
+from pyrobcnn.seeding import fresh_seed, seeded
+from pyrobcnn.storage import container
+from pyrobcnn.storage import state as storage
+from pyrobcnn.storage.atomic import PathLike
 
 
 class Posterior:

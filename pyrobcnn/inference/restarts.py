@@ -7,11 +7,11 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from pyrobcnn.guides.gp import GPGuide
-from pyrobcnn.inference import storage
 from pyrobcnn.inference.batches import Batch, Batches
 from pyrobcnn.inference.optimisers import make_optimizer, make_schedule
 from pyrobcnn.inference.ranks import Ranks
 from pyrobcnn.inference.step import Stepper
+from pyrobcnn.storage import state as storage
 
 _MEASURED_ROWS = 20_000  # for the units and the centres
 _TRIAL_ROWS = 1000

@@ -11,12 +11,13 @@ import torch
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 from tqdm.auto import tqdm
 
-from pyrobcnn.inference import container, storage
 from pyrobcnn.inference.batches import Batches
 from pyrobcnn.inference.history import History
 from pyrobcnn.inference.inputs import labelled_blocks
 from pyrobcnn.inference.posterior import Posterior, contents
 from pyrobcnn.inference.step import Stepper
+from pyrobcnn.storage import container
+from pyrobcnn.storage import state as storage
 
 _GLANCE = 50  # steps between two reads of the loss, each of which makes a GPU wait
 _VALIDATION_DRAWS = 10

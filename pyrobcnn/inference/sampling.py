@@ -7,10 +7,10 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from pyrobcnn.core.seeding import derive, reseed
 from pyrobcnn.guides.base import Guide
 from pyrobcnn.inference.prediction import Prediction
 from pyrobcnn.inference.summaries import ClassSummary, Summary
+from pyrobcnn.seeding import derive, reseed
 
 # Bytes in a chunk's widest tensor. On a CPU, just under the largest block that the allocator reuses.
 _CPU_CHUNK, _GPU_CHUNK = 28_000_000, 2**29

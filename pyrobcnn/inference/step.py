@@ -7,11 +7,11 @@ from pyro.infer import SVI
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from pyrobcnn.core.effects import SingleOptim, elbo_terms
-from pyrobcnn.core.seeding import fresh_seed, reseed
 from pyrobcnn.guides.base import Guide
 from pyrobcnn.inference.batches import Batch
 from pyrobcnn.inference.ranks import Ranks
+from pyrobcnn.seeding import fresh_seed, reseed
+from pyrobcnn.sites import SingleOptim, elbo_terms
 
 
 class Stepper:

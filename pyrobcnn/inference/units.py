@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrobcnn.core.scaling import mean_and_scale
 from pyrobcnn.inference.prediction import RegressionPrediction
+from pyrobcnn.models.scaling import mean_and_scale
 
 
 @dataclass(frozen=True)

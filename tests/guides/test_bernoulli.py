@@ -7,9 +7,9 @@ from pyro.infer import Trace_ELBO
 from torch import nn
 
 from pyrobcnn import Posterior
-from pyrobcnn.core.bits import scaled_mask
 from pyrobcnn.guides import BernoulliGuide, ConcreteGuide, PointGuide
 from pyrobcnn.models import MLP, NIN, BayesianNetwork, GaussianLikelihood, LeNet
+from pyrobcnn.passes.bits import scaled_mask
 from tests.cases import assert_same_moments, images, quiet_fit
 
 

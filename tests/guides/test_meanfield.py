@@ -6,9 +6,9 @@ from pyro.infer import Predictive
 from torch import nn
 
 from pyrobcnn import Posterior
-from pyrobcnn.core.effects import elbo_terms
 from pyrobcnn.guides import MeanFieldGuide
 from pyrobcnn.models import BayesianNetwork, GaussianLikelihood
+from pyrobcnn.sites import elbo_terms
 from tests.cases import assert_same_moments, classifier, images, quiet_fit
 
 

@@ -5,10 +5,10 @@ import math
 import pytest
 import torch
 
-from pyrobcnn.core.periodogram import find_peaks
 from pyrobcnn.evaluation import scores
 from pyrobcnn.guides import BaselineGuide, FactorisedGuide, VSSGPGuide
 from pyrobcnn.models import SGPR, ExactGP, SpectralGP
+from pyrobcnn.models.periodogram import find_peaks
 from tests.cases import assert_same_state, quiet_fit
 
 METHODS = {

@@ -9,7 +9,7 @@ import torch
 
 from pyrobcnn import load
 from pyrobcnn.cli.main import main
-from pyrobcnn.inference import container
+from pyrobcnn.storage import container
 from tests.inference.released.write import checkpointed
 
 RELEASED = Path(__file__).parent / "released"

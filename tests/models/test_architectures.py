@@ -5,7 +5,6 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from pyrobcnn import Posterior, load
-from pyrobcnn.core.effects import elbo_terms
 from pyrobcnn.guides import PointGuide
 from pyrobcnn.models import (
     DSN,
@@ -17,6 +16,7 @@ from pyrobcnn.models import (
     HingeLikelihood,
     LeNet,
 )
+from pyrobcnn.sites import elbo_terms
 
 SMALL = {
     "mlp": lambda shape, classes: MLP(shape, classes, widths=[5, 4], activation="cos"),

@@ -3,7 +3,7 @@ import torch.nn.functional as F
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from pyrobcnn.core.cpu import PoolingWithoutIndices
+from pyrobcnn.passes.cpu import PoolingWithoutIndices
 
 OPTIONS = st.fixed_dictionaries(
     {"kernel_size": st.sampled_from([2, (2, 2), [2, 2], 3, (2, 3)])},

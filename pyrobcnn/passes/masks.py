@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from pyrobcnn.core.bits import scaled_mask
-from pyrobcnn.core.draws import Weights
-from pyrobcnn.core.layers import DROPOUT_FUNCTIONS
-from pyrobcnn.core.noise import Noise
-from pyrobcnn.core.survey import Survey
+from pyrobcnn.passes.bits import scaled_mask
+from pyrobcnn.passes.draws import Weights
+from pyrobcnn.passes.layers import DROPOUT_FUNCTIONS
+from pyrobcnn.passes.noise import Noise
+from pyrobcnn.passes.survey import Survey
 
 _TEMPERATURE = 0.1  # of the relaxed mask, as in Gal, Hron and Kendall's concrete dropout
 

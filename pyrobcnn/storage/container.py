@@ -10,7 +10,7 @@ import safetensors.torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from pyrobcnn.core.files import PathLike, atomic_path
+from pyrobcnn.storage.atomic import PathLike, atomic_path
 
 FORMAT_VERSION = 1
 

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 from pyrobcnn import Posterior, load
-from pyrobcnn.core.files import atomic_path
 from pyrobcnn.guides import PointGuide
-from pyrobcnn.inference import container
 from pyrobcnn.models import BayesianNetwork
+from pyrobcnn.storage import container
+from pyrobcnn.storage.atomic import atomic_path
 from tests.cases import classifier, quiet_fit, regressor
 
 KEYS = st.text(max_size=3) | st.integers()

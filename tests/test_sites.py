@@ -8,8 +8,8 @@ from pyro.infer import SVI, Predictive, Trace_ELBO
 from pyro.optim import SGD
 from torch import nn
 
-from pyrobcnn.core.effects import Received, SingleOptim, expose, publish, record, sample_with_hint
-from pyrobcnn.core.priors import IsotropicNormal
+from pyrobcnn.models.priors import IsotropicNormal
+from pyrobcnn.sites import Received, SingleOptim, expose, publish, record, sample_with_hint
 
 
 def test_svi_trains_an_exposed_channels_last_parameter_and_spares_the_users_store():

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from pyrobcnn.core.layers import DROPOUT_FUNCTIONS, affine_layers
+from pyrobcnn.passes.layers import DROPOUT_FUNCTIONS, affine_layers
 
 DROPOUT = "<dropout>"
 

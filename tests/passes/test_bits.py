@@ -5,7 +5,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from pyrobcnn.core.bits import random_signs, scaled_mask
+from pyrobcnn.passes.bits import random_signs, scaled_mask
 
 LIKE = torch.zeros(())
 

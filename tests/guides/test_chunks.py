@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pyrobcnn.core.chunks import in_chunks
+from pyrobcnn.guides.chunks import in_chunks
 
 
 @given(rows=st.integers(1, 12), of_x=st.booleans())

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from pyrobcnn.core.bits import random_signs
-from pyrobcnn.core.draws import Weights
-from pyrobcnn.core.noise import Noise
-from pyrobcnn.core.survey import Survey
+from pyrobcnn.passes.bits import random_signs
+from pyrobcnn.passes.draws import Weights
+from pyrobcnn.passes.noise import Noise
+from pyrobcnn.passes.survey import Survey
 
 _CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d)
 

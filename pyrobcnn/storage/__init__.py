@@ -1,0 +1,1 @@
+"""The file format, its migrations, and atomic writes."""
