@@ -1,10 +1,14 @@
 """What `fit`, `Posterior` and the file format ask of a guide."""
 
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
-from pyrobcnn.models.base import Model
+from pyrobcnn.models.base import Footprint, Model
+from pyrobcnn.models.ledger import Claim, Ledger
+from pyrobcnn.precision import FullPrecision
+from pyrobcnn.rows import Inputs
 
 
 class Recipe(NamedTuple):
@@ -17,19 +21,30 @@ class Recipe(NamedTuple):
     lbfgs: bool = False
 
 
-class Footprint(NamedTuple):
-    """The sizes of the widest tensors in prediction, from which it chooses its chunks."""
+class Draws(NamedTuple):
+    """Which of a prediction's draws are wanted now."""
 
-    per_row: int  # before anything random
-    per_row_and_draw: int
-    per_draw: int = 0  # sampled weights
+    indices: range
+    total: int
+    joint: bool  # whether each must be one function across rows, which the seed alone decides
 
 
-class Guide(nn.Module):
-    """A variational family for one model. It holds its parameters itself, not in Pyro's store."""
+class Guide(FullPrecision):
+    """A variational family for one model. It holds its parameters itself, not in Pyro's store.
+
+    `fit` takes every guide through one life cycle. A family overrides the stages that it needs:
+
+    1. `build()` makes the parameters that `__init__` could not.
+    2. `starts(x, y)` starts it from the data, unless it has `started`.
+    3. `forward(x, y)`, the Pyro guide, runs in each step, and `condition(x, y)` after it.
+    4. `finish(batches)` runs once, after the last step.
+
+    `weights`, one for each row, follows `y` only if the user gave some.
+    """
 
     suits: ClassVar[type[Model]]
-    model: Any
+    model: Model
+    started = True
 
     def __init__(self, model: Model) -> None:
         super().__init__()
@@ -39,36 +54,74 @@ class Guide(nn.Module):
                 f"{type(model).__name__}. Wrap a plain network in BayesianNetwork. A SpectralGP takes "
                 "VSSGPGuide or FactorisedGuide, and ExactGP, SGPR and SVGP take BaselineGuide."
             )
-        self.__dict__["model"] = model  # not a submodule: the model's parameters are its own
+        vars(self)["model"] = model  # not a submodule: the model's parameters are its own
+        self._claim = Claim()
 
-    def forward(self, x: Tensor, y: Tensor | None = None) -> None:
-        """The Pyro guide."""
+    def build(self) -> None:
+        """Make any parameters that are still missing. It is also called before loading and predicting."""
+
+    def starts(self, x: Inputs, y: Tensor, weights: Tensor | None = None) -> Iterator[int]:
+        """Put the model and guide at each candidate start in turn. Yields the number of candidates."""
+        yield 1
+
+    def start(self, x: Inputs, y: Tensor, weights: Tensor | None = None) -> None:
+        """Take the first start. `fit` tries them all; call this before a training loop of your own."""
+        self.take_model(trains=True)
+        next(self.starts(x, y, *(() if weights is None else (weights,))))
+
+    def forward(self, x: Inputs, y: Tensor | None = None, weights: Tensor | None = None) -> None:
         raise NotImplementedError
 
-    def draw(self, x: Tensor, num_draws: int, *, joint: bool) -> Tensor:
-        """Draws of f, [T, N, D]. If `joint`, each is one function, which the seed alone decides."""
+    def condition(self, x: Inputs, y: Tensor, weights: Tensor | None = None) -> None:
+        """Update what the guide solves for and does not learn."""
+
+    def finish(self, batches: Iterable[tuple[Inputs, ...]]) -> None:
+        """Work out what needs the trained values. `batches` reads the training data once, if it is read."""
+
+    def take_model(self, *, trains: bool) -> None:
+        """Have the model hold the point estimates that were learned with this guide, and no other."""
+        self.model.ledger.serve(self.model, self._claim, trains=trains)
+
+    def own_model(self) -> None:
+        """Make this guide's trained values the model's own, from which any new guide then starts."""
+        self.model.ledger = Ledger(holder=self._claim)
+        if starting := self.model.starting_values():
+            for site, mean in self.means().items():
+                starting[site].detach().copy_(mean.detach())
+
+    def unwrapped(self) -> nn.Module:
+        """What the user knows as the guide."""
+        return self
+
+    def check(self, x: Inputs) -> None:
+        """Raise if the guide cannot work on rows like those of `x`."""
+
+    def draw(self, x: Inputs, draws: Draws) -> Tensor:
+        """Draws of f, [T, N, ...]."""
         raise NotImplementedError
 
-    def at_mean(self, x: Tensor) -> Tensor:
-        """f at the mean weights, [N, D]."""
+    def num_draws(self, wanted: int | None) -> int:
+        """How many draws a prediction takes."""
+        return wanted or 100
+
+    def at_mean(self, x: Inputs) -> Tensor:
+        """f at the mean weights, [N, ...]."""
         raise NotImplementedError
 
-    def moments(self, x: Tensor) -> tuple[Tensor, Tensor] | None:
+    def means(self) -> dict[str, Tensor]:
+        """The mean of each of the model's `starting_values`."""
+        return {}
+
+    def moments(self, x: Inputs) -> tuple[Tensor, Tensor] | None:
         """The mean and variance of f, each [N, D], if they have a closed form."""
         return None
 
-    def footprint(self, x: Tensor, *, joint: bool) -> Footprint:
-        raise NotImplementedError
+    def footprint(self, x: Inputs, *, joint: bool) -> Footprint:
+        return self.model.footprint(x)
 
     def recipe(self) -> Recipe:
-        raise NotImplementedError
+        return Recipe(lr=self.model.likelihood.default_lr, batch_size=128, steps=1000, min_epochs=10)
 
-    def check(self, x: Tensor) -> None:
-        """Raise if the guide cannot work on rows like those of `x`."""
-
-    def condition(self, x: Tensor, y: Tensor) -> None:
-        """Update what the guide solves for and does not learn. `fit` calls this after each step."""
-
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         """The constructor's arguments after the model, as JSON values."""
         return {}

@@ -1,17 +1,18 @@
 """The Bernoulli family, which is dropout."""
 
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
 
 from torch import Tensor
 
 from pyrobcnn import checks
 from pyrobcnn.guides.masked import MaskedGuide
-from pyrobcnn.models.likelihoods import RegressionLikelihood
+from pyrobcnn.models.base import Footprint
 from pyrobcnn.models.network import BayesianNetwork
 from pyrobcnn.passes.layers import running_order
-from pyrobcnn.passes.masks import Masks
-from pyrobcnn.passes.survey import DROPOUT
+from pyrobcnn.passes.noise import Noise
+from pyrobcnn.passes.own_dropout import OwnDropout, may_have_dropout
+from pyrobcnn.passes.trial import DROPOUT
+from pyrobcnn.rows import Inputs
 
 
 class BernoulliGuide(MaskedGuide):
@@ -22,7 +23,7 @@ class BernoulliGuide(MaskedGuide):
         drop_prob: One rate, or a mapping from layer names to rates. The default is 0.5 for
             classification, as in the talk, and 0.05 for regression.
         layers: The conv and dense layers to mask, or modules that hold them. By default, all that
-            have a prior but the last (with `on="input"`, but the first).
+            have a prior but the heads (with `on="input"`, but the first).
         by: "element" draws a mask for each activation, and "channel" one for each feature map.
         on: Mask a layer's "output" or its "input". The default is the output, unless only the
             last layer has a prior.
@@ -38,51 +39,59 @@ class BernoulliGuide(MaskedGuide):
         on: str | None = None,
     ) -> None:
         if drop_prob is None:
-            drop_prob = 0.05 if isinstance(getattr(model, "likelihood", None), RegressionLikelihood) else 0.5
+            drop_prob = model.likelihood.default_drop_prob if isinstance(model, BayesianNetwork) else 0.5
         super().__init__(model, drop_prob, layers, by, on)
 
     @staticmethod
     def from_dropout(model: BayesianNetwork) -> "BernoulliGuide":
-        """Adopt the dropout that the network already has, as modules or as `F.dropout` calls."""
+        """Adopt the network's own dropout: modules, functions, and that in attention and RNNs."""
         return AdoptedDropoutGuide(model)
-
-    def training_noise(self) -> Masks:
-        return self.masks()
 
     def extra_kl(self) -> Tensor:
         return self.mask_kl(self.start_probs)
 
 
 class AdoptedDropoutGuide(BernoulliGuide):
-    """Masks where the network's own dropout is. The KL counts each towards the next layer's input."""
+    """Masks where the network's own dropout is. The KL counts each towards the next layer's input.
 
-    def __init__(self, model: BayesianNetwork) -> None:
+    Without `inner`, dropout that runs only in training mode, as inside attention, is off in prediction.
+    """
+
+    def __init__(self, model: BayesianNetwork, *, inner: bool = True) -> None:
         super().__init__(model, {}, on="input")
-        order = running_order(model.net)
-        if not any(isinstance(call, float) and call > 0 for call in order):
+        self.inner = inner
+        if not may_have_dropout(model.net):
             raise ValueError(
                 "The network has no nn.Dropout layer or F.dropout call with a positive rate to adopt. "
                 "Use BernoulliGuide(model) to add masks, and train with them."
             )
         keep_prob = 1.0
-        for call in order:
+        for call in running_order(model.net):
             if isinstance(call, float):
                 keep_prob *= 1 - checks.rate("The rate of the network's dropout", call)
             elif keep_prob < 1:
                 self.start_probs[call], keep_prob = 1 - keep_prob, 1.0
 
-    def masks(self, *, shared: bool = False) -> Masks:
-        return Masks({}, own_dropout=True, shared=shared)
+    def noise(self, *, joint: bool) -> Noise:
+        return OwnDropout(self.inner, shared=joint)
 
     def noisy_layers(self) -> Collection[str]:
         return (DROPOUT,)
 
-    def check(self, x: Tensor) -> None:
-        if not self.model.survey(x).has_dropout:
+    def check(self, x: Inputs) -> None:
+        found = self.model.survey(x)
+        if not found.has_dropout and not (self.inner and self.model.runner.inner_dropout(x)):
             raise ValueError(
                 "The network never calls its dropout when it predicts, so there is none to adopt. "
-                "Call it whatever `self.training` is, or use BernoulliGuide(model)."
+                "Use BernoulliGuide(model) to add masks, and train with them."
             )
+        if found.ignores_dropout:
+            raise ValueError("The network drops in place, and ignores the result. Write h = dropout(h).")
 
-    def settings(self) -> dict[str, Any]:
-        return {}
+    def footprint(self, x: Inputs, *, joint: bool) -> Footprint:
+        if self.inner and self.model.runner.inner_dropout(x):
+            return self.model.footprint(x, self.model.layer_names)
+        return super().footprint(x, joint=joint)
+
+    def settings(self) -> dict[str, object]:
+        return {"inner": self.inner}

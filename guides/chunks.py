@@ -5,7 +5,7 @@ freed blocks. The allocator then cannot reuse them, and the process grows with t
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -21,10 +21,20 @@ def in_chunks(
     return _Chunked.apply(function, rows, x, *(p for p in parameters if p.requires_grad))
 
 
+class _Context(Protocol):
+    function: Callable[[Tensor], Tensor]
+    rows: int
+    parameters: tuple[Tensor, ...]
+    saved_tensors: tuple[Tensor, ...]
+    needs_input_grad: tuple[bool, ...]
+
+    def save_for_backward(self, *tensors: Tensor) -> None: ...
+
+
 class _Chunked(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, function: Callable[[Tensor], Tensor], rows: int, x: Tensor, *parameters: Tensor
+        ctx: _Context, function: Callable[[Tensor], Tensor], rows: int, x: Tensor, *parameters: Tensor
     ) -> Tensor:
         ctx.function, ctx.rows, ctx.parameters = function, rows, parameters
         ctx.save_for_backward(x)
@@ -36,7 +46,7 @@ class _Chunked(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> Any:
+    def backward(ctx: _Context, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (x,) = ctx.saved_tensors
         of_x = torch.zeros_like(x) if ctx.needs_input_grad[2] else None
         totals = [torch.zeros_like(p) for p in ctx.parameters]

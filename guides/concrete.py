@@ -9,6 +9,7 @@ from pyrobcnn.guides.masked import MaskedGuide
 from pyrobcnn.guides.network import NamedTensors
 from pyrobcnn.models.network import BayesianNetwork
 from pyrobcnn.passes.masks import Masks
+from pyrobcnn.passes.noise import Noise
 
 
 class ConcreteGuide(MaskedGuide):
@@ -37,7 +38,7 @@ class ConcreteGuide(MaskedGuide):
     def drop_probs(self) -> dict[str, float]:
         return {name: rate.item() for name, rate in self._rates().items()}
 
-    def training_noise(self) -> Masks:
+    def training_noise(self) -> Noise:
         return Masks(self._rates(), self.by == "channel", self.on == "input")
 
     def extra_kl(self) -> Tensor:

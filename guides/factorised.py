@@ -1,7 +1,6 @@
 """The factorised VSSGP, which never forms a K × K matrix."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from pyro.distributions import Independent, Normal, TorchDistribution
@@ -9,14 +8,14 @@ from torch import Tensor, nn
 
 from pyrobcnn.guides.base import Recipe
 from pyrobcnn.guides.spectral import SpectralGuide
-from pyrobcnn.models.likelihoods import GaussianLikelihood
 from pyrobcnn.models.spectral import SpectralGP
+from pyrobcnn.rows import Inputs
 
 
 class FactorisedGuide(SpectralGuide):
     """An independent Gaussian for each amplitude. A step costs O(NK(Q + D)), and takes minibatches.
 
-    The bound has a closed form for a Gaussian likelihood, and is sampled for a categorical one.
+    The bound has a closed form for a Gaussian likelihood, and is sampled for any other.
     `single_precision` computes the [N, K] features in float32, which is twice as fast; the inputs
     are standardised first. The other arguments are `VSSGPGuide`'s.
     """
@@ -39,7 +38,7 @@ class FactorisedGuide(SpectralGuide):
     def working_dtype(self) -> torch.dtype:
         return torch.float32 if self.single_precision else super().working_dtype
 
-    def reset(self, x: Tensor, y: Tensor) -> None:
+    def reset(self, x: Inputs, y: Tensor, weights: Tensor | None) -> None:
         self.q_features.reset(self.model.standardise(x))
         self.a_loc.zero_()
         self.a_log_scale.fill_(-2.0)
@@ -54,8 +53,8 @@ class FactorisedGuide(SpectralGuide):
         second_moment = torch.addcmul(spread, loc, loc)
         return lambda mean, variance: (mean @ loc, (mean * mean) @ spread + variance @ second_moment)
 
-    def estimate(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        if isinstance(self.model.likelihood, GaussianLikelihood):
+    def estimate(self, x: Inputs) -> tuple[Tensor, Tensor | None]:
+        if self.model.likelihood.gaussian_noise() is not None:
             return self.moments(x)
         # Given a row's own draw of the features, f is Gaussian.
         x, (loc, spread) = self.model.standardise(x), self._weights()
@@ -66,7 +65,7 @@ class FactorisedGuide(SpectralGuide):
     def recipe(self) -> Recipe:
         return Recipe(lr=0.06, batch_size=512, steps=2500, min_epochs=10)
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         return super().settings() | {"single_precision": self.single_precision}
 
     def _weights(self) -> tuple[Tensor, Tensor]:

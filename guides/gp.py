@@ -1,7 +1,6 @@
 """What the guides of GPs share: a start from the data."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,33 +8,35 @@ from torch import Tensor
 from pyrobcnn import checks
 from pyrobcnn.guides.base import Guide
 from pyrobcnn.models.gp import GaussianProcess
+from pyrobcnn.rows import Inputs
 
 
 class GPGuide(Guide):
+    model: GaussianProcess
+
     def __init__(self, model: GaussianProcess, restarts: int | None) -> None:
         super().__init__(model)
         checks.optional_counts(restarts=restarts)
         self.restarts, self.started = restarts, False
 
-    def start(self, x: Tensor, y: Tensor) -> None:
-        """Set the units and the first guess of everything from the data.
-
-        `fit` does this itself, and also tries restarts. Call it before a training loop of your own.
-        """
-        next(self.starts(x, y))
-
-    def starts(self, x: Tensor, y: Tensor) -> Iterator[int]:
-        """Put the model and guide at each candidate start in turn. Yields the number of candidates."""
-        candidates = self.model.starts(x, y, self.restarts)
+    def starts(self, x: Inputs, y: Tensor, weights: Tensor | None = None) -> Iterator[int]:
+        """Each sets the units, and the first guess of everything, from the data."""
+        candidates = self.model.starts(x, y, weights, self.restarts)
         for start in candidates:
             with torch.no_grad():
                 self.model.apply_start(start)
-                self.reset(x, y)
+                self.reset(x, y, weights)
             self.started = True
             yield len(candidates)
 
-    def reset(self, x: Tensor, y: Tensor) -> None:
+    def reset(self, x: Inputs, y: Tensor, weights: Tensor | None) -> None:
         """Start the variational parameters, once the model's hyperparameters are set."""
+        raise NotImplementedError
+
+    def at_mean(self, x: Inputs) -> Tensor:
+        return self.moments(x)[0]
+
+    def moments(self, x: Inputs) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
 
     def get_extra_state(self) -> bool:
@@ -44,5 +45,5 @@ class GPGuide(Guide):
     def set_extra_state(self, state: bool) -> None:
         self.started = state
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         return {"restarts": self.restarts}

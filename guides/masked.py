@@ -2,18 +2,17 @@
 
 import math
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from typing import cast
 
-import torch
 from torch import Tensor, nn
 
 from pyrobcnn import checks
 from pyrobcnn.guides.network import NetworkGuide
 from pyrobcnn.models.network import BayesianNetwork
-from pyrobcnn.passes.draws import Weights
-from pyrobcnn.passes.layers import layer_order, select
+from pyrobcnn.passes.layers import last_layers, layer_order, select
 from pyrobcnn.passes.masks import Masks
-from pyrobcnn.sites import publish
+from pyrobcnn.passes.noise import Noise
+from pyrobcnn.rows import Inputs
 
 
 class MaskedGuide(NetworkGuide):
@@ -28,6 +27,7 @@ class MaskedGuide(NetworkGuide):
         super().__init__(model)
         self.by = checks.choice("by", by, ("element", "channel"))
         self.on = "output" if on is None else checks.choice("on", on, ("output", "input"))
+        self._guessed_layers = layers is None and not isinstance(drop_prob, Mapping)
         if isinstance(drop_prob, Mapping):
             if layers is not None:
                 raise ValueError("drop_prob already names the layers. Leave out `layers`.")
@@ -49,17 +49,11 @@ class MaskedGuide(NetworkGuide):
         """The drop probability of each masked layer."""
         return dict(self.start_probs)
 
-    def masks(self, *, shared: bool = False) -> Masks:
-        """The masks of prediction."""
+    def noise(self, *, joint: bool) -> Noise:
         rates = {name: rate for name, rate in self.drop_probs.items() if rate > 0}
-        return Masks(rates, self.by == "channel", self.on == "input", shared=shared)
+        return Masks(rates, self.by == "channel", self.on == "input", shared=joint)
 
-    def forward(self, x: Tensor, y: Tensor | None = None) -> None:
-        super().forward(x, y)
-        if y is None or not torch.is_grad_enabled():  # SVI has the hint, and needs no copy of it
-            publish("masks", self.masks().encode(self.model.layer_names, self.model.anchor))
-
-    def mask_kl(self, drop_probs: Mapping[str, Any]) -> Tensor:
+    def mask_kl(self, drop_probs: Mapping[str, float | Tensor]) -> Tensor:
         """The finite part of the KL, −H(z) − E[log p(W)], less the −log p(E[W]) that the sites hold.
 
         Masks are scaled to have mean 1, so E[W²] = E[W]² / keep_prob.
@@ -75,41 +69,45 @@ class MaskedGuide(NetworkGuide):
             total = total - _units(layer, self.on) * _entropy(drop)
         return total
 
-    def prediction_noise(self, x: Tensor, num_draws: int, joint: bool) -> tuple[Weights, Masks]:
-        return {}, self.masks(shared=joint)
-
     def noisy_layers(self) -> Collection[str]:
         return self.start_probs.keys()
 
-    def check(self, x: Tensor) -> None:
-        called = {name for name, _ in self.model.survey(x).calls}
+    def check(self, x: Inputs) -> None:
+        found = self.model.survey(x)
+        if self._guessed_layers and self.on == "output" and found.ending in self.start_probs:
+            raise ValueError(
+                f"The default masks would fall on {found.ending}, whose output is the network's own. "
+                "Name the layers to mask in `layers`."
+            )
+        called = {name for name, _ in found.calls}
         if unused := [name for name in self.start_probs if name not in called]:
             raise ValueError(
                 f"The network never calls {', '.join(unused)} when it predicts, so a mask there would "
                 "do nothing. Name the layers to mask in `layers`."
             )
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         return {"drop_prob": self.start_probs, "by": self.by, "on": self.on}
 
     def _default_layers(self, on: str | None) -> list[str]:
-        """The layers with a prior, but for the one where a mask would hit the data or the output."""
+        """The layers with a prior, but for those where a mask would hit the data or the output."""
         net, order = self.model.net, layer_order(self.model.net)
         sampled = {id(net.get_parameter(name)) for name in self.model.weight_names}
         bayesian = [n for n in order if any(id(p) in sampled for p in net.get_submodule(n).parameters())]
-        if on is None and bayesian == order[-1:]:  # a Bayesian head alone
+        heads = last_layers(net)
+        if on is None and heads.issuperset(bayesian):  # a Bayesian head alone
             self.on = "input"
         if self.on == "input":
             return [name for name in bayesian if name != order[0]] or bayesian
-        return [name for name in bayesian if name != order[-1]]
+        return [name for name in bayesian if name not in heads]
 
 
-def _entropy(p: Any) -> Any:
-    log = torch.log if isinstance(p, Tensor) else lambda value: math.log(value or 1)
-    return -p * log(p) - (1 - p) * log(1 - p)
+def _entropy(p: float | Tensor) -> float | Tensor:
+    if isinstance(p, Tensor):
+        return -p * p.log() - (1 - p) * (1 - p).log()
+    return -p * math.log(p or 1) - (1 - p) * math.log(1 - p)
 
 
-def _units(layer: Any, on: str) -> int:
-    if isinstance(layer, nn.Linear):
-        return layer.in_features if on == "input" else layer.out_features
-    return layer.in_channels if on == "input" else layer.out_channels
+def _units(layer: nn.Module, on: str) -> int:
+    kind = "features" if isinstance(layer, nn.Linear) else "channels"
+    return cast(int, getattr(layer, f"in_{kind}" if on == "input" else f"out_{kind}"))

@@ -2,20 +2,19 @@
 
 import math
 from collections.abc import Collection
-from typing import Any
 
 import torch
 from pyro.distributions import Independent, Normal, TorchDistribution
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributions import kl_divergence
 
 from pyrobcnn import checks
-from pyrobcnn.guides.base import Footprint
 from pyrobcnn.guides.network import NamedTensors, NetworkGuide
 from pyrobcnn.models.network import BayesianNetwork
 from pyrobcnn.passes.draws import Weights
-from pyrobcnn.passes.gaussian_noise import GaussianNoise
+from pyrobcnn.passes.gaussian_noise import GaussianNoise, local_weights
 from pyrobcnn.passes.noise import Noise
+from pyrobcnn.rows import Inputs
 
 
 class MeanFieldGuide(NetworkGuide):
@@ -53,38 +52,24 @@ class MeanFieldGuide(NetworkGuide):
     def extra_kl(self) -> Tensor | None:
         if self.kl_weight == 1:
             return None
-        terms: list[Any] = [kl_divergence(q, self.model.prior(n)) for n, q in self.distributions().items()]
+        terms = [kl_divergence(q, self.model.prior(n)) for n, q in self.distributions().items()]
         return (self.kl_weight - 1) * torch.stack(terms).sum()
 
-    def prediction_noise(self, x: Tensor, num_draws: int, joint: bool) -> tuple[Weights, Noise]:
+    def drawn_weights(self, x: Inputs, joint: bool) -> dict[str, TorchDistribution]:
+        local = self._local_weights(x, joint)
+        return {name: q for name, q in self.distributions().items() if name not in local}
+
+    def prediction_noise(self, x: Inputs, num_draws: int, joint: bool) -> tuple[Weights, Noise]:
         """Draw the outputs of dense layers where that is exact, and the weights everywhere else."""
-        means, scales, local = self.mean_weights(), self.scales(), self._local_weights(x, joint)
-        stacked = {
-            name: torch.addcmul(loc, scales[name], loc.new_empty(num_draws, *loc.shape).normal_())
-            for name, loc in means.items()
-            if name not in local
-        }
-        return stacked, GaussianNoise({name: means[name] for name in local}, scales)
+        stacked, _ = super().prediction_noise(x, num_draws, joint)
+        local = {name: mean for name, mean in self.mean_weights().items() if name not in stacked}
+        return stacked, GaussianNoise(local, self.scales())
 
     def noisy_layers(self) -> Collection[str]:
-        owners = {name.rpartition(".")[0] for name in self.model.weight_names}
-        return owners if owners <= set(self.model.layer_names) else self.model.layer_names
+        return self.model.layers_of(self.model.weight_names)
 
-    def footprint(self, x: Tensor, *, joint: bool) -> Footprint:
-        local = self._local_weights(x, joint)
-        drawn = sum(w.numel() for name, w in self.mean_weights().items() if name not in local)
-        return super().footprint(x, joint=joint)._replace(per_draw=drawn)
-
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         return {"kl_weight": self.kl_weight}
 
-    def _local_weights(self, x: Tensor, joint: bool) -> list[str]:
-        """The weights and biases of the dense layers that see one vector a row, once."""
-        survey, local = self.model.survey(x), []
-        for name in () if joint else survey.on_vectors:
-            layer = self.model.net.get_submodule(name)
-            own = [key for key, _ in layer.named_parameters(prefix=name)]
-            plain = type(layer) is nn.Linear and own
-            if plain and all(key in survey.used_once and key in self.model.weight_names for key in own):
-                local += own
-        return local
+    def _local_weights(self, x: Inputs, joint: bool) -> Collection[str]:
+        return () if joint else local_weights(self.model.survey(x), set(self.model.weight_names))

@@ -2,14 +2,16 @@
 
 from collections.abc import Collection, Mapping
 
+import torch
 from pyro.distributions import Delta, TorchDistribution
 from torch import Tensor, nn
 
-from pyrobcnn.guides.base import Footprint, Guide, Recipe
-from pyrobcnn.models.likelihoods import CategoricalLikelihood
+from pyrobcnn.guides.base import Draws, Guide
+from pyrobcnn.models.base import Footprint
 from pyrobcnn.models.network import BayesianNetwork
-from pyrobcnn.passes.draws import Weights, in_parallel
+from pyrobcnn.passes.draws import Weights
 from pyrobcnn.passes.noise import Noise
+from pyrobcnn.rows import Inputs
 from pyrobcnn.sites import add_term, expose, sample_with_hint
 
 
@@ -28,7 +30,8 @@ class NamedTensors(nn.ParameterDict):
 class NetworkGuide(Guide):
     """A mean for each weight that has a prior, starting from the network's own.
 
-    On its own this is a point estimate. A family overrides what it adds to that.
+    On its own this is a point estimate. A family states q in `distributions`, or in `noise` if its
+    randomness is not in the weights. Training, `Predictive` and prediction all follow from those.
     """
 
     suits = BayesianNetwork
@@ -47,45 +50,59 @@ class NetworkGuide(Guide):
         means = self.mean_weights()
         return {name: Delta(w, event_dim=w.ndim, validate_args=False) for name, w in means.items()}
 
-    def training_noise(self) -> Noise:
-        """The estimator that the model uses under SVI."""
+    def noise(self, *, joint: bool) -> Noise:
+        """The part of q that acts on the activations. If `joint`, all rows share one draw of it."""
         return Noise()
+
+    def training_noise(self) -> Noise:
+        """What the model runs with under SVI. A family may put a better estimator of the same q here."""
+        return self.noise(joint=False)
 
     def extra_kl(self) -> Tensor | None:
         """What the KL holds beyond that of `distributions`."""
         return None
 
-    def prediction_noise(self, x: Tensor, num_draws: int, joint: bool) -> tuple[Weights, Noise]:
+    def drawn_weights(self, x: Inputs, joint: bool) -> dict[str, TorchDistribution]:
+        """q of the weights that prediction has to sample."""
+        if (
+            type(self).distributions is NetworkGuide.distributions
+        ):  # building them costs more than a small pass
+            return {}
+        return {name: q for name, q in self.distributions().items() if not isinstance(q, Delta)}
+
+    def prediction_noise(self, x: Inputs, num_draws: int, joint: bool) -> tuple[Weights, Noise]:
         """The weights that differ between draws, stacked, and the noise to run them with."""
-        return {}, Noise()
+        stacked = {
+            name: q.rsample(torch.Size([num_draws])) for name, q in self.drawn_weights(x, joint).items()
+        }
+        return stacked, self.noise(joint=joint)
 
     def noisy_layers(self) -> Collection[str]:
-        """The layers at which randomness enters a pass."""
-        return ()
+        """The layers at which randomness enters a pass, so that prediction can size its chunks."""
+        return self.model.layer_names
 
-    def forward(self, x: Tensor, y: Tensor | None = None) -> None:
+    def forward(self, x: Inputs, y: Tensor | None = None, weights: Tensor | None = None) -> None:
+        trains = y is not None and torch.is_grad_enabled()
+        self.take_model(trains=trains)
         expose("guide", self.named_parameters())
-        noise = self.training_noise()
+        hint = self.training_noise()
         for name, q in self.distributions().items():
-            sample_with_hint(f"net.{name}", q, noise)
+            sample_with_hint(f"net.{name}", q, hint)
         if y is not None and (extra := self.extra_kl()) is not None:
             add_term("extra_kl", extra)
+        if not trains and type(noise := self.noise(joint=True)) is not Noise:  # SVI has the hint
+            self.model.offer(self, noise)
 
-    def draw(self, x: Tensor, num_draws: int, *, joint: bool) -> Tensor:
-        self.model.survey(x)  # before vmap, under which it could not run
-        means = self.mean_weights()
-        stacked, noise = self.prediction_noise(x, num_draws, joint)
-        return in_parallel(lambda drawn: self.model.run(x, {**means, **drawn}, noise)[0], stacked, num_draws)
+    def draw(self, x: Inputs, draws: Draws) -> Tensor:
+        stacked, noise = self.prediction_noise(x, len(draws.indices), draws.joint)
+        return self.model.run_many(x, self.mean_weights(), stacked, noise, len(draws.indices))
 
-    def at_mean(self, x: Tensor) -> Tensor:
+    def at_mean(self, x: Inputs) -> Tensor:
         return self.model.run(x, self.mean_weights(), Noise())[0]
 
-    def footprint(self, x: Tensor, *, joint: bool) -> Footprint:
-        survey, noisy = self.model.survey(x), self.noisy_layers()
-        first = next((i for i, (name, _) in enumerate(survey.calls) if name in noisy), len(survey.calls))
-        sizes = [size for _, size in survey.calls]
-        return Footprint(max([x[0].numel(), *sizes]), max([survey.num_outputs, *sizes[first:]]))
+    def means(self) -> dict[str, Tensor]:
+        return {f"net.{name}": mean for name, mean in self.mean_weights().items()}
 
-    def recipe(self) -> Recipe:
-        classifies = isinstance(self.model.likelihood, CategoricalLikelihood)
-        return Recipe(lr=3e-3 if classifies else 1e-2, batch_size=128, steps=1000, min_epochs=10)
+    def footprint(self, x: Inputs, *, joint: bool) -> Footprint:
+        drawn = sum(q.shape().numel() for q in self.drawn_weights(x, joint).values())
+        return self.model.footprint(x, self.noisy_layers())._replace(per_draw=drawn)

@@ -1,17 +1,17 @@
 """What the guides of a `SpectralGP` share. They differ only in q over the amplitudes."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor
 
-from pyrobcnn.guides.base import Footprint
+from pyrobcnn.guides.base import Draws
 from pyrobcnn.guides.chunks import in_chunks
 from pyrobcnn.guides.gp import GPGuide
 from pyrobcnn.guides.spectral_features import FeaturePosterior
-from pyrobcnn.models.spectral import SpectralGP
+from pyrobcnn.models.spectral import Estimator, SpectralGP
+from pyrobcnn.rows import Inputs
 from pyrobcnn.sites import add_term, expose, sample_with_hint
 
 _CHUNK = 2**19  # elements of an [N, K] tensor that exist at a time
@@ -38,18 +38,19 @@ class SpectralGuide(GPGuide):
         """The precision of the [N, K] tensors."""
         return self.model.anchor.dtype
 
-    def forward(self, x: Tensor, y: Tensor | None = None) -> None:
+    def forward(self, x: Inputs, y: Tensor | None = None, weights: Tensor | None = None) -> None:
+        self.take_model(trains=False)
         expose("guide", self.named_parameters())
         extra = self.q_features.sample_sites(self.model)
-        sample_with_hint("a", self.q_amplitudes(), self.estimate)
+        sample_with_hint("a", self.q_amplitudes(), Estimator(self.estimate))
         if y is not None:
             add_term("extra_kl", extra)
 
-    def estimate(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The model's hint: f's mean and variance, or a draw of f for each row and no variance."""
+    def estimate(self, x: Inputs) -> tuple[Tensor, Tensor | None]:
+        """What the model runs under SVI. See `Estimator`."""
         return self.moments(x)
 
-    def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def moments(self, x: Inputs) -> tuple[Tensor, Tensor]:
         features, readout = self.q_features.features(self.model, self.working_dtype), self.readout()
         x = self.model.standardise(x)
 
@@ -64,19 +65,12 @@ class SpectralGuide(GPGuide):
     def chunk_rows(self) -> int:
         return max(1, _CHUNK // self.model.width)
 
-    def draw(self, x: Tensor, num_draws: int, *, joint: bool) -> Tensor:
-        w = self.q_features.draw_w(num_draws)
-        a = self.q_amplitudes().rsample(torch.Size([num_draws]))
-        return self.model.function(x, w, self.q_features.draw_b(self.model, w), a)
+    def draw(self, x: Inputs, draws: Draws) -> Tensor:
+        w = self.q_features.draw_w(len(draws.indices))
+        a = self.q_amplitudes().rsample(torch.Size([len(w)]))
+        return self.model.outputs(x, {"w": w, "b": self.q_features.draw_b(self.model, w), "a": a})
 
-    def at_mean(self, x: Tensor) -> Tensor:
-        return self.moments(x)[0]
-
-    def footprint(self, x: Tensor, *, joint: bool) -> Footprint:
-        model = self.model
-        return Footprint(model.width, model.width, model.width * (model.num_inputs + model.num_outputs))
-
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         return super().settings() | {
             "frequencies": self.q_features.frequencies,
             "phases": self.q_features.phases,

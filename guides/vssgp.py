@@ -1,7 +1,7 @@
 """The variational sparse-spectrum GP of Gal and Turner, with the amplitudes collapsed."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import cast
 
 import torch
 from pyro.distributions import Independent, MultivariateNormal, TorchDistribution
@@ -10,9 +10,9 @@ from torch.distributions import register_kl
 
 from pyrobcnn.guides.base import Recipe
 from pyrobcnn.guides.spectral import SpectralGuide
-from pyrobcnn.models.likelihoods import GaussianLikelihood
 from pyrobcnn.models.priors import IsotropicNormal
 from pyrobcnn.models.spectral import SpectralGP
+from pyrobcnn.rows import Inputs
 
 
 class VSSGPGuide(SpectralGuide):
@@ -39,31 +39,33 @@ class VSSGPGuide(SpectralGuide):
         restarts: int | None = None,
     ) -> None:
         super().__init__(model, frequencies, phases, restarts)
-        if not isinstance(model.likelihood, GaussianLikelihood):
-            raise ValueError(
-                "The collapsed bound needs a Gaussian likelihood. Use FactorisedGuide to classify."
-            )
+        if model.likelihood.gaussian_noise() is None:
+            raise ValueError("The collapsed bound needs a Gaussian likelihood. FactorisedGuide takes any.")
         self.register_buffer("a_loc", model.anchor.new_zeros(model.num_outputs, model.width))
         self.register_buffer("a_tril", torch.diag_embed(torch.ones_like(self.a_loc)))
 
-    def forward(self, x: Tensor, y: Tensor | None = None) -> None:
+    def forward(self, x: Inputs, y: Tensor | None = None, weights: Tensor | None = None) -> None:
         if y is not None and torch.is_grad_enabled():
+            self.take_model(trains=False)
             self.model.require_all_rows(x, "VSSGPGuide")
-            self.condition(x, y)
+            self.condition(x, y, weights)
         super().forward(x, y)
 
     @torch.no_grad()
-    def condition(self, x: Tensor, y: Tensor) -> None:
+    def condition(self, x: Inputs, y: Tensor, weights: Tensor | None = None) -> None:
         """Set q(a) = N(S Fᵀy, S/τ), where S = (H + I/τ)⁻¹ and H = E[ΦᵀΦ] is summed in chunks."""
-        model: Any = self.model
+        model = self.model
         x, residual, amplitude = model.standardise(x), model.residuals(x, y), model.amplitude()
         features = self.q_features.features(model, x.dtype)
         gram, projected = x.new_zeros(model.width, model.width), torch.zeros_like(self.a_loc)
-        for rows, targets in zip(x.split(self.chunk_rows), residual.split(self.chunk_rows), strict=True):
-            mean, variance = features.moments(rows)
-            gram.addmm_(mean.T, mean).diagonal().add_(variance.sum(0).clamp_min(0))
-            projected.addmm_(targets.T, mean)
-        tau = (model.y_scale / model.likelihood.noise).square()[:, None, None]
+        for first in range(0, len(x), self.chunk_rows):
+            rows = slice(first, first + self.chunk_rows)
+            mean, variance = weighted, _ = features.moments(x[rows])
+            if weights is not None:
+                weighted, variance = (model.tensor(weights[rows, None]) * m for m in (mean, variance))
+            gram.addmm_(weighted.T, mean).diagonal().add_(variance.sum(0).clamp_min(0))
+            projected.addmm_(residual[rows].T, weighted)
+        tau = (model.y_scale / cast(Tensor, model.likelihood.gaussian_noise())).square()[:, None, None]
         identity = torch.eye(model.width).to(x)
         # Factorising the precision back to front gives a lower-triangular root of its inverse.
         root, failed = torch.linalg.cholesky_ex(
@@ -73,9 +75,9 @@ class VSSGPGuide(SpectralGuide):
         self.a_tril = torch.linalg.solve_triangular(root, identity, upper=False).contiguous()
         self.a_loc = (self.a_tril @ (self.a_tril.mT @ (tau * (projected * amplitude)[..., None])))[..., 0]
 
-    def reset(self, x: Tensor, y: Tensor) -> None:
+    def reset(self, x: Inputs, y: Tensor, weights: Tensor | None) -> None:
         self.q_features.reset(self.model.standardise(x))
-        self.condition(x, y)
+        self.condition(x, y, weights)
 
     def q_amplitudes(self) -> TorchDistribution:
         q = MultivariateNormal(self.a_loc, scale_tril=self.a_tril, validate_args=False)
@@ -100,7 +102,7 @@ class _Correlated(Independent):
 
 
 @register_kl(_Correlated, IsotropicNormal)
-def _kl(q: Any, p: IsotropicNormal) -> Tensor:
+def _kl(q: _Correlated, p: IsotropicNormal) -> Tensor:
     loc, tril = q.base_dist.loc, q.base_dist.scale_tril
     per_weight = (loc.square() + tril.square().sum(-1)) / p.scale**2 - 1
     return (per_weight / 2 - (tril.diagonal(dim1=-2, dim2=-1) / p.scale).log()).sum((-2, -1))

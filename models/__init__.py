@@ -2,15 +2,19 @@
 
 import warnings
 
+from pyrobcnn.likelihoods.base import Likelihood
+from pyrobcnn.likelihoods.binary import BinaryLikelihood
+from pyrobcnn.likelihoods.categorical import CategoricalLikelihood
+from pyrobcnn.likelihoods.gaussian import GaussianLikelihood
+from pyrobcnn.likelihoods.heteroscedastic import HeteroscedasticLikelihood
+from pyrobcnn.likelihoods.hinge import HingeLikelihood
+from pyrobcnn.likelihoods.mixture import MixtureLikelihood
+from pyrobcnn.likelihoods.negative_binomial import NegativeBinomialLikelihood
+from pyrobcnn.likelihoods.poisson import PoissonLikelihood
+from pyrobcnn.likelihoods.student_t import StudentTLikelihood
 from pyrobcnn.models.backbone import Backbone
 from pyrobcnn.models.fastnet import FastNet
 from pyrobcnn.models.lenet import LeNet
-from pyrobcnn.models.likelihoods import (
-    CategoricalLikelihood,
-    GaussianLikelihood,
-    HeteroscedasticLikelihood,
-    HingeLikelihood,
-)
 from pyrobcnn.models.mlp import MLP
 from pyrobcnn.models.network import BayesianNetwork
 from pyrobcnn.models.nin import DSN, NIN
@@ -29,6 +33,7 @@ __all__ = [
     "SVGP",
     "Backbone",
     "BayesianNetwork",
+    "BinaryLikelihood",
     "CategoricalLikelihood",
     "ExactGP",
     "FastNet",
@@ -36,5 +41,10 @@ __all__ = [
     "HeteroscedasticLikelihood",
     "HingeLikelihood",
     "LeNet",
+    "Likelihood",
+    "MixtureLikelihood",
+    "NegativeBinomialLikelihood",
+    "PoissonLikelihood",
     "SpectralGP",
+    "StudentTLikelihood",
 ]

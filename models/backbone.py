@@ -1,6 +1,6 @@
 """A pretrained image network from timm, with a new head."""
 
-from typing import Any
+from typing import cast
 
 from torch import Tensor, nn
 
@@ -27,14 +27,14 @@ class Backbone(nn.Module):
         if ":" in name or not timm.is_model(self.name):
             raise ValueError(f"timm has no model {name!r}. Name one as in 'timm/resnet18.a1_in1k'.")
         try:
-            self.body: Any = timm.create_model(self.name, pretrained=pretrained, num_classes=0)
+            self.body = timm.create_model(self.name, pretrained=pretrained, num_classes=0)
         except Exception as error:  # the hub's client has many kinds of error
             raise ValueError(f"Could not get {name}. Check the name and the connection: {error}") from error
-        width: Any = getattr(self.body, "head_hidden_size", None) or self.body.num_features
+        width = cast(int, getattr(self.body, "head_hidden_size", None) or self.body.num_features)
         self.head = nn.Linear(width, checks.count("num_classes", num_classes))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self.body(x))
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         return {"name": self.name, "num_classes": self.head.out_features, "pretrained": False}

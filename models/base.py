@@ -1,70 +1,148 @@
 """What every model has: a likelihood, a number of rows, and the sites "f" and "y"."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import NamedTuple
 
 import pyro
 import torch
 from torch import Tensor, nn
 
-from pyrobcnn import checks
-from pyrobcnn.models.likelihoods import Likelihood
-from pyrobcnn.sites import record
+from pyrobcnn import checks, rows
+from pyrobcnn.likelihoods.base import Likelihood
+from pyrobcnn.likelihoods.observation import Observation
+from pyrobcnn.models.ledger import Ledger, State
+from pyrobcnn.precision import FullPrecision
+from pyrobcnn.rows import Inputs
+from pyrobcnn.sites import outer_plates, record
 
 
-class Model(nn.Module):
-    """A Pyro model, called as `model(x, y)` to train and `model(x)` to predict."""
+class Footprint(NamedTuple):
+    """The sizes of the widest tensors in prediction, from which it chooses its chunks."""
+
+    per_row: int  # before anything random
+    per_row_and_draw: int
+    per_draw: int = 0  # sampled weights
+
+
+class Model(FullPrecision):
+    """A Pyro model, called as `model(x, y)` to train and `model(x)` to predict.
+
+    `model(x, y, weights)` weighs the rows, and `model(None)` samples the prior alone.
+    """
 
     anchor: Tensor
+    takes_bfloat16 = False
+    unscaled: tuple[str, ...] = ("x", "y")  # what the user has to standardise
 
     def __init__(self, likelihood: Likelihood, num_data: int | None) -> None:
         super().__init__()
-        self.likelihood = likelihood
-        self.num_data = None if num_data is None else checks.count("num_data", num_data)
+        self.likelihood, self.ledger = likelihood, Ledger()
+        self.num_data = num_data
         self.register_buffer("anchor", torch.zeros(()), persistent=False)  # follows `.to()`
 
-    def inputs(self, x: Tensor) -> Tensor:
-        """`x` on the model's device, and in its precision if it holds real numbers."""
-        return x.to(self.anchor) if x.is_floating_point() else x.to(self.anchor.device)
+    @property
+    def num_data(self) -> int | None:
+        """The rows that a batch stands for. Each `fit` counts them anew, unless you have set this."""
+        return self._num_data
 
-    def output_size(self, x: Tensor) -> int:
-        """D, the width of f. Raises if the model cannot take rows like those of `x`."""
+    @num_data.setter
+    def num_data(self, value: int | None) -> None:
+        self._num_data = None if value is None else checks.count("num_data", value)
+        self.counts_rows = value is None
+
+    def count_rows(self, num_rows: int | None) -> None:
+        """Set `num_data`, and leave it as much the user's choice as it was."""
+        self._num_data = num_rows
+
+    def tensor(self, values: Tensor) -> Tensor:
+        """On the model's device, and in its precision if it holds real numbers."""
+        return values.to(self.anchor) if values.is_floating_point() else values.to(self.anchor.device)
+
+    def inputs(self, x: Inputs) -> Inputs:
+        return rows.each(self.tensor, x)
+
+    def output_shape(self, x: Inputs) -> torch.Size:
+        """Of one row of f. Raises if the model cannot take rows like those of `x`."""
         raise NotImplementedError
+
+    def example_output(self, x: Inputs) -> Tensor:
+        """One made-up row of f, which any likelihood can take."""
+        return self.anchor.new_full((1, *self.output_shape(x)), 0.5)
 
     def check_size(self, num_rows: int) -> None:
         """Raise if that many training rows cannot fit in memory."""
 
+    def start(self, x: Inputs, y: Tensor, weights: Tensor | None = None) -> None:
+        """Take from the training data whatever the model needs before its first step."""
+
+    def latents(self) -> dict[str, torch.Size]:
+        """The shape of each site that has a prior."""
+        return {}
+
+    def outputs(self, x: Inputs, values: Mapping[str, Tensor]) -> Tensor:
+        """f, [T, N, ...], for T values of each latent site."""
+        raise NotImplementedError
+
+    def footprint(self, x: Inputs) -> Footprint:
+        """Of `outputs`."""
+        raise NotImplementedError
+
+    def starting_values(self) -> dict[str, nn.Parameter]:
+        """The model's own values for its latent sites, from which its guides start."""
+        return {}
+
+    def network_with(self, values: Mapping[str, Tensor]) -> nn.Module:
+        raise ValueError(f"A {type(self).__name__} wraps no network. Use predict_at_mean for its mean.")
+
     def point_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """The parameters that have no prior. SVI learns a single value for each."""
-        return self.named_parameters()
+        sampled = {id(p) for p in self.starting_values().values()}
+        return ((name, p) for name, p in self.named_parameters() if id(p) not in sampled)
 
-    def settings(self) -> dict[str, Any]:
+    def own_state(self) -> State:
+        """The state dictionary, without the weights that a guide holds."""
+        sampled = {id(p) for p in self.starting_values().values()}
+        return {
+            key: value for key, value in self.state_dict(keep_vars=True).items() if id(value) not in sampled
+        }
+
+    def learned_state(self) -> State:
+        """What training changes in the model itself."""
+        state = self.own_state()
+        return {k: v for k, v in state.items() if not isinstance(v, nn.Parameter) or v.requires_grad}
+
+    def load_learned_state(self, state: Mapping[str, object]) -> None:
+        self.load_state_dict(self.state_dict() | dict(state))
+
+    def settings(self) -> dict[str, object]:
         """The constructor's arguments, as JSON values and modules that have settings of their own."""
         raise NotImplementedError
 
     @contextmanager
-    def rows(self, x: Tensor, y: Tensor | None) -> Iterator[None]:
+    def rows(self, x: Inputs, y: Tensor | None) -> Iterator[None]:
         """The plate of rows. It scales a batch's likelihood up to `num_data` rows."""
+        first = rows.tensors(x)[0]
         if y is not None and self.num_data is None:
             raise ValueError(
                 "The model needs the number of training rows to weigh a batch against the prior. "
                 "Build it with num_data=len(x)."
             )
-        if y is not None and y.shape[:1] != x.shape[:1]:
-            raise ValueError(f"x has {len(x)} rows but y has shape {list(y.shape)}. Give one target a row.")
-        with pyro.plate("data", len(x) if y is None else self.num_data, subsample=x, dim=-1):
+        if y is not None and y.shape[:1] != first.shape[:1]:
+            raise ValueError(
+                f"x has {len(first)} rows but y has shape {list(y.shape)}. Give one target a row."
+            )
+        with pyro.plate("data", len(first) if y is None else self.num_data, subsample=first, dim=-1):
             yield
 
-    def observe(self, f: Tensor, y: Tensor | None, companions: Sequence[Tensor] = ()) -> Tensor:
+    def observe(
+        self, f: Tensor, y: Tensor | None, weights: Tensor | None, companions: Sequence[Tensor] = ()
+    ) -> Tensor:
         """Inside `rows`, record f, and observe or sample y."""
-        f = record("f", f, event_dim=1)
-        if y is None:
-            # Predictive first runs the model on its prior, where a deep network overflows.
-            pyro.sample("y", self.likelihood(f.nan_to_num(0.0, 1e30, -1e30)))
-            return f
-        y = self.likelihood.targets(self.inputs(y), f.shape[-1])
-        self.likelihood.observe("y", f, y)
-        for head, scores in enumerate(companions):
-            self.likelihood.observe(f"y.companion{head}", scores, y)
+        batch_dims = len(outer_plates()) + 1
+        f = record("f", f, event_dim=f.ndim - batch_dims)
+        y, weights = (None if values is None else self.tensor(values) for values in (y, weights))
+        for index, head in enumerate([f, *companions]):
+            name = f"y.companion{index - 1}" if index else "y"
+            pyro.sample(name, Observation(self.likelihood, head, head.shape[:batch_dims], y, weights), obs=y)
         return f

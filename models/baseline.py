@@ -2,26 +2,39 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TypedDict
 
 import gpytorch
 import torch
 from gpytorch.distributions import MultivariateNormal
 from torch import Tensor, nn
 
-from pyrobcnn import checks
+from pyrobcnn import checks, rows
+from pyrobcnn.models.baseline_noise import BaselineNoise
 from pyrobcnn.models.gp import NOISE_FLOOR, GaussianProcess, Start
 from pyrobcnn.models.kernels import KERNELS, make_kernel, start_kernel
-from pyrobcnn.models.likelihoods import RegressionLikelihood
+from pyrobcnn.rows import Inputs
 from pyrobcnn.sites import expose, outer_plates
 
 _ROWS_AT_ONCE = 1024  # GPyTorch may form the covariance of all the rows it is asked about
 
 
+class Options(TypedDict, total=False):
+    """The arguments that all baselines take."""
+
+    kernel: str
+    num_components: int | None
+    linear_mean: bool
+    lengthscale: float | Sequence[float] | None
+    noise: float | None
+    num_data: int | None
+
+
 class Baseline(GaussianProcess):
     """A GP whose posterior GPyTorch holds. `model(x)` draws f from that posterior, jointly over the rows."""
 
-    likelihood: "_Noise"
+    likelihood: BaselineNoise
+    takes_minibatches = False
 
     def __init__(
         self,
@@ -38,7 +51,7 @@ class Baseline(GaussianProcess):
         super().__init__(
             num_inputs,
             num_outputs,
-            _Noise(checks.count("num_outputs", num_outputs)),
+            BaselineNoise(checks.count("num_outputs", num_outputs)),
             num_data,
             kernel=checks.choice("kernel", kernel, KERNELS),
             num_components=num_components,
@@ -49,39 +62,45 @@ class Baseline(GaussianProcess):
         self.kernels = nn.ModuleList(
             make_kernel(kernel, num_inputs, self.num_components) for _ in range(num_outputs)
         )
-        self.gps: Any = nn.ModuleList()  # for a subclass to fill
+        self.gps = nn.ModuleList()  # for a subclass to fill
 
-    def score(self, x: Tensor, y: Tensor) -> None:
+    @property
+    def processes(self) -> list[gpytorch.models.GP]:
+        return list(self.gps)
+
+    def score(self, x: Tensor, y: Tensor, weights: Tensor | None) -> None:
         """Add the likelihood's part of the objective to the Pyro trace."""
         raise NotImplementedError
 
     def kl(self) -> Tensor | None:
         return None
 
-    def reset(self, x: Tensor, y: Tensor) -> None:
+    def reset(self, x: Inputs, y: Tensor, weights: Tensor | None) -> None:
         """Start what is not a hyperparameter."""
 
-    def condition(self, x: Tensor, y: Tensor) -> None:
+    def condition(self, x: Inputs, y: Tensor, weights: Tensor | None) -> None:
         """Bring the posterior up to date after a step on these rows."""
 
-    def forward(self, x: Tensor, y: Tensor | None = None) -> None:
+    def forward(self, x: Inputs, y: Tensor | None = None, weights: Tensor | None = None) -> None:
         expose("model", self.point_parameters())
+        x = rows.single(x, "A GP")
         if y is not None:
             with self._exact_solves(training=True):
-                return self.score(x, y)
+                return self.score(x, y, weights)
         outer = outer_plates()
         with self.rows(x, None), self._exact_solves(training=False):
             draws = [_draw(posterior, outer) for posterior in self.posteriors(x)]
-            self.observe(self.in_target_units(self.standardise(x), torch.stack(draws, -1)), None)
+            self.observe(self.in_target_units(self.standardise(x), torch.stack(draws, -1)), None, None)
         return None
 
-    def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def moments(self, x: Inputs) -> tuple[Tensor, Tensor]:
+        x = rows.single(x, "A GP")
         # GPyTorch measures distances from the batch's mean, so one wild row would swamp the others'.
         # Rows share a batch only with rows that lie within a hundredfold as far out.
         reach = (self.standardise(x).abs().amax(1).clamp_min(1).log10() / 2).floor()
         groups = [(reach == level).nonzero()[:, 0] for level in reach.unique()]
         with self._exact_solves(training=False):
-            parts = [self.marginals(x[rows]) for group in groups for rows in group.split(_ROWS_AT_ONCE)]
+            parts = [self.marginals(x[some]) for group in groups for some in group.split(_ROWS_AT_ONCE)]
         order = torch.cat(groups).argsort()
         mean, variance = (torch.cat(column)[order] for column in zip(*parts, strict=True))
         return mean, variance
@@ -100,7 +119,7 @@ class Baseline(GaussianProcess):
     def apply_start(self, start: Start) -> None:
         super().apply_start(start)
         self.likelihood.scale.copy_(self.y_scale)
-        for kernel, likelihood, noise in zip(self.kernels, self.likelihood.parts, start.noise, strict=True):
+        for kernel, likelihood, noise in zip(self.kernels, self.likelihood.levels, start.noise, strict=True):
             start_kernel(kernel, start)
             likelihood.noise = noise.square().clamp_min(2 * NOISE_FLOOR**2)
 
@@ -119,37 +138,11 @@ class Baseline(GaussianProcess):
         ):
             yield
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         self.gps.train()  # empties the caches, which are large and cannot be copied
         for module in self.gps.modules():
             getattr(module, "_clear_cache", lambda: None)()
         return super().__getstate__()
-
-
-class _Noise(RegressionLikelihood):
-    """GPyTorch's noise levels, in the units of y."""
-
-    scale: Tensor
-
-    def __init__(self, num_outputs: int) -> None:
-        super().__init__()
-        floors = (
-            gpytorch.constraints.GreaterThan(NOISE_FLOOR**2, torch.exp, torch.log) for _ in range(num_outputs)
-        )
-        self.parts: Any = nn.ModuleList(
-            gpytorch.likelihoods.GaussianLikelihood(noise_constraint=f) for f in floors
-        )
-        self.register_buffer("scale", torch.ones(num_outputs))
-
-    @property
-    def noise(self) -> Tensor:
-        return self.scale * torch.cat([part.noise for part in self.parts]).sqrt()
-
-    def mean_and_noise(self, f: Tensor) -> tuple[Tensor, Tensor]:
-        return f, self.noise.expand_as(f)
-
-    def num_targets(self, num_outputs: int) -> int:
-        return num_outputs
 
 
 def inducing_rows(x: Tensor, count: int) -> Tensor:

@@ -1,7 +1,6 @@
 """What the built-in image classifiers share."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import nn
 
@@ -31,5 +30,5 @@ class ConvNet(nn.Module):
                 f"but input_shape has {height} × {width}. {fix}"
             )
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         return {"input_shape": self.input_shape, "num_classes": self.num_classes, "widths": self.widths}

@@ -1,6 +1,8 @@
 """The baselines that keep their training rows: the exact GP, and Titsias's sparse bound on it."""
 
-from typing import Any
+import math
+from collections.abc import Iterable
+from typing import Unpack
 
 import gpytorch
 import psutil
@@ -11,49 +13,67 @@ from linear_operator.utils.errors import NanError, NotPSDError
 from torch import Tensor
 
 from pyrobcnn import checks
-from pyrobcnn.models.baseline import Baseline, inducing_rows
+from pyrobcnn.models.baseline import Baseline, Options, inducing_rows
+from pyrobcnn.rows import Inputs
 from pyrobcnn.sites import add_term
 
 _MATRICES = 8  # of N × N doubles that GPyTorch holds at its peak
+_LEAST_WEIGHT = 1e-12  # stands in for 0, whose noise would be infinite
 
 
 class _Conditioned(Baseline):
-    def build(self, kernels: Any) -> None:
-        self.gps.extend(map(_Regression, kernels, self.likelihood.parts))
+    def build(self, kernels: Iterable[gpytorch.kernels.Kernel]) -> None:
+        self.gps.extend(map(_Regression, kernels, self.likelihood.levels))
         self.double().apply_start(self.default_start())
 
     def fitted_rows(self, num_rows: int) -> slice | Tensor:
         return slice(None)
 
-    def score(self, x: Tensor, y: Tensor) -> None:
+    def score(self, x: Tensor, y: Tensor, weights: Tensor | None) -> None:
         if torch.is_grad_enabled():
             self.require_all_rows(x, type(self).__name__)
-            self.condition(x, y)
+            self.condition(x, y, weights)
         rows = self.fitted_rows(len(x))
         inputs, targets = self.standardise(x)[rows], self.residuals(x, y)[rows]
-        per_row = -self.y_scale.log().sum()
-        for gp, column in zip(self.gps, targets.T, strict=True):
-            evidence = gpytorch.mlls.ExactMarginalLogLikelihood(gp.likelihood, gp)
-            try:
-                per_row = per_row + evidence(gp(inputs), column)
-            except (NanError, NotPSDError):  # a line search went too far, and will step back
-                per_row = per_row + torch.nan * gp.likelihood.noise.sum()
+        own = None if weights is None else self.tensor(weights).clamp_min(_LEAST_WEIGHT)[rows]
+        per_row = -self.y_scale.log().sum() * (1 if own is None else own.mean())
+        for gp, column in zip(self.processes, targets.T, strict=True):
+            per_row = per_row + _evidence(gp, inputs, column, own)
         add_term("y", len(x) * per_row)
 
-    def condition(self, x: Tensor, y: Tensor) -> None:
-        self.set_extra_state({"x": self.standardise(x), "y": self.residuals(x, y).detach()})
+    def condition(self, x: Inputs, y: Tensor, weights: Tensor | None) -> None:
+        own = {} if weights is None else {"weights": self.tensor(weights).clamp_min(_LEAST_WEIGHT)}
+        self.set_extra_state({"x": self.standardise(x), "y": self.residuals(x, y).detach(), **own})
 
-    def reset(self, x: Tensor, y: Tensor) -> None:
-        self.condition(x, y)
+    def reset(self, x: Inputs, y: Tensor, weights: Tensor | None) -> None:
+        self.condition(x, y, weights)
 
     def get_extra_state(self) -> dict[str, Tensor]:
-        if self.gps[0].train_inputs is None:
+        first = self.processes[0]
+        if first.train_inputs is None:
             return {}
-        return {"x": self.gps[0].train_inputs[0], "y": torch.stack([gp.train_targets for gp in self.gps], 1)}
+        own = {} if first.likelihood.row_weights is None else {"weights": first.likelihood.row_weights}
+        targets = torch.stack([gp.train_targets for gp in self.processes], 1)
+        return {"x": first.train_inputs[0], "y": targets, **own}
 
     def set_extra_state(self, state: dict[str, Tensor]) -> None:
-        for gp, column in zip(self.gps, state["y"].T, strict=True) if state else ():
-            gp.set_train_data(self.inputs(state["x"]), self.inputs(column).contiguous(), strict=False)
+        for gp, column in zip(self.processes, state["y"].T, strict=True) if state else ():
+            gp.set_train_data(self.tensor(state["x"]), self.tensor(column).contiguous(), strict=False)
+            gp.likelihood.row_weights = state.get("weights")
+
+
+def _evidence(gp: gpytorch.models.GP, x: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:
+    """Per row. N(y | f, σ²)ʷ is N(y | f, σ²/w) times a constant, which depends on σ."""
+    kept, gp.likelihood.row_weights = gp.likelihood.row_weights, weights
+    try:
+        evidence = gpytorch.mlls.ExactMarginalLogLikelihood(gp.likelihood, gp)(gp(x), y)
+    except (NanError, NotPSDError):  # a line search went too far, and will step back
+        return torch.nan * gp.likelihood.noise.sum()
+    finally:
+        gp.likelihood.row_weights = kept
+    if weights is None:
+        return evidence
+    return evidence + ((1 - weights) * (2 * math.pi * gp.likelihood.noise).log() - weights.log()).mean() / 2
 
 
 class ExactGP(_Conditioned):
@@ -65,7 +85,12 @@ class ExactGP(_Conditioned):
     """
 
     def __init__(
-        self, num_inputs: int, num_outputs: int = 1, *, max_fit_rows: int | None = None, **options: Any
+        self,
+        num_inputs: int,
+        num_outputs: int = 1,
+        *,
+        max_fit_rows: int | None = None,
+        **options: Unpack[Options],
     ) -> None:
         super().__init__(num_inputs, num_outputs, **options)
         checks.optional_counts(max_fit_rows=max_fit_rows)
@@ -89,7 +114,7 @@ class ExactGP(_Conditioned):
         generator = torch.Generator().manual_seed(0)  # the same rows in every step
         return torch.randperm(num_rows, generator=generator)[: self.max_fit_rows]
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         return super().settings() | {"max_fit_rows": self.max_fit_rows}
 
 
@@ -97,33 +122,33 @@ class SGPR(_Conditioned):
     """GPyTorch's sparse pseudo-input GP, with `num_inducing` learned points. It takes `ExactGP`'s kernels."""
 
     def __init__(
-        self, num_inputs: int, num_outputs: int = 1, *, num_inducing: int = 100, **options: Any
+        self, num_inputs: int, num_outputs: int = 1, *, num_inducing: int = 100, **options: Unpack[Options]
     ) -> None:
         super().__init__(num_inputs, num_outputs, **options)
         self.num_inducing = checks.count("num_inducing", num_inducing)
         self.build(
             gpytorch.kernels.InducingPointKernel(kernel, torch.randn(num_inducing, num_inputs), noise)
-            for kernel, noise in zip(self.kernels, self.likelihood.parts, strict=True)
+            for kernel, noise in zip(self.kernels, self.likelihood.levels, strict=True)
         )
 
-    def reset(self, x: Tensor, y: Tensor) -> None:
-        for gp in self.gps:
+    def reset(self, x: Inputs, y: Tensor, weights: Tensor | None) -> None:
+        for gp in self.processes:
             gp.kernel.inducing_points.copy_(inducing_rows(self.standardise(x), self.num_inducing))
-        super().reset(x, y)
+        super().reset(x, y, weights)
 
-    def posteriors(self, x: Tensor) -> list[Any]:
+    def posteriors(self, x: Tensor) -> list[MultivariateNormal]:
         """Titsias's predictions. GPyTorch's own switch for the term K − Q would add it to the
         training rows as well, which is FITC, so it stays off and the term is added here."""
         # GPyTorch fails when asked about exactly the training rows, so then ask about one row more.
-        asked = torch.cat([x, x[:1]]) if len(x) == len(self.gps[0].train_targets) else x
+        asked = torch.cat([x, x[:1]]) if len(x) == len(self.processes[0].train_targets) else x
         inputs, results = self.standardise(x), []
-        for gp, posterior in zip(self.gps, super().posteriors(asked), strict=True):
+        for gp, posterior in zip(self.processes, super().posteriors(asked), strict=True):
             unexplained = gp.kernel.base_kernel(inputs).to_dense() - gp.kernel(inputs).to_dense()
             covariance = posterior.covariance_matrix[: len(x), : len(x)] + unexplained
             results.append(MultivariateNormal(posterior.mean[: len(x)], to_linear_operator(covariance)))
         return results
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         return super().settings() | {"num_inducing": self.num_inducing}
 
 

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from pyrobcnn import checks
+from pyrobcnn import checks, rows
+from pyrobcnn.likelihoods.base import Likelihood
+from pyrobcnn.likelihoods.prediction import shaped
 from pyrobcnn.models.base import Model
-from pyrobcnn.models.likelihoods import Likelihood, RegressionLikelihood
 from pyrobcnn.models.periodogram import find_peaks
 from pyrobcnn.models.scaling import mean_and_scale
-from pyrobcnn.sites import add_term
+from pyrobcnn.rows import Inputs
+from pyrobcnn.sites import add_term, outer_plates
 
 NOISE_FLOOR = 1e-4  # of the targets' spread. It keeps Cholesky safe on repeated rows and exact targets
 _PERIODOGRAM_ROWS = 3000
@@ -28,7 +30,10 @@ class Start(NamedTuple):
 
 
 class GaussianProcess(Model):
-    """Takes and returns the user's units, and standardises x and y inside, in float64."""
+    """Takes and returns the user's units, and standardises them inside, in float64.
+
+    y is standardised only under a likelihood that adds noise to f.
+    """
 
     x_mean: Tensor
     x_scale: Tensor
@@ -49,6 +54,7 @@ class GaussianProcess(Model):
         linear_mean: bool,
     ) -> None:
         super().__init__(likelihood, num_data)
+        self.unscaled = () if likelihood.is_additive else ("y",)
         self.num_inputs = checks.count("num_inputs", num_inputs)
         self.num_outputs = checks.count("num_outputs", num_outputs)
         self.kernel, self.is_mixture = kernel, kernel == "spectral_mixture"
@@ -72,26 +78,27 @@ class GaussianProcess(Model):
         self.slope = nn.Parameter(torch.zeros(num_inputs, num_outputs), requires_grad=linear_mean)
         self.intercept = nn.Parameter(torch.zeros(num_outputs), requires_grad=linear_mean)
 
-    def inputs(self, x: Tensor) -> Tensor:
-        return x.to(self.anchor)
+    def tensor(self, values: Tensor) -> Tensor:
+        return values.to(self.anchor)
 
-    def output_size(self, x: Tensor) -> int:
-        self.standardise(x[:1])
-        return self.num_outputs
+    def output_shape(self, x: Inputs) -> torch.Size:
+        self.standardise(rows.single(x, "A GP")[:1])
+        return torch.Size([self.num_outputs])
 
-    def standardise(self, x: Tensor) -> Tensor:
+    def standardise(self, x: Inputs) -> Tensor:
         """`x` as [N, Q], in the model's own units."""
+        x = rows.single(x, "A GP")
         if x.shape[1:] != (self.num_inputs,) and not (x.ndim == 1 and self.num_inputs == 1):
             raise ValueError(
                 f"The GP has {self.num_inputs} input(s), so x must have shape [rows, {self.num_inputs}], "
                 f"but its rows have shape {list(x.shape[1:])}."
             )
-        return (self.inputs(x).reshape(-1, self.num_inputs) - self.x_mean) / self.x_scale
+        return (self.tensor(x).reshape(-1, self.num_inputs) - self.x_mean) / self.x_scale
 
     def standard_targets(self, y: Tensor) -> Tensor:
-        return (self.likelihood.targets(self.inputs(y), self.num_outputs) - self.y_mean) / self.y_scale
+        return (shaped(self.tensor(y), [self.num_outputs]) - self.y_mean) / self.y_scale
 
-    def residuals(self, x: Tensor, y: Tensor) -> Tensor:
+    def residuals(self, x: Inputs, y: Tensor) -> Tensor:
         """What the mean function leaves of the targets, in standardised units."""
         return self.standard_targets(y) - (self.standardise(x) @ self.slope + self.intercept)
 
@@ -100,28 +107,33 @@ class GaussianProcess(Model):
         f = f + x @ self.slope + self.intercept if self.linear_mean else f
         return torch.addcmul(self.y_mean, self.y_scale, f)
 
-    def observe_moments(self, mean: Tensor, variance: Tensor, y: Tensor) -> Tensor:
+    def observe_moments(self, mean: Tensor, variance: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:
         """E[log N(y | f, noise²)] is the density at the mean of f, less variance / 2 noise²."""
-        assert isinstance(self.likelihood, RegressionLikelihood)
-        noise = self.likelihood.mean_and_noise(mean)[1]
-        add_term("spread", -0.5 * (variance / noise**2).sum(-1))
-        return self.observe(mean, y)
+        noise = self.likelihood.gaussian_noise()
+        assert noise is not None
+        spread = -0.5 * (variance / noise**2).sum(-1)
+        add_term("spread", spread if weights is None else spread * self.tensor(weights))
+        return self.observe(mean.expand(*outer_plates(), *mean.shape), y, weights)
 
-    def require_all_rows(self, x: Tensor, name: str) -> None:
-        if self.num_data is not None and len(x) != self.num_data:
+    def require_all_rows(self, x: Inputs, name: str) -> None:
+        if self.num_data is not None and rows.count(x) != self.num_data:
             raise ValueError(
-                f"{name} needs all {self.num_data} rows in each step, but got {len(x)}. "
+                f"{name} needs all {self.num_data} rows in each step, but got {rows.count(x)}. "
                 "For minibatches or several processes, use FactorisedGuide or SVGP."
             )
 
-    def starts(self, x: Tensor, y: Tensor, count: int | None) -> list[Start]:
+    def start(self, x: Inputs, y: Tensor, weights: Tensor | None = None) -> None:
+        self.apply_start(self.starts(x, y, weights, 1)[0])
+
+    def starts(self, x: Inputs, y: Tensor, weights: Tensor | None, count: int | None) -> list[Start]:
         """Take the units from the data, and propose up to `count` starts, the likeliest first."""
-        _measure(self.inputs(x).reshape(len(x), -1), self.x_mean, self.x_scale)
-        if regresses := isinstance(self.likelihood, RegressionLikelihood):
-            _measure(self.likelihood.targets(self.inputs(y), self.num_outputs), self.y_mean, self.y_scale)
+        _measure(self.tensor(rows.single(x, "A GP")).reshape(len(y), -1), weights, self.x_mean, self.x_scale)
+        if self.likelihood.is_additive:
+            _measure(shaped(self.tensor(y), [self.num_outputs]), weights, self.y_mean, self.y_scale)
         start = self.default_start()
-        if self.is_mixture and regresses:
-            start = self._with_periods(start, self.standardise(x), self.standard_targets(y))
+        if self.is_mixture and self.likelihood.is_additive:
+            counted = slice(None) if weights is None else weights > 0
+            start = self._with_periods(start, self.standardise(x)[counted], self.standard_targets(y)[counted])
         if self.given_lengthscale is not None:
             return [start] * (count or 1)
         if count is None:  # in many dimensions, no data set is dense enough for short length-scales
@@ -146,7 +158,7 @@ class GaussianProcess(Model):
         self.slope.zero_()
         self.intercept.zero_()
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         return {
             "num_inputs": self.num_inputs,
             "num_outputs": self.num_outputs,
@@ -160,9 +172,9 @@ class GaussianProcess(Model):
 
     def _with_periods(self, start: Start, x: Tensor, y: Tensor) -> Start:
         """Give each component a peak of the periodogram. Of several, the first is left for the trend."""
-        rows = torch.randperm(len(x))[:_PERIODOGRAM_ROWS]
+        some = torch.randperm(len(x))[:_PERIODOGRAM_ROWS]
         first = int(self.num_components > 1)
-        peaks = find_peaks(x[rows].cpu().numpy(), y[rows, 0].cpu().numpy(), self.num_components - first)
+        peaks = find_peaks(x[some].cpu().numpy(), y[some, 0].cpu().numpy(), self.num_components - first)
         frequency, variance = start.frequency.clone(), start.variance.clone()
         variance[0] = max(0.01, 1 - sum(peak.variance for peak in peaks))
         for component, peak in enumerate(peaks, first):
@@ -170,6 +182,6 @@ class GaussianProcess(Model):
         return start._replace(frequency=frequency, variance=variance)
 
 
-def _measure(values: Tensor, mean: Tensor, scale: Tensor) -> None:
-    for buffer, value in zip((mean, scale), mean_and_scale(values), strict=True):
+def _measure(values: Tensor, weights: Tensor | None, mean: Tensor, scale: Tensor) -> None:
+    for buffer, value in zip((mean, scale), mean_and_scale(values, weights), strict=True):
         buffer.copy_(value)

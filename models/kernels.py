@@ -1,7 +1,6 @@
 """The GPyTorch kernels of the baselines."""
 
 import math
-from typing import Any
 
 import torch
 from gpytorch import kernels
@@ -22,7 +21,7 @@ class ArcCosineKernel(kernels.Kernel):
     def is_stationary(self) -> bool:
         return False
 
-    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: object) -> Tensor:
         x1, x2 = x1 / self.lengthscale, x2 / self.lengthscale
         norm1, norm2 = ((x.square().sum(-1) + 1).sqrt() for x in (x1, x2))
         dot = 1 + ((x1 * x2).sum(-1) if diag else x1 @ x2.mT)

@@ -1,7 +1,6 @@
 """The talk's LeNet."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -47,5 +46,5 @@ class LeNet(ConvNet):
         h = F.max_pool2d(self.conv2(h), 2)
         return self.fc2(F.relu(self.fc1(h.flatten(1))))
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         return super().settings() | {"padding": self.padding}

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -44,7 +43,7 @@ class MLP(nn.Module):
             h = ACTIVATIONS[self.activation](layer(h))
         return self.out(h)
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         return {
             "input_shape": self.input_shape,
             "num_outputs": self.out.out_features,

@@ -1,48 +1,45 @@
 """A prior on the weights of any network."""
 
-import copy
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Mapping
 
 import pyro
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
-from pyrobcnn import checks
-from pyrobcnn.models.base import Model
-from pyrobcnn.models.likelihoods import CategoricalLikelihood, Likelihood, resolve
+from pyrobcnn import checks, rows
+from pyrobcnn.likelihoods.base import Likelihood
+from pyrobcnn.likelihoods.named import resolve
+from pyrobcnn.models.base import Footprint, Model
+from pyrobcnn.models.ledger import State
 from pyrobcnn.models.priors import IsotropicNormal
-from pyrobcnn.passes.cpu import PoolingWithoutIndices, keep_freed_memory
-from pyrobcnn.passes.draws import Weights, in_parallel, in_sequence
-from pyrobcnn.passes.layers import NORMS, RUNNING_NORMS, affine_layers, layer_order, select
-from pyrobcnn.passes.masks import Masks, OwnDropout
+from pyrobcnn.passes.draws import Weights
+from pyrobcnn.passes.layers import NORMS, affine_layers, is_frozen_norm, last_layers, select
 from pyrobcnn.passes.noise import Noise
-from pyrobcnn.passes.survey import Survey, as_rows, survey, to_channels_last
-from pyrobcnn.sites import Received, expose, outer_plates, record
-
-
-class WithCompanions(NamedTuple):
-    """What a deeply supervised network returns in training. The likelihood scores every head."""
-
-    scores: Tensor
-    companions: tuple[Tensor, ...]
+from pyrobcnn.passes.runner import Runner
+from pyrobcnn.passes.survey import Survey
+from pyrobcnn.passes.wrappers import forget_pass, plain_copy, private_copy
+from pyrobcnn.rows import Inputs
+from pyrobcnn.sites import Received, expose, outer_plates, publish, record
 
 
 class BayesianNetwork(Model):
     """A Pyro model: N(0, prior_scale²) on a network's weights, and a likelihood on its output.
 
     Args:
-        net: Any module from [N, ...] to [N, D]. The model works on a copy, so `net` never changes.
-        likelihood: "categorical", "gaussian", "heteroscedastic", "hinge", or a likelihood object.
+        net: Any module with the rows first in its inputs and its output. It gets a tuple x in order, and a
+            dict x as keywords. The model works on a copy, so `net` never changes.
+        likelihood: A `Likelihood`, or one of "categorical", "binary", "hinge", "gaussian", "student_t",
+            "heteroscedastic", "mixture", "poisson" and "negative_binomial".
         num_data: The number of training rows. `fit` fills it in; plain SVI needs it.
         prior_scale: The prior's standard deviation.
         layers: Names of the modules or parameters that get the prior. By default, every parameter
             that is neither frozen nor a normalisation layer's. The others are point estimates.
+        output: The key, field or position of f, if the network returns several tensors.
 
     The sites are "net.<parameter>" for each weight, "f" for the output, and "y".
     """
+
+    takes_bfloat16 = True
 
     def __init__(
         self,
@@ -52,120 +49,129 @@ class BayesianNetwork(Model):
         *,
         prior_scale: float = 1.0,
         layers: str | Iterable[str] | None = None,
+        output: str | int | None = None,
     ) -> None:
-        net = _private_copy(net)
-        super().__init__(resolve(likelihood, _last_width(net) if likelihood == "gaussian" else 1), num_data)
-        self.net = net
+        net = private_copy(net)
+        super().__init__(resolve(likelihood, lambda: _last_width(net)), num_data)
+        self.net, self.runner = net, Runner(net, output, self.likelihood.check_network)
         self.weight_names = _with_prior(net, layers)
         self.layer_names = list(affine_layers(net))
         self.prior_scale = checks.positive("prior_scale", prior_scale)
-        self._surveys: dict[tuple[Any, ...], Survey] = {}
+        self._offered: dict[int, Noise] = {}
         first = net.get_parameter(self.weight_names[0])
         self.to(first.device, first.dtype).train()
 
-    def forward(self, x: Tensor, y: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Inputs | None, y: Tensor | None = None, weights: Tensor | None = None
+    ) -> Tensor | None:
+        with Received(Noise) as received:
+            drawn = {name: pyro.sample(f"net.{name}", self.prior(name)) for name in self.weight_names}
+        if x is None:
+            return None
         expose("model", self.point_parameters())
-        x = self.inputs(x)
-        with Received() as received:
-            weights = {name: pyro.sample(f"net.{name}", self.prior(name)) for name in self.weight_names}
-        noise = received.hint or self._published_masks()
+        x = self.inputs(rows.as_inputs(x, detach=False))
         # Only a training step may move BatchNorm's statistics: not Predictive, nor evaluate_loss.
         train = self.training and y is not None and torch.is_grad_enabled()
-        heads = self._run_particles(x, weights, noise, train, outer_plates())
+        f, *companions = self._run_particles(x, drawn, received.hint or self._offered_noise(), train)
         with self.rows(x, y):
-            return self.observe(heads[0], y, heads[1:])
+            return self.observe(f, y, weights, companions)
 
     def prior(self, name: str) -> IsotropicNormal:
         return IsotropicNormal(self.prior_scale, self.net.get_parameter(name))
 
-    def run(self, x: Tensor, weights: Weights, noise: Noise, *, train: bool = False) -> Tensor:
-        """One pass, as [heads, N, D]. There is one head, but for a deeply supervised network in training."""
-        found = self.survey(x)
-        x = to_channels_last(x) if found.channels_last else x
-        dropout = OwnDropout(noise) if found.has_dropout else nullcontext()
-        only_values = found.channels_last and x.is_cpu and not torch.is_grad_enabled()
-        pooling = PoolingWithoutIndices() if only_values else nullcontext()
-        with self._mode(train), dropout, pooling, noise.applied(self.net, weights, found, len(x)):
-            output = functional_call(self.net, dict(weights), (x,))
-        heads = (output.scores, *output.companions) if isinstance(output, WithCompanions) else (output,)
-        return torch.stack([as_rows(head, len(x)) for head in heads]).to(self.anchor.dtype)
+    def run(self, x: Inputs, weights: Weights, noise: Noise, *, train: bool = False) -> Tensor:
+        """One pass, as [heads, N, ...]."""
+        return self.runner.run(x, weights, noise, train=train).to(self.anchor.dtype)
 
-    def survey(self, x: Tensor) -> Survey:
-        """What a trial pass on rows like these shows. It runs once for each shape."""
-        key = (x.shape[1:], x.dtype)
-        if key not in self._surveys:
-            keep_freed_memory()
-            with self._mode(train=False):
-                found = survey(self.net, x)
-            if found.ends_in_softmax and isinstance(self.likelihood, CategoricalLikelihood):
-                raise ValueError(
-                    "The network ends in a softmax, but the likelihood takes logits and applies its own. "
-                    "Remove the softmax, or make it a log-softmax."
-                )
-            self._surveys[key] = found
-        return self._surveys[key]
+    def run_many(self, x: Inputs, fixed: Weights, stacked: Weights, noise: Noise, num_draws: int) -> Tensor:
+        """f, [T, N, ...]. `stacked` holds the weights that differ between the draws."""
+        return self.runner.run_many(x, fixed, stacked, noise, num_draws)[:, 0].to(self.anchor.dtype)
 
-    def output_size(self, x: Tensor) -> int:
-        return self.survey(x).num_outputs
+    def survey(self, x: Inputs) -> Survey:
+        return self.runner.survey(x)
 
-    def point_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        sampled = {f"net.{name}" for name in self.weight_names}
-        return ((name, p) for name, p in self.named_parameters() if name not in sampled)
+    def offer(self, owner: object, noise: Noise) -> None:
+        """From a guide, hand `noise` to the model under `Predictive`.
 
-    def settings(self) -> dict[str, Any]:
+        Only tensors pass through that, so the site "noise" carries a key to it.
+        """
+        self._offered[id(owner)] = noise
+        publish("noise", torch.tensor(id(owner), dtype=torch.float64, device="cpu"))
+
+    def output_shape(self, x: Inputs) -> torch.Size:
+        return self.survey(x).output_shape
+
+    def latents(self) -> dict[str, torch.Size]:
+        return {site: weight.shape for site, weight in self.starting_values().items()}
+
+    def outputs(self, x: Inputs, values: Mapping[str, Tensor]) -> Tensor:
+        stacked = {name: values[f"net.{name}"] for name in self.weight_names}
+        return self.run_many(x, {}, stacked, Noise(), len(stacked[self.weight_names[0]]))
+
+    def footprint(self, x: Inputs, noisy: Collection[str] | None = None) -> Footprint:
+        """`noisy` names the layers at which randomness enters, by default those with a prior."""
+        found, noisy = self.survey(x), self.layers_of(self.weight_names) if noisy is None else noisy
+        first = next((i for i, (name, _) in enumerate(found.calls) if name in noisy), len(found.calls))
+        sizes = [size for _, size in found.calls]
+        return Footprint(max([rows.row_size(x), *sizes]), max([found.output_shape.numel(), *sizes[first:]]))
+
+    def layers_of(self, weight_names: Iterable[str]) -> Collection[str]:
+        """The conv and dense layers that own these weights, or all of them if some belong elsewhere."""
+        owners = {name.rpartition(".")[0] for name in weight_names}
+        return owners if owners <= set(self.layer_names) else self.layer_names
+
+    def starting_values(self) -> dict[str, nn.Parameter]:
+        named = dict(self.net.named_parameters())
+        return {f"net.{name}": named[name] for name in self.weight_names}
+
+    def network_with(self, values: Mapping[str, Tensor]) -> nn.Module:
+        forget_pass(self.net)
+        net = plain_copy(self.net).eval()
+        for name in self.weight_names:
+            net.get_parameter(name).detach().copy_(values[f"net.{name}"].detach())
+        net.zero_grad()
+        return net
+
+    def learned_state(self) -> State:
+        frozen = tuple(f"net.{name}." for name, module in self.net.named_modules() if is_frozen_norm(module))
+        return {key: value for key, value in super().learned_state().items() if not key.startswith(frozen)}
+
+    def settings(self) -> dict[str, object]:
         return {
             "net": self.net,
             "likelihood": self.likelihood,
             "num_data": self.num_data,
             "prior_scale": self.prior_scale,
             "layers": self.weight_names,
+            "output": self.runner.output,
         }
 
-    def _published_masks(self) -> Masks:
-        """Masks are no sample of the weights, so under Predictive the guide passes their rates here."""
-        none = self.anchor.new_zeros(len(self.layer_names) + 3)
-        vector = record("masks", none, event_dim=1)
-        return Masks({}) if vector is none else Masks.decode(vector, self.layer_names)
+    def __getstate__(self) -> dict[str, object]:
+        forget_pass(self.net)
+        return super().__getstate__() | {"_offered": {}}
 
-    def _run_particles(
-        self, x: Tensor, weights: Weights, noise: Noise, train: bool, outer: torch.Size
-    ) -> Any:
-        """`run` for each index of the outer plates, as heads of shape [*outer, N, D]."""
-        shapes = {name: p.shape for name, p in self.net.named_parameters()}
+    def _offered_noise(self) -> Noise:
+        key = int(
+            record("noise", torch.zeros((), dtype=torch.float64, device="cpu"), event_dim=0).flatten()[0]
+        )
+        if key and key not in self._offered:
+            raise ValueError(
+                "These samples came from a guide of another model. Pass Predictive the guide itself."
+            )
+        return self._offered[key] if key else Noise()
+
+    def _run_particles(self, x: Inputs, weights: Weights, noise: Noise, train: bool) -> tuple[Tensor, ...]:
+        """A pass for each index of the outer plates, as heads of shape [*outer, N, ...]."""
+        shapes, outer = {name: p.shape for name, p in self.net.named_parameters()}, outer_plates()
         if not outer:
             single = {n: w if w.shape == shapes[n] else w.reshape(shapes[n]) for n, w in weights.items()}
             return self.run(x, single, noise, train=train).unbind()
-        self.survey(x)
         stacked = {
             name: w.reshape(-1, *shapes[name]).expand(outer.numel(), *shapes[name])
             for name, w in weights.items()
         }
-        has_statistics = train and any(isinstance(m, RUNNING_NORMS) for m in self.net.modules())
-        repeat = in_sequence if has_statistics else in_parallel
-        draws = repeat(lambda w: self.run(x, w, noise, train=train), stacked, outer.numel())
-        return draws.unflatten(0, outer).unbind(-3)
-
-    @contextmanager
-    def _mode(self, train: bool) -> Iterator[None]:
-        paused = [m for m in self.net.modules() if m.training and (not train or _is_frozen_norm(m))]
-        for module in paused:
-            module.__dict__["training"] = False
-        try:
-            yield
-        finally:
-            for module in paused:
-                module.__dict__["training"] = True
-
-
-def _private_copy(net: nn.Module) -> nn.Module:
-    if not isinstance(net, nn.Module):
-        raise TypeError(f"net must be an instance of torch.nn.Module, but is {net!r}.")
-    if any(nn.parameter.is_lazy(p) for p in net.parameters()):
-        raise ValueError("The network has lazy layers. Run it once on a batch, so that they have weights.")
-    net = copy.deepcopy(net)
-    if not any(p.requires_grad for p in net.parameters()):  # frozen whole, as for deployment
-        net.requires_grad_(True)
-    return net
+        draws = self.runner.run_many(x, {}, stacked, noise, outer.numel(), train=train)
+        return tuple(head.unflatten(0, outer).to(self.anchor.dtype) for head in draws.unbind(1))
 
 
 def _with_prior(net: nn.Module, layers: str | Iterable[str] | None) -> list[str]:
@@ -183,11 +189,6 @@ def _with_prior(net: nn.Module, layers: str | Iterable[str] | None) -> list[str]
 
 
 def _last_width(net: nn.Module) -> int:
-    order = layer_order(net)
-    return getattr(net.get_submodule(order[-1]), "out_features", 1) if order else 1
-
-
-def _is_frozen_norm(module: nn.Module) -> bool:
-    if not isinstance(module, RUNNING_NORMS) or not module.affine:
-        return False
-    return not any(p.requires_grad for p in module.parameters())
+    """Of the network's one head. With several, 1, which a likelihood shares between the outputs."""
+    head, *others = last_layers(net) or [""]
+    return 1 if others else getattr(net.get_submodule(head), "out_features", 1)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pyrobcnn.models.convnet import ConvNet
-from pyrobcnn.models.network import WithCompanions
+from pyrobcnn.passes.calling import WithCompanions
 
 _WIDTHS = (192, 160, 96, 192, 192, 192, 192, 192)
 

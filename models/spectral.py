@@ -1,8 +1,8 @@
 """The sparse-spectrum GP: a kernel replaced by K random features."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import pyro
 import torch
@@ -10,11 +10,21 @@ from pyro.distributions import Independent, TorchDistribution, Uniform
 from torch import Tensor, nn
 
 from pyrobcnn import checks
+from pyrobcnn.likelihoods.base import Likelihood
+from pyrobcnn.likelihoods.named import resolve
+from pyrobcnn.models.base import Footprint
 from pyrobcnn.models.features import ACTIVATIONS
 from pyrobcnn.models.gp import NOISE_FLOOR, GaussianProcess, Start
-from pyrobcnn.models.likelihoods import CategoricalLikelihood, GaussianLikelihood, Likelihood, resolve
 from pyrobcnn.models.priors import IsotropicNormal
+from pyrobcnn.rows import Inputs
 from pyrobcnn.sites import Received, expose, outer_plates
+
+
+@dataclass(frozen=True)
+class Estimator:
+    """A guide's hint. For given rows: f's mean and variance, or a draw of f for each row and no variance."""
+
+    estimate: Callable[[Inputs], tuple[Tensor, Tensor | None]]
 
 
 class SpectralGP(GaussianProcess):
@@ -22,14 +32,14 @@ class SpectralGP(GaussianProcess):
 
     Args:
         num_inputs: Q.
-        num_outputs: The number of targets, or of classes.
+        num_outputs: The width of f: the number of targets, or of classes.
         num_features: K, for each component of the kernel. The default is one for every 50 rows of
             `num_data`, but from 50 to 400.
         kernel: "squared_exponential" or "spectral_mixture".
         num_components: Of a spectral mixture. The default is 3: a trend and two periods.
         features: "cos", or "relu" or "tanh" for a network with one hidden layer.
         linear_mean: Add a learned linear function of x.
-        likelihood: "gaussian" or "categorical".
+        likelihood: Any that `BayesianNetwork` takes. Only "gaussian" has closed forms.
         lengthscale: Where the length-scales start, in the units of x. By default `fit` tries several.
         noise: Where the noise's standard deviation starts, in the units of y.
         num_data: The number of training rows. `fit` fills it in; plain SVI needs it.
@@ -53,7 +63,7 @@ class SpectralGP(GaussianProcess):
         super().__init__(
             num_inputs,
             num_outputs,
-            resolve(likelihood, checks.count("num_outputs", num_outputs)),
+            resolve(likelihood, lambda: checks.count("num_outputs", num_outputs)),
             num_data,
             kernel=checks.choice("kernel", kernel, ("squared_exponential", "spectral_mixture")),
             num_components=num_components,
@@ -61,8 +71,6 @@ class SpectralGP(GaussianProcess):
             noise=noise,
             linear_mean=linear_mean,
         )
-        if not isinstance(self.likelihood, GaussianLikelihood | CategoricalLikelihood):
-            raise ValueError("A SpectralGP takes likelihood='gaussian' or 'categorical'.")
         if num_features is None:
             num_features = min(max((num_data or 0) // 50, 50), 400)
         self.num_features = checks.count("num_features", num_features)
@@ -90,35 +98,48 @@ class SpectralGP(GaussianProcess):
         """The number of features in all components together."""
         return self.num_components * self.num_features
 
-    def forward(self, x: Tensor, y: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Inputs | None, y: Tensor | None = None, weights: Tensor | None = None
+    ) -> Tensor | None:
+        with Received(Estimator) as received:
+            drawn = {site: pyro.sample(site, self.prior(site)) for site in "wba"}
+        if x is None:
+            return None
         expose("model", self.point_parameters())
-        with Received() as received:
-            w, b, a = (pyro.sample(name, self.prior(name)) for name in "wba")
         outer = outer_plates()
         with self.rows(x, y):
-            if received.hint is not None and y is not None:
-                f, variance = received.hint(x)
-                return self.observe(f, y) if variance is None else self.observe_moments(f, variance, y)
-            shapes = (self.prior(name).event_shape for name in "wba")
-            w, b, a = (
-                _with_batch(value, shape, outer) for value, shape in zip((w, b, a), shapes, strict=True)
-            )
-            return self.observe(self.function(x, w, b, a), y)
+            if received.hint is None or y is None:
+                values = {
+                    site: _with_batch(drawn[site], shape, outer) for site, shape in self.latents().items()
+                }
+                return self.observe(self.outputs(x, values), y, weights)
+            f, variance = received.hint.estimate(x)
+            if variance is None:
+                return self.observe(f.expand(*outer, *f.shape), y, weights)
+            return self.observe_moments(f, variance, y, weights)
+
+    def latents(self) -> dict[str, torch.Size]:
+        shapes = {"w": (self.width, self.num_inputs), "b": (self.width,), "a": (self.num_outputs, self.width)}
+        return {site: torch.Size(shape) for site, shape in shapes.items()}
 
     def prior(self, site: str) -> TorchDistribution:
-        shape = {"w": (self.width, self.num_inputs), "b": (self.width,), "a": (self.num_outputs, self.width)}
-        zeros = self.anchor.expand(shape[site])
+        zeros = self.anchor.expand(self.latents()[site])
         if site == "b" and self.features == "cos":
             return Independent(
                 Uniform(zeros, zeros + 2 * math.pi, validate_args=False), 1, validate_args=False
             )
         return IsotropicNormal(1.0, zeros)
 
-    def function(self, x: Tensor, w: Tensor, b: Tensor, a: Tensor) -> Tensor:
+    def outputs(self, x: Inputs, values: Mapping[str, Tensor]) -> Tensor:
         """f [..., N, D] for w [..., K, Q], b [..., K] and a [..., D, K]."""
         x = self.standardise(x)
-        hidden = ACTIVATIONS[self.features](x @ self.input_weights(w).mT + b[..., None, :])
-        return self.in_target_units(x, hidden @ (a * self.amplitude()).mT)
+        hidden = ACTIVATIONS[self.features](
+            x @ self.input_weights(values["w"]).mT + values["b"][..., None, :]
+        )
+        return self.in_target_units(x, hidden @ (values["a"] * self.amplitude()).mT)
+
+    def footprint(self, x: Inputs) -> Footprint:
+        return Footprint(self.width, self.width, self.width * (self.num_inputs + self.num_outputs))
 
     def inverse_lengthscale(self) -> Tensor:
         """[K, Q]."""
@@ -139,12 +160,10 @@ class SpectralGP(GaussianProcess):
         self.frequency.copy_(start.frequency)
         self.log_variance.copy_(start.variance.log())
         super().apply_start(start)
-        if isinstance(self.likelihood, GaussianLikelihood):
-            self.likelihood.floor.copy_(NOISE_FLOOR * self.y_scale)
-            if self.likelihood.log_noise.requires_grad or self.given_noise is not None:
-                self.likelihood.log_noise.copy_((start.noise * self.y_scale).log())
+        noise, floor = start.noise * self.y_scale, NOISE_FLOOR * self.y_scale
+        self.likelihood.start_noise(noise, floor, given=self.given_noise is not None)
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         own = ("num_features", "features", "likelihood")
         return super().settings() | {name: getattr(self, name) for name in own}
 

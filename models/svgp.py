@@ -1,20 +1,23 @@
 """The stochastic variational GP of Hensman and others, from GPyTorch."""
 
-from typing import Any
+from typing import Unpack
 
 import gpytorch
 import torch
 from torch import Tensor
 
 from pyrobcnn import checks
-from pyrobcnn.models.baseline import Baseline, inducing_rows
+from pyrobcnn.models.baseline import Baseline, Options, inducing_rows
+from pyrobcnn.rows import Inputs
 
 
 class SVGP(Baseline):
     """`num_inducing` learned points, trained on minibatches. It takes `ExactGP`'s kernels."""
 
+    takes_minibatches = True
+
     def __init__(
-        self, num_inputs: int, num_outputs: int = 1, *, num_inducing: int = 256, **options: Any
+        self, num_inputs: int, num_outputs: int = 1, *, num_inducing: int = 256, **options: Unpack[Options]
     ) -> None:
         super().__init__(num_inputs, num_outputs, **options)
         self.num_inducing = checks.count("num_inducing", num_inducing)
@@ -23,26 +26,26 @@ class SVGP(Baseline):
         )
         self.double().apply_start(self.default_start())
 
-    def score(self, x: Tensor, y: Tensor) -> None:
+    def score(self, x: Tensor, y: Tensor, weights: Tensor | None) -> None:
         with self.rows(x, y):
-            self.observe_moments(*self.marginals(x), y)
+            self.observe_moments(*self.marginals(x), y, weights)
 
     def kl(self) -> Tensor:
         """Of the whitened inducing values, whose prior is N(0, I)."""
         terms = [
             torch.distributions.kl_divergence(gp.q(), gp.variational_strategy.prior_distribution)
-            for gp in self.gps
+            for gp in self.processes
         ]
         return torch.stack(terms).sum()
 
-    def reset(self, x: Tensor, y: Tensor) -> None:
-        for gp in self.gps:
+    def reset(self, x: Inputs, y: Tensor, weights: Tensor | None) -> None:
+        for gp in self.processes:
             gp.variational_strategy.inducing_points.copy_(
                 inducing_rows(self.standardise(x), self.num_inducing)
             )
             gp.q.initialize_variational_distribution(gp.variational_strategy.prior_distribution)
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         return super().settings() | {"num_inducing": self.num_inducing}
 
 
@@ -56,7 +59,7 @@ class _Variational(gpytorch.models.ApproximateGP):
         self.kernel = kernel
 
     @property
-    def q(self) -> Any:
+    def q(self) -> gpytorch.variational.CholeskyVariationalDistribution:
         return self.variational_strategy._variational_distribution
 
     def forward(self, x: Tensor) -> gpytorch.distributions.MultivariateNormal:

@@ -1,19 +1,26 @@
 """Bayesian convnets and sparse-spectrum GPs in Pyro, with swappable guides."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from pyrobcnn import evaluation as evaluation
+    from pyrobcnn import guides as guides
+    from pyrobcnn import models as models
     from pyrobcnn.estimators.scikit import BayesianClassifier, BayesianRegressor
+    from pyrobcnn.inference.ensemble import Ensemble
     from pyrobcnn.inference.fit import fit
+    from pyrobcnn.inference.loading import load
     from pyrobcnn.inference.muon import Muon
-    from pyrobcnn.inference.posterior import Posterior, load
-    from pyrobcnn.inference.prediction import ClassPrediction, RegressionPrediction
+    from pyrobcnn.inference.posterior import Posterior
+    from pyrobcnn.likelihoods.class_prediction import ClassPrediction
+    from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
 
 __all__ = [
     "BayesianClassifier",
     "BayesianRegressor",
     "ClassPrediction",
+    "Ensemble",
     "Muon",
     "Posterior",
     "RegressionPrediction",
@@ -26,16 +33,17 @@ __version__ = "0.1.0"
 _HOMES = {
     "BayesianClassifier": "estimators.scikit",
     "BayesianRegressor": "estimators.scikit",
-    "ClassPrediction": "inference.prediction",
+    "ClassPrediction": "likelihoods.class_prediction",
+    "Ensemble": "inference.ensemble",
     "Muon": "inference.muon",
     "Posterior": "inference.posterior",
-    "RegressionPrediction": "inference.prediction",
+    "RegressionPrediction": "likelihoods.regression_prediction",
     "fit": "inference.fit",
-    "load": "inference.posterior",
+    "load": "inference.loading",
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name in _HOMES:
         return getattr(import_module(f"pyrobcnn.{_HOMES[name]}"), name)
     if name in ("evaluation", "guides", "models"):

@@ -3,34 +3,33 @@
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
-from typing import Any
 
 
-def count(name: str, value: Any, minimum: int = 1) -> int:
+def count(name: str, value: object, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise ValueError(f"{name} must be a whole number of at least {minimum}, but is {value!r}.")
     return int(value)
 
 
-def optional_counts(**values: Any) -> None:
+def optional_counts(**values: object) -> None:
     for name, value in values.items():
         if value is not None:
             count(name, value)
 
 
-def positive(name: str, value: Any) -> float:
+def positive(name: str, value: object) -> float:
     if not isinstance(value, Real) or not 0 < float(value) < math.inf:
         raise ValueError(f"{name} must be a positive number, but is {value!r}.")
     return float(value)
 
 
-def rate(name: str, value: Any) -> float:
+def rate(name: str, value: object) -> float:
     if not isinstance(value, Real) or not 0 <= float(value) < 1:
         raise ValueError(f"{name} must be in [0, 1), but is {value!r}.")
     return float(value)
 
 
-def choice(name: str, value: Any, options: Collection[str]) -> str:
+def choice(name: str, value: object, options: Collection[str]) -> str:
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, but is {value!r}.")
     return value

@@ -8,8 +8,9 @@ from pyro.infer import SVI, Predictive, Trace_ELBO
 from pyro.optim import SGD
 from torch import nn
 
+from pyrobcnn.inference.elbo import SingleOptim
 from pyrobcnn.models.priors import IsotropicNormal
-from pyrobcnn.sites import Received, SingleOptim, expose, publish, record, sample_with_hint
+from pyrobcnn.sites import Received, expose, publish, record, sample_with_hint
 
 
 def test_svi_trains_an_exposed_channels_last_parameter_and_spares_the_users_store():
@@ -32,7 +33,7 @@ def test_svi_trains_an_exposed_channels_last_parameter_and_spares_the_users_stor
 
 def test_a_hint_passes_through_replay_and_a_published_value_through_predictive():
     def model():
-        with Received() as received:
+        with Received(str) as received:
             pyro.sample("w", dist.Normal(0.0, 1.0))
         pyro.deterministic("seen", record("v", torch.zeros(2), 1))
         return received.hint

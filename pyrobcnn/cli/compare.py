@@ -14,6 +14,7 @@ from pyrobcnn.cli.report import Report
 from pyrobcnn.estimators.holdout import fold_of_each_row
 from pyrobcnn.estimators.methods import NETWORK_METHODS
 from pyrobcnn.evaluation.comparison import Result, ranked
+from pyrobcnn.likelihoods.prediction import Prediction
 from pyrobcnn.storage.atomic import atomic_path
 
 _FEWEST_ROWS = 10
@@ -57,7 +58,8 @@ def _default_methods(problem: Problem) -> list[str]:
 
 def _result(problem: Problem, method: str, tests: list[Tensor], tested: Tensor) -> Result:
     problem.check_method(method)
-    began, parts, histories = time.perf_counter(), [], []
+    began, histories = time.perf_counter(), []
+    parts: list[Prediction] = []
     for index, test in enumerate(tests, 1):
         say(f"{method}, split {index} of {len(tests)}")
         posterior = problem.train(method, (~test).nonzero()[:, 0])

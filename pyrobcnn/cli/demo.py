@@ -1,6 +1,7 @@
 """`pyrobcnn demo`: the talk's lenet-all on scikit-learn's 8 × 8 digits."""
 
 from argparse import Namespace
+from typing import cast
 
 import torch
 from matplotlib.figure import Figure
@@ -14,6 +15,7 @@ from pyrobcnn.evaluation import plots, scores
 from pyrobcnn.guides import BernoulliGuide
 from pyrobcnn.inference.fit import fit
 from pyrobcnn.inference.posterior import Posterior
+from pyrobcnn.likelihoods.class_prediction import ClassPrediction
 from pyrobcnn.models import BayesianNetwork, LeNet
 from pyrobcnn.seeding import seeded
 
@@ -50,8 +52,8 @@ def run(args: Namespace) -> None:
 def _turning_digit(posterior: Posterior, image: Tensor, label: int) -> Figure:
     angles = torch.arange(0, 91, 2.5)
     turned = torch.stack([rotate(image, angle, InterpolationMode.BILINEAR) for angle in angles.tolist()])
-    mc = posterior.predict(turned, 500, seed=0, return_samples=True, joint=True)
-    standard = posterior.predict_at_mean(turned)
+    mc = cast(ClassPrediction, posterior.predict(turned, 500, seed=0, return_samples=True, joint=True))
+    standard, draws = cast(ClassPrediction, posterior.predict_at_mean(turned)), cast(Tensor, mc.samples)
 
     figure = Figure(figsize=(9, 5.6), layout="constrained")
     strip, belief, doubt = figure.subplots(3, sharex=True, height_ratios=(1, 2.4, 1.9))
@@ -60,7 +62,7 @@ def _turning_digit(posterior: Posterior, image: Tensor, label: int) -> Figure:
         strip.imshow(frame[0], cmap="gray_r", extent=(angle - 4.5, angle + 4.5, 0, 1), aspect="auto")
     strip.set_axis_off()
 
-    belief.plot(angles, mc.samples[:40].softmax(-1)[..., label].T, color="C0", alpha=0.13, linewidth=0.8)
+    belief.plot(angles, draws[:40].softmax(-1)[..., label].T, color="C0", alpha=0.13, linewidth=0.8)
     belief.plot([], [], color="C0", alpha=0.3, linewidth=0.8, label="single draws")
     belief.plot(angles, mc.probs[:, label], color="C0", linewidth=2.5, label="MC dropout")
     belief.plot(angles, standard.probs[:, label], "C1--", label="standard dropout")

@@ -13,7 +13,7 @@ from pyrobcnn.cli.console import read_options, say_unlabelled
 from pyrobcnn.data.images import ImageDataset, ImageFormat, open_images
 from pyrobcnn.data.kinds import is_images
 from pyrobcnn.data.tables import TableSchema, stream_table
-from pyrobcnn.inference.posterior import load
+from pyrobcnn.inference.loading import load
 
 
 class Block(NamedTuple):

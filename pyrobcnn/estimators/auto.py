@@ -57,7 +57,6 @@ def _on_all_rows(method: str, posterior: Posterior, task: Task) -> Posterior:
     """A GP carries on briefly with the held-out rows too. A network needs them for its calibration."""
     if method not in GP_METHODS:
         return posterior
-    posterior.model.num_data = len(task.x)
     epochs = max(1, len(posterior.history.nll) // 5)
     rate = 0.01 if method == "fvssgp" else None
     return fit(

@@ -16,7 +16,7 @@ from pyrobcnn import checks
 from pyrobcnn.estimators import auto
 from pyrobcnn.estimators.methods import CLASSIFIER_METHODS, REGRESSOR_METHODS
 from pyrobcnn.estimators.tabular import Task, train
-from pyrobcnn.inference.inputs import as_tensor
+from pyrobcnn.rows import as_tensor
 
 
 class _Bayesian(BaseEstimator):

@@ -51,8 +51,7 @@ class Task:
 
 def train(method: str, task: Task) -> Posterior:
     """A posterior that takes and returns the user's units."""
-    with seeded(task.seed, torch.device("cpu")):
-        return _train_gp(method, task) if method in GP_METHODS else _train_network(method, task)
+    return _train_gp(method, task) if method in GP_METHODS else _train_network(method, task)
 
 
 def _train_network(method: str, task: Task) -> Posterior:
@@ -62,7 +61,8 @@ def _train_network(method: str, task: Task) -> Posterior:
     outputs, likelihood = task.num_classes or y.shape[1], "gaussian" if regresses else "categorical"
     if regresses and task.noise == "input":
         outputs, likelihood = 2 * outputs, "heteroscedastic"
-    model = BayesianNetwork(MLP(x.shape[1], outputs, widths=task.widths), likelihood)
+    with seeded(task.seed, torch.device("cpu")):
+        model = BayesianNetwork(MLP(x.shape[1], outputs, widths=task.widths), likelihood)
     default_rate = 0.02 if regresses else 0.2
     guide = network_guide(method, model, default_rate if task.drop_prob is None else task.drop_prob)
 
@@ -85,7 +85,8 @@ def _train_network(method: str, task: Task) -> Posterior:
 
 
 def _train_gp(method: str, task: Task) -> Posterior:
-    guide, epochs = _gp_guide(method, task), task.epochs
+    with seeded(task.seed, torch.device("cpu")):
+        guide, epochs = _gp_guide(method, task), task.epochs
     if method == "fvssgp":
         epochs = task.num_epochs(min(max(20 * math.sqrt(len(task.x)), 400), 2500), 512)
     return fit(guide.model, guide, (task.x, task.y), epochs=epochs, **task.fit_options())
@@ -107,6 +108,7 @@ def _gp_guide(method: str, task: Task) -> Guide:
     model = SpectralGP(
         *sizes, num_features=features, kernel=task.kernel or "squared_exponential", num_data=rows
     )
+    model.num_data = None  # it has sized the features, and from here on `fit` counts the rows
     if method == "fvssgp":
         return FactorisedGuide(model)
     return VSSGPGuide(model, frequencies={"vssgp": "gaussian", "ssgp": "point", "rff": "fixed"}[method])

@@ -1,14 +1,14 @@
 """One method's result on held-out rows, with standard errors."""
 
 from dataclasses import dataclass
-from typing import Any
+from statistics import stdev
 
 import torch
 from torch import Tensor
 
 from pyrobcnn.evaluation import scores
 from pyrobcnn.inference.history import History
-from pyrobcnn.inference.prediction import Prediction
+from pyrobcnn.likelihoods.prediction import Prediction
 
 _RESAMPLES = 100
 
@@ -26,13 +26,10 @@ class Result:
     @classmethod
     def of(cls, method: str, prediction: Prediction, y: Tensor, history: History, seconds: float) -> "Result":
         """The standard errors are bootstrapped over the test rows."""
-        generator, resampled = torch.Generator().manual_seed(0), []
-        for _ in range(_RESAMPLES):
-            rows = torch.randint(len(y), (len(y),), generator=generator)
-            fields = {name: value[rows] for name, value in vars(prediction).items() if value is not None}
-            resampled.append(list(scores.summary(type(prediction)(**fields), y[rows]).values()))
-        summary = scores.summary(prediction, y)
-        errors = dict(zip(summary, torch.tensor(resampled, dtype=torch.float64).std(0).tolist(), strict=True))
+        terms, generator = scores.summary_terms(prediction, y), torch.Generator().manual_seed(0)
+        resamples = [torch.randint(len(y), (len(y),), generator=generator) for _ in range(_RESAMPLES)]
+        summary = {name: of_score.score() for name, of_score in terms.items()}
+        errors = {name: stdev(map(of_score.score, resamples)) for name, of_score in terms.items()}
         return cls(method, prediction, history, summary, errors, prediction.log_prob(y).double(), seconds)
 
     def ties_with(self, best: "Result") -> bool:
@@ -40,7 +37,7 @@ class Result:
         lead = best.log_probs - self.log_probs
         return bool(lead.mean() <= 2 * lead.std(correction=0) / len(lead) ** 0.5)
 
-    def to_json(self, best: "Result") -> dict[str, Any]:
+    def to_json(self, best: "Result") -> dict[str, object]:
         own = {name: getattr(self, name) for name in ("method", "scores", "standard_errors", "seconds")}
         return own | {"ties_with_best": self.ties_with(best)}
 

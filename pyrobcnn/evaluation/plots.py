@@ -2,17 +2,22 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from statistics import NormalDist
 
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import Dataset
 
 from pyrobcnn.evaluation import scores
 from pyrobcnn.inference.history import History
-from pyrobcnn.inference.inputs import as_tensor
-from pyrobcnn.inference.prediction import ClassPrediction, Prediction, RegressionPrediction
+from pyrobcnn.likelihoods.class_prediction import ClassPrediction
+from pyrobcnn.likelihoods.prediction import Prediction
+from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
+from pyrobcnn.rows import Array, as_tensor
 from pyrobcnn.storage.atomic import PathLike, atomic_path
 
 __all__ = ["bands", "error_by_share_kept", "most_uncertain", "reliability", "save", "training_curves"]
@@ -20,10 +25,10 @@ __all__ = ["bands", "error_by_share_kept", "most_uncertain", "reliability", "sav
 
 def bands(
     ax: Axes,
-    x: Any,
+    x: Array,
     prediction: RegressionPrediction,
     *,
-    data: Any = None,
+    data: tuple[Array, Array] | None = None,
     level: float = 0.95,
     output: int = 0,
 ) -> Axes:
@@ -35,12 +40,15 @@ def bands(
     if x.numel() != len(prediction.mean):
         raise ValueError(f"x must hold one value for each of the {len(prediction.mean)} predicted rows.")
     x, order = x.flatten().sort()
-    columns = (prediction.mean, prediction.interval(level)[1], prediction.epistemic_std / prediction.std)
-    mean, upper, epistemic_part = (column.cpu()[order, output] for column in columns)
+    columns = (prediction.mean, prediction.epistemic_std, *prediction.interval(level))
+    mean, epistemic_std, lower, upper = (column.detach().cpu()[order, output] for column in columns)
+    half = NormalDist().inv_cdf((1 + level) / 2) * epistemic_std
     (line,) = ax.plot(x, mean, linewidth=1.4, label="mean")
-    for half, name in ((upper - mean, "observation"), ((upper - mean) * epistemic_part, "function")):
-        style = {"color": line.get_color(), "alpha": 0.15 if name == "observation" else 0.3, "linewidth": 0}
-        ax.fill_between(x, mean - half, mean + half, label=f"{name}, {100 * level:g}%", **style)  # type: ignore[arg-type]
+    inner = (mean - half).maximum(lower.minimum(mean)), (mean + half).minimum(upper.maximum(mean))
+    for name, ends, alpha in (("observation", (lower, upper), 0.15), ("function", inner, 0.3)):
+        ax.fill_between(
+            x, *ends, label=f"{name}, {100 * level:g}%", color=line.get_color(), alpha=alpha, lw=0
+        )
     if data is not None:
         points, targets = (as_tensor("data", values).cpu() for values in data)
         ax.plot(
@@ -50,7 +58,7 @@ def bands(
 
 
 def reliability(
-    ax: Axes, prediction: Prediction, y: Any, *, label: str | None = None, bins: int = 15
+    ax: Axes, prediction: Prediction, y: Array, *, label: str | None = None, bins: int = 15
 ) -> Axes:
     """What happened against what was claimed. Below the diagonal is overconfident.
 
@@ -61,33 +69,28 @@ def reliability(
         ax.plot([0, 1], [0, 1], color="0.6", linewidth=1, linestyle="--")
     (line,) = ax.plot(claimed, observed, linewidth=1.2, label=_literal(label))
     ax.scatter(claimed, observed, s=6 + 150 * share, color=line.get_color(), clip_on=False)
-    names = (
-        ("confidence", "accuracy")
-        if isinstance(prediction, ClassPrediction)
-        else ("interval level", "coverage")
-    )
+    names = prediction.reliability_axes
     ax.set(xlabel=names[0], ylabel=names[1], xlim=(0, 1), ylim=(0, 1))
     return _with_legend(ax, label)
 
 
 def error_by_share_kept(
-    ax: Axes, prediction: Prediction, y: Any, *, label: str | None = None, uncertainty: Any = None
+    ax: Axes, prediction: Prediction, y: Array, *, label: str | None = None, uncertainty: Array | None = None
 ) -> Axes:
     """The error that is left when only the most certain rows are kept."""
     share, error = scores.error_by_share_kept(prediction, y, uncertainty=uncertainty)
     first = len(share) // 20  # the first few rows are too noisy to read
     ax.plot(share[first:], error[first:], label=_literal(label))
-    classifies = isinstance(prediction, ClassPrediction)
-    ax.set(xlabel="share kept, most certain first", ylabel="error" if classifies else "RMSE", xlim=(0, 1))
+    ax.set(xlabel="share kept, most certain first", ylabel=prediction.error_name, xlim=(0, 1))
     ax.xaxis.set_major_formatter(PercentFormatter(1))
-    if classifies:
+    if prediction.error_name == "error":
         ax.yaxis.set_major_formatter(PercentFormatter(1))
     return _with_legend(ax, label)
 
 
 def most_uncertain(
     ax: Axes,
-    images: Any,
+    images: Tensor | NDArray | Dataset[object],
     prediction: ClassPrediction,
     *,
     classes: Sequence[str] | None = None,

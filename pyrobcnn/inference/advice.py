@@ -4,25 +4,24 @@ import warnings
 
 from torch import Tensor
 
+from pyrobcnn import rows
 from pyrobcnn.inference.posterior import Posterior
-from pyrobcnn.models.likelihoods import RegressionLikelihood
-from pyrobcnn.models.network import BayesianNetwork
 from pyrobcnn.models.scaling import mean_and_scale
+from pyrobcnn.rows import Inputs
 
 
-def warn_if_unscaled(posterior: Posterior, x: Tensor, y: Tensor) -> None:
+def warn_if_unscaled(posterior: Posterior, x: Inputs, y: Tensor) -> None:
     """A network keeps its trained weights, so it cannot rescale the data as a GP does."""
-    model = posterior.model
-    if not isinstance(model, BayesianNetwork) or not isinstance(model.likelihood, RegressionLikelihood):
+    model, data = posterior.model, {"x": x, "y": y}
+    if not model.likelihood.summary(model.example_output(x), 1.0).is_unbounded:
         return
-    unscaled = [name for name, values in (("x", x), ("y", y)) if _far_from_standard(values)]
+    unscaled = [name for name in model.unscaled if any(map(_far_from_standard, rows.tensors(data[name])))]
     if not unscaled:
         return
-    prediction = posterior.predict_at_mean(x, progress=False)
-    y = prediction.targets(y)
-    if (prediction.mean - y).square().sum() > 0.8 * (y - y.mean(0)).square().sum():
+    loss = posterior.predict_at_mean(x, progress=False).errors(y).loss
+    if loss.mean() > 0.8 * y.double().var(0, correction=0).mean():
         warnings.warn(
-            f"The network fits hardly better than a constant, and the values of {' and '.join(unscaled)} "
+            f"The model fits hardly better than a constant, and the values of {' and '.join(unscaled)} "
             "are far from a mean of 0 and a spread of 1. Standardise them, or use BayesianRegressor, "
             "which does.",
             stacklevel=3,

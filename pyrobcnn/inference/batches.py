@@ -2,21 +2,29 @@
 
 import itertools
 from collections.abc import Iterator, Sized
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset, default_collate
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    TensorDataset,
+    default_collate,
+)
 
+from pyrobcnn import rows
 from pyrobcnn.guides.base import Guide
-from pyrobcnn.inference.inputs import as_pair, blocks, check_pair, is_streamed
+from pyrobcnn.inference.inputs import as_pair, as_weights, block_slices, check_pair, collated_pair
 from pyrobcnn.inference.ranks import Ranks
+from pyrobcnn.rows import Array, Inputs
 from pyrobcnn.seeding import derive, reseed
 
 
 class Batch(NamedTuple):
-    x: Tensor
-    y: Tensor
+    data: tuple[Inputs, ...]  # x, y, and the rows' weights if they have any: what a model or guide takes
     share: float  # this rank's part of the whole batch
 
 
@@ -25,7 +33,8 @@ class Batches:
 
     num_rows: int
     num_steps: int  # in an epoch
-    example: tuple[Tensor, ...] = ()  # a few of the rows
+    weights: Tensor | None = None
+    example: tuple[Inputs, Tensor]  # a few of the rows
 
     def __init__(self, guide: Guide, ranks: Ranks, seed: int) -> None:
         self.guide, self.ranks, self.seed = guide, ranks, seed
@@ -33,97 +42,122 @@ class Batches:
         self._sums = torch.zeros(4, dtype=torch.float64, device=self.device)
 
     @staticmethod
-    def of(data: Any, batch_size: int | None, guide: Guide, ranks: Ranks, seed: int) -> "Batches":
+    def of(
+        data: object, weights: Array | None, batch_size: int | None, guide: Guide, ranks: Ranks, seed: int
+    ) -> "Batches":
         if isinstance(data, IterableDataset):
             data = DataLoader(data, batch_size or 2**62)
-        if isinstance(data, DataLoader):
-            return _Loaded(data, guide, ranks, seed)
-        return _Indexed(data, batch_size, guide, ranks, seed)
+        if not isinstance(data, DataLoader):
+            return _Indexed(data, weights, batch_size, guide, ranks, seed)
+        if weights is not None:
+            raise ValueError(
+                "sample_weight needs rows that have an index. Pass arrays, or the loader's Dataset."
+            )
+        return _Loaded(data, guide, ranks, seed)
 
     def epoch(self, epoch: int, first_step: int = 0) -> Iterator[Batch]:
         """The epoch's batches from `first_step` on. Seeds the generators before each."""
         raise NotImplementedError
 
-    def sample(self, most_rows: int) -> tuple[Tensor, Tensor]:
+    def sample(self, most_rows: int) -> tuple[Inputs, ...]:
         """Some of the rows, from the first batches of an epoch."""
         taken, total = [], 0
         for batch in self.epoch(0):
-            taken.append(batch)
-            if (total := total + len(batch.x)) >= most_rows:
+            taken.append(batch.data)
+            if (total := total + rows.count(batch.data)) >= most_rows:
                 break
-        rows = torch.randperm(total)[:most_rows]
-        return torch.cat([b.x for b in taken])[rows], torch.cat([b.y for b in taken])[rows]
+        return cast(tuple[Inputs, ...], rows.take(rows.join(taken), torch.randperm(total)[:most_rows]))
 
     def fingerprint(self) -> list[float]:
         """Sums that tell this data from other data, whatever the order of the rows."""
         sums = self._sums.clone()
         self.ranks.add_up([sums])
-        return sums.tolist()
+        if self.weights is None:
+            return sums.tolist()
+        return [*sums.tolist(), float(self.weights.cumsum(0).sum())]
 
     def _reseed(self, epoch: int, step: int) -> None:
         reseed(derive(self.seed, self.ranks.rank, epoch, step), self.device)
 
-    def _batch(self, x: Tensor, y: Tensor, share: float) -> Batch:
-        return Batch(self.guide.model.inputs(x), self.guide.model.inputs(y), share)
+    def _batch(self, data: tuple[Inputs, ...], share: float) -> Batch:
+        return Batch(tuple(map(self.guide.model.inputs, data)), share)
 
-    def _check(self, x: Tensor, y: Tensor, first_row: int | None) -> None:
-        x, y, _ = self._batch(x, y, 1)
+    def _check(self, x: Inputs, y: Tensor, first_row: int | None) -> None:
+        x, y = self.guide.model.inputs(x), self.guide.model.tensor(y)
         check_pair(self.guide, x, y, first_row)
-        stride = 1 + len(x) // 256
-        self.example = self.example or (x[::stride], y[::stride])
-        a, b = (t.reshape(len(t), -1).sum(1, dtype=torch.float64) for t in (x, y))
+        if not hasattr(self, "example"):
+            some = slice(None, None, 1 + len(y) // 256)
+            self.example = rows.take(x, some), y[some]
+        *parts, b = (t.reshape(len(t), -1).sum(1, dtype=torch.float64) for t in (*rows.tensors(x), y))
+        a = torch.stack(parts).sum(0)
         self._sums += torch.stack([a.abs(), a * a, b.abs(), (a * b).abs()]).sum(1)
 
 
 class _Indexed(Batches):
     """Tensors or a map-style Dataset. All ranks shuffle alike, and each reads its part of a batch."""
 
-    def __init__(self, data: Any, batch_size: int | None, guide: Guide, ranks: Ranks, seed: int) -> None:
+    def __init__(
+        self,
+        data: object,
+        weights: Array | None,
+        batch_size: int | None,
+        guide: Guide,
+        ranks: Ranks,
+        seed: int,
+    ) -> None:
         super().__init__(guide, ranks, seed)
         data = data.tensors if type(data) is TensorDataset else data
-        self.data: Any = data if is_streamed(data) else as_pair(data)
-        self.num_rows = len(data if is_streamed(data) else self.data[0])
+        self.data: Dataset[object] | tuple[Inputs, Tensor] = (
+            data if isinstance(data, Dataset) else as_pair(data)
+        )
+        self.num_rows = len(self.data[1] if isinstance(self.data, tuple) else cast(Sized, self.data))
         if self.num_rows == 0:
             raise ValueError("The data set is empty. Give at least one row.")
         self.num_steps = -(-self.num_rows // (batch_size or self.num_rows))
-        if is_streamed(data):
-            self._reseed(-1, 0)
-            for rows in torch.arange(self.num_rows)[ranks.rank :: ranks.size].split(256):
-                self._check(*self._read(rows), int(rows[0]) if ranks.size == 1 else None)
+        self.weights = None if weights is None else as_weights(weights, self.num_rows)
+        if isinstance(self.data, tuple):
+            self.data = self._checked_and_placed(*self.data)
             return
-        first_row = 0
-        for x, y in blocks(self.data):
-            self._check(x, y, first_row)
-            first_row += len(x)
-        if self.device.type != "cuda" or self.data[0].nbytes < torch.cuda.mem_get_info(self.device)[0] // 4:
-            self.data = tuple(map(guide.model.inputs, self.data))
+        self._reseed(-1, 0)
+        for index in torch.arange(self.num_rows)[ranks.rank :: ranks.size].split(256):
+            self._check(*self._read(index), int(index[0]) if ranks.size == 1 else None)
 
     def epoch(self, epoch: int, first_step: int = 0) -> Iterator[Batch]:
-        if hasattr(self.data, "set_epoch"):
-            self.data.set_epoch(epoch)
+        if set_epoch := getattr(self.data, "set_epoch", None):
+            set_epoch(epoch)
         order = torch.arange(self.num_rows)
         if self.num_steps > 1:
             generator = torch.Generator().manual_seed(derive(self.seed, "order", epoch))
             order = torch.randperm(self.num_rows, generator=generator)
-        order = order if is_streamed(self.data) else order.to(self.data[0].device)
-        # Batches of even size: a short last one would have a noisy gradient, or break BatchNorm.
-        for step, rows in list(enumerate(order.tensor_split(self.num_steps)))[first_step:]:
+        order = order.to(self.data[1].device) if isinstance(self.data, tuple) else order
+        weights = () if self.weights is None else (self.weights.to(order.device),)
+        # Batches of even size: a short last one would have a noisy gradient.
+        for step, index in list(enumerate(order.tensor_split(self.num_steps)))[first_step:]:
             self._reseed(epoch, step)
-            own = rows[self.ranks.rank :: self.ranks.size]
-            yield self._batch(*self._read(own if len(own) else rows), len(own) / len(rows))
+            own = index[self.ranks.rank :: self.ranks.size]
+            read = own if len(own) else index
+            yield self._batch((*self._read(read), *(w[read] for w in weights)), len(own) / len(index))
 
-    def _read(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        if not is_streamed(self.data):
-            return self.data[0][rows], self.data[1][rows.to(self.data[1].device)]
+    def _checked_and_placed(self, x: Inputs, y: Tensor) -> tuple[Inputs, Tensor]:
+        for block in block_slices(x):
+            self._check(rows.take(x, block), y[block], block.start)
+        size = sum(tensor.nbytes for tensor in rows.tensors(x))
+        if self.device.type == "cuda" and size >= torch.cuda.mem_get_info(self.device)[0] // 4:
+            return x, y
+        return self.guide.model.inputs(x), self.guide.model.tensor(y)
+
+    def _read(self, index: Tensor) -> tuple[Inputs, Tensor]:
+        if isinstance(self.data, tuple):
+            return rows.take(self.data[0], index), self.data[1][index]
         several = getattr(self.data, "__getitems__", None)
-        items = several(rows.tolist()) if several else [self.data[row] for row in rows.tolist()]
-        return as_pair(default_collate(items))
+        items = several(index.tolist()) if several else [self.data[row] for row in index.tolist()]
+        return collated_pair(default_collate(items))
 
 
 class _Loaded(Batches):
     """The user's DataLoader, with its generators seeded for each epoch."""
 
-    def __init__(self, loader: DataLoader, guide: Guide, ranks: Ranks, seed: int) -> None:
+    def __init__(self, loader: DataLoader[object], guide: Guide, ranks: Ranks, seed: int) -> None:
         super().__init__(guide, ranks, seed)
         if ranks.size > 1 and not isinstance(loader.sampler, DistributedSampler):
             raise ValueError(
@@ -131,9 +165,9 @@ class _Loaded(Batches):
                 "Pass its Dataset, which fit shards, or give the loader a DistributedSampler."
             )
         self.loader, self.num_rows, self.num_steps = loader, 0, 0
-        for x, y, _ in self.epoch(0):
+        for x, y in self._pairs(0):
             self._check(x, y, None)
-            self.num_rows, self.num_steps = self.num_rows + len(x), self.num_steps + 1
+            self.num_rows, self.num_steps = self.num_rows + len(y), self.num_steps + 1
         if self.num_steps == 0:
             raise ValueError("The DataLoader is empty. Give it more rows, or turn off drop_last.")
         every_row = loader.dataset if ranks.size > 1 else loader.sampler if loader.drop_last else None
@@ -141,6 +175,10 @@ class _Loaded(Batches):
             self.num_rows = len(every_row)
 
     def epoch(self, epoch: int, first_step: int = 0) -> Iterator[Batch]:
+        pairs = itertools.islice(self._pairs(epoch), first_step, None)
+        return (self._batch(pair, 1 / self.ranks.size) for pair in pairs)
+
+    def _pairs(self, epoch: int) -> Iterator[tuple[Inputs, Tensor]]:
         sampler = getattr(self.loader.batch_sampler, "sampler", self.loader.sampler)
         for part in (self.loader, self.loader.dataset, sampler):
             if hasattr(part, "set_epoch"):
@@ -153,5 +191,4 @@ class _Loaded(Batches):
             self._reseed(epoch, step)
             if (item := next(items, None)) is None:
                 return
-            if step >= first_step:
-                yield self._batch(*as_pair(item), 1 / self.ranks.size)
+            yield collated_pair(item)

@@ -1,38 +1,37 @@
 """`fit`: check the arguments and the data, then run SVI."""
 
-import copy
 import time
 import warnings
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.data import DataLoader
 
 from pyrobcnn import checks
-from pyrobcnn.guides.base import Guide
-from pyrobcnn.guides.gp import GPGuide
 from pyrobcnn.inference.advice import warn_if_unscaled
 from pyrobcnn.inference.batches import Batches
-from pyrobcnn.inference.inputs import check_pair, labelled_blocks
+from pyrobcnn.inference.checkpoints import Checkpoints
+from pyrobcnn.inference.inputs import Labelled
 from pyrobcnn.inference.optimisers import OptimizerLike, ScheduleLike, make_optimizer, make_schedule
 from pyrobcnn.inference.posterior import Posterior
 from pyrobcnn.inference.ranks import Ranks, resolve_device
 from pyrobcnn.inference.restarts import choose_start
 from pyrobcnn.inference.run import Run
 from pyrobcnn.inference.step import Stepper
+from pyrobcnn.inference.validation import Validation
 from pyrobcnn.models.base import Model
-from pyrobcnn.seeding import fresh_seed, seeded
-from pyrobcnn.storage import container
+from pyrobcnn.rows import Array
+from pyrobcnn.seeding import TURN, fresh_seed, reseed, rewound
 from pyrobcnn.storage.atomic import PathLike
 
 
 def fit(
     model: Model,
-    guide: Guide,
-    data: Any,
+    guide: nn.Module,
+    data: Labelled,
     *,
+    sample_weight: Array | None = None,
     epochs: int | None = None,
     batch_size: int | None = None,
     lr: float | None = None,
@@ -40,7 +39,7 @@ def fit(
     schedule: ScheduleLike = None,
     max_grad_norm: float | None = None,
     micro_batch_size: int | None = None,
-    validation: Any = None,
+    validation: Labelled | None = None,
     patience: int | None = None,
     checkpoint: PathLike | None = None,
     checkpoint_seconds: float = 60.0,
@@ -54,8 +53,9 @@ def fit(
 
     Args:
         model: The Pyro model.
-        guide: A guide built on that model. It supplies the defaults of the next four arguments.
-        data: A pair of arrays `(x, y)`, or a Dataset or DataLoader of pairs.
+        guide: A guide built on that model, ours or Pyro's. It has defaults for `epochs` to `optimizer`.
+        data: A pair of arrays `(x, y)`, or a Dataset or DataLoader of pairs. x may be a tuple or dict.
+        sample_weight: How many times each row counts in the likelihood.
         epochs: Passes over the data.
         batch_size: Rows in a step, over all processes.
         lr: The peak learning rate.
@@ -82,82 +82,63 @@ def fit(
         checks.positive("max_grad_norm", max_grad_norm)
     if patience is not None and validation is None:
         raise ValueError("Early stopping needs held-out data. Pass validation=(x, y) with `patience`.")
-    if mixed_precision and isinstance(guide, GPGuide):
+    if mixed_precision and not model.takes_bfloat16:
         raise ValueError("bfloat16 is too coarse for a GP. Leave out `mixed_precision`.")
     if isinstance(data, DataLoader) and batch_size not in (None, data.batch_size):
         raise ValueError("A DataLoader has its own batch size. Leave out `batch_size`.")
 
-    device = resolve_device(device)
+    family, recipe, device = posterior.family, posterior.family.recipe(), resolve_device(device)
     ranks = Ranks.join(device)
     posterior.to(device)
-    path = None if checkpoint is None else Path(checkpoint)
-    saved = ranks.agree(_read_checkpoint(path) if ranks.leads else None)
+    checkpoints = Checkpoints(checkpoint, checkpoint_seconds, ranks)
     if seed is None:
-        seed = saved["training"]["identity"]["seed"] if saved else fresh_seed()
+        seed = fresh_seed() if checkpoints.saved is None else checkpoints.seed
     seed = ranks.agree(checks.count("seed", seed, minimum=0))
 
-    was_training, recipe = model.training, guide.recipe()
-    with seeded(seed, device), torch.enable_grad():
-        batches = Batches.of(data, batch_size or recipe.batch_size, guide, ranks, seed)
-        _count_rows(model, batches.num_rows)
-        for x, y in () if validation is None else labelled_blocks(validation):
-            check_pair(guide, model.inputs(x), y, None)
-        epochs = epochs or max(recipe.min_epochs, -(-recipe.steps // batches.num_steps))
-        stepper = Stepper(
-            guide,
-            make_optimizer(optimizer, lr, guide),
-            ranks,
-            micro_batch_size=micro_batch_size,
-            max_grad_norm=max_grad_norm,
-            mixed_precision=mixed_precision,
-        )
-        rates = make_schedule(schedule, stepper.optimizer, epochs * batches.num_steps)
-        run = Run(
-            posterior,
-            batches,
-            stepper,
-            rates,
-            epochs,
-            validation,
-            patience,
-            path,
-            checkpoint_seconds,
-            callback,
-        )
-        if saved:
-            run.resume(saved)
-        elif isinstance(guide, GPGuide) and not guide.started:
-            began = time.perf_counter()
-            choose_start(guide, batches, progress and ranks.leads)
-            run.seconds += time.perf_counter() - began
-        ranks.follow([*model.parameters(), *model.buffers(), *guide.parameters(), *guide.buffers()])
-        try:
-            if not was_training:
-                model.train()
-            run.train(progress)
-        finally:
-            if not was_training:
-                model.eval()
+    with rewound(device), torch.enable_grad():
+        with TURN:
+            reseed(seed, device)
+            batches = Batches.of(data, sample_weight, batch_size or recipe.batch_size, family, ranks, seed)
+            held_out = None if validation is None else Validation(validation, patience, family)
+            _count_rows(model, batches.num_rows)
+            family.build()
+            epochs = epochs or max(recipe.min_epochs, -(-recipe.steps // batches.num_steps))
+            stepper = Stepper(
+                family,
+                make_optimizer(optimizer, lr, family),
+                ranks,
+                micro_batch_size=micro_batch_size,
+                max_grad_norm=max_grad_norm,
+                mixed_precision=mixed_precision,
+            )
+            rates = make_schedule(schedule, stepper.optimizer, epochs * batches.num_steps)
+            run = Run(posterior, batches, stepper, rates, epochs, held_out, checkpoints, callback)
+            _begin(run, progress and ranks.leads)
+        run.train(progress and ranks.leads)
     warn_if_unscaled(posterior, *batches.example)
-    return copy.deepcopy(posterior)
+    return posterior.detached()
 
 
-def _read_checkpoint(path: Path | None) -> dict[str, Any] | None:
-    if path is None or not path.exists():
-        return None
-    saved = container.read(path)
-    if "training" not in saved:
-        raise ValueError(f"{path} is a finished model and not a checkpoint. Choose another path.")
-    return saved
+def _begin(run: Run, progress: bool) -> None:
+    """Resume from the checkpoint, carry on from where the guide stands, or start it."""
+    guide = run.posterior.family
+    guide.take_model(trains=True)
+    if run.checkpoints.saved is not None:
+        run.checkpoints.resume(run)
+    elif not guide.started:
+        began = time.perf_counter()
+        choose_start(guide, run.batches, progress)
+        run.seconds += time.perf_counter() - began
+    run.batches.ranks.follow(t for m in (guide.model, guide) for t in (*m.parameters(), *m.buffers()))
 
 
 def _count_rows(model: Model, num_rows: int) -> None:
     model.check_size(num_rows)
-    if model.num_data is None:
-        model.num_data = num_rows
+    if model.counts_rows:
+        model.count_rows(num_rows)
     elif model.num_data != num_rows:
         warnings.warn(
             f"The model has num_data={model.num_data}, but the data has {num_rows} rows, so the likelihood "
-            f"gets the weight of {model.num_data}. Unless you mean that, set model.num_data = {num_rows}.",
+            f"gets the weight of {model.num_data}. Unless you mean that, set model.num_data = None.",
             stacklevel=3,
         )

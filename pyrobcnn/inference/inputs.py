@@ -1,84 +1,111 @@
-"""Turning what users pass into tensors, and checking them."""
+"""Reading what users pass as data, and checking it."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, RandomSampler, TensorDataset
 
+from pyrobcnn import rows
 from pyrobcnn.guides.base import Guide
+from pyrobcnn.rows import Array, Arrays, Inputs, as_inputs, as_tensor
+
+Stream: TypeAlias = Dataset[object] | DataLoader[object]
+Labelled: TypeAlias = tuple[Arrays, Array] | Stream
 
 _BLOCK = 2**24  # input elements that are converted and checked at a time
 
 
-def as_tensor(name: str, values: Any) -> Tensor:
-    if not isinstance(values, Tensor):
-        array = np.asarray(values)
-        if array.dtype.kind not in "biuf":
-            raise ValueError(f"{name} must hold numbers, but has type {array.dtype}. Encode it first.")
-        values = torch.from_numpy(np.require(array, requirements=["C", "W"]))
-    if values.ndim == 0 or len(values) == 0:
-        raise ValueError(f"{name} is empty: it has shape {list(values.shape)}. Give at least one row.")
-    return values.detach()
-
-
-def as_pair(data: Any) -> tuple[Tensor, Tensor]:
+def as_pair(data: object) -> tuple[Inputs, Tensor]:
     """Inputs and targets with equally many rows."""
     if not isinstance(data, tuple | list) or len(data) != 2:
         raise ValueError(
             f"Expected a pair (x, y), or a Dataset or DataLoader of pairs, but got a {type(data).__name__}"
             + (f" of {len(data)}." if isinstance(data, tuple | list) else ".")
         )
-    x, y = as_tensor("x", data[0]), as_tensor("y", data[1])
-    if len(x) != len(y):
-        raise ValueError(f"x has {len(x)} rows but y has {len(y)}. Give one target for each row.")
+    x, y = as_inputs(data[0]), as_tensor("y", data[1])
+    if rows.count(x) != len(y):
+        raise ValueError(f"x has {rows.count(x)} rows but y has {len(y)}. Give one target for each row.")
     return x, y
 
 
-def check_finite(name: str, values: Tensor, first_row: int | None = 0) -> None:
-    finite = values.isfinite().reshape(len(values), -1).all(1)
-    if not finite.all():
-        where = "" if first_row is None else f", first in row {first_row + int(finite.int().argmin())}"
-        raise ValueError(f"{name} holds NaN or infinite values{where}. Fill them in, or remove those rows.")
+def collated_pair(batch: object) -> tuple[Inputs, Tensor]:
+    return as_pair(_with_tuples(batch))
 
 
-def check_inputs(guide: Guide, x: Tensor, first_row: int | None = 0) -> int:
-    """Raise unless the model and guide can take `x`. Returns the width of f."""
+def as_weights(values: Array, num_rows: int) -> Tensor:
+    weights = as_tensor("sample_weight", values).double()
+    if weights.shape not in ((num_rows,), (num_rows, 1)):
+        raise ValueError(
+            f"sample_weight has shape {list(weights.shape)}. Give one number for each of {num_rows} rows."
+        )
+    if not (weights.isfinite() & (weights >= 0)).all() or not weights.any():
+        raise ValueError("sample_weight must hold finite numbers, none below 0 and some above.")
+    return weights.flatten()
+
+
+def check_finite(name: str, values: Inputs, first_row: int | None = 0) -> None:
+    for tensor in rows.tensors(values):
+        finite = tensor.isfinite().reshape(len(tensor), -1).all(1)
+        if not finite.all():
+            where = "" if first_row is None else f", first in row {first_row + int(finite.int().argmin())}"
+            raise ValueError(
+                f"{name} holds NaN or infinite values{where}. Fill them in, or remove those rows."
+            )
+
+
+def check_inputs(guide: Guide, x: Inputs, first_row: int | None = 0) -> Tensor:
+    """Raise unless the model and guide can take `x`. Returns a made-up row of f."""
     check_finite("x", x, first_row)
-    num_outputs = guide.model.output_size(x)
+    f = guide.model.example_output(x)
     guide.check(x)
-    return num_outputs
+    return f
 
 
-def check_pair(guide: Guide, x: Tensor, y: Tensor, first_row: int | None = 0) -> None:
+def check_pair(guide: Guide, x: Inputs, y: Tensor, first_row: int | None = 0) -> None:
     check_finite("y", y, first_row)
-    guide.model.likelihood.check(y, check_inputs(guide, x, first_row))
+    f = check_inputs(guide, x, first_row)
+    guide.model.likelihood.check(f, y.to(f.device))
 
 
-def blocks(data: Any) -> Iterator[tuple[Tensor, ...]]:
-    """The rows of a tuple of arrays, a Dataset or a DataLoader, in order and a block at a time."""
-    if type(data) is TensorDataset:
-        data = data.tensors
-    if isinstance(data, tuple):
-        tensors = as_pair(data) if len(data) > 1 else (as_tensor("x", data[0]),)
-        rows = max(1, min(_BLOCK // max(1, tensors[0][0].numel()), 8192))
-        yield from zip(*(tensor.split(rows) for tensor in tensors), strict=True)
-        return
+def block_slices(x: Inputs) -> Iterator[slice]:
+    size = max(1, min(_BLOCK // max(1, rows.row_size(x)), 8192))
+    return (slice(first, first + size) for first in range(0, rows.count(x), size))
+
+
+def input_blocks(data: Inputs | Stream) -> Iterator[Inputs]:
+    """The inputs, in order and a block at a time. A Dataset's items may have targets or not."""
+    if isinstance(data, DataLoader) and (data.drop_last or isinstance(data.sampler, RandomSampler)):
+        raise ValueError("This DataLoader would shuffle or drop rows. Pass its `dataset` instead.")
+    data = data.tensors[0] if type(data) is TensorDataset else data
+    if not isinstance(data, Dataset | DataLoader):
+        return (rows.take(data, block) for block in block_slices(data))
+    batches = map(_with_tuples, _batches(data))
+    return (as_inputs(batch[0] if isinstance(batch, tuple) else batch) for batch in batches)
+
+
+def labelled_blocks(data: object) -> Iterator[tuple[Inputs, Tensor]]:
+    data = data.tensors if type(data) is TensorDataset else data
+    if isinstance(data, Dataset | DataLoader):
+        return map(collated_pair, _batches(data))
+    x, y = as_pair(data)
+    return ((rows.take(x, block), y[block]) for block in block_slices(x))
+
+
+def _batches(data: Stream) -> Iterator[object]:
     # A generator of its own keeps the loader from drawing on the caller's random stream.
     loader = data if isinstance(data, DataLoader) else DataLoader(data, 256, generator=torch.Generator())
     empty = True
     for batch in loader:
         empty = False
-        yield tuple(batch) if isinstance(batch, tuple | list) else (as_tensor("x", batch),)
+        yield batch
     if empty:
         raise ValueError("The data set is empty. Give at least one row.")
 
 
-def is_streamed(data: Any) -> bool:
-    return isinstance(data, Dataset | DataLoader)
-
-
-def labelled_blocks(data: Any) -> Iterator[tuple[Tensor, Tensor]]:
-    return map(as_pair, blocks(data if is_streamed(data) else as_pair(data)))
+def _with_tuples(batch: object) -> object:
+    """Collating turns the tuples in an item into lists."""
+    if isinstance(batch, tuple | list) and all(isinstance(p, Tensor | Mapping | tuple | list) for p in batch):
+        return tuple(map(_with_tuples, batch))
+    return tuple(batch) if isinstance(batch, list) else batch

@@ -3,8 +3,7 @@
 `torch.optim.Muon` takes only matrices, and works in bfloat16, which is slow on most CPUs.
 """
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
@@ -38,7 +37,7 @@ class Muon(Optimizer):
         super().__init__([group for group in groups if group["params"]], {"momentum": 0.85, "decay": 0.0})
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         with torch.enable_grad():
             loss = None if closure is None else closure()
         for group in self.param_groups:
@@ -50,7 +49,7 @@ class Muon(Optimizer):
                 )
                 if p.ndim > 2:
                     p.mul_(len(p) ** 0.5 / p.norm())
-                    update = orthogonalise(update.flatten(1)).view_as(p)
+                    update = orthogonalise(update.flatten(1)).reshape(p.shape)
                 p.sub_(update, alpha=group["lr"])
         return loss
 

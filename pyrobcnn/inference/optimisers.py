@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from pyro.optim import PyroOptim
@@ -63,7 +62,7 @@ def make_schedule(schedule: ScheduleLike, optimizer: Optimizer, num_steps: int) 
 def _adam(parameters: list[nn.Parameter], lr: float, guide: Guide) -> Optimizer:
     """The noise level has far further to go than a weight, so it learns faster."""
     noise = {id(p) for p in guide.model.likelihood.parameters()}
-    groups: list[dict[str, Any]] = [
+    groups: list[dict[str, object]] = [
         {"params": [p for p in parameters if id(p) not in noise]},
         {"params": [p for p in parameters if id(p) in noise], "lr": max(lr, min(5 * lr, 0.05))},
     ]

@@ -2,196 +2,158 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable
-from typing import Any, Self
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, RandomSampler
-from tqdm.auto import tqdm
 
-from pyrobcnn import checks
-from pyrobcnn.guides.base import Guide
-from pyrobcnn.inference.calibration import best_scale, best_temperature
+from pyrobcnn import rows
+from pyrobcnn.guides.auto import adapted
+from pyrobcnn.guides.sampled import SampledGuide
 from pyrobcnn.inference.history import History
-from pyrobcnn.inference.inputs import blocks, check_inputs, check_pair, is_streamed, labelled_blocks
+from pyrobcnn.inference.inputs import check_inputs, check_pair
+from pyrobcnn.inference.predictor import Predictor
 from pyrobcnn.inference.ranks import resolve_device
-from pyrobcnn.inference.sampling import Sampler, chunk_shape
-from pyrobcnn.inference.summaries import ClassSummary, RegressionSummary, Summary
+from pyrobcnn.inference.sampling import Request, chunks
 from pyrobcnn.inference.units import Units
+from pyrobcnn.likelihoods.calibration import HeldOut
+from pyrobcnn.likelihoods.prediction import Prediction
+from pyrobcnn.likelihoods.summary import Summary
 from pyrobcnn.models.base import Model
-from pyrobcnn.models.likelihoods import RegressionLikelihood
-from pyrobcnn.seeding import fresh_seed, seeded
-from pyrobcnn.storage import container
-from pyrobcnn.storage import state as storage
-from pyrobcnn.storage.atomic import PathLike
+from pyrobcnn.rows import Inputs
+from pyrobcnn.seeding import TURN
+from pyrobcnn.storage.state import pack
 
 
-class Posterior:
+class Posterior(Predictor):
     """Predicts with a model and its guide as they stand, so it can watch a training loop of your own.
 
     Attributes:
         history: The record of `fit`.
-        calibration: The temperature of a classifier, or the factor on a regressor's spread.
         units: How an estimator standardised the data, which `predict` applies and undoes.
-        metadata: Yours to fill with plain values and tensors. It is saved with the model.
     """
 
-    def __init__(self, model: Model, guide: Guide) -> None:
-        if not isinstance(guide, Guide):
-            raise TypeError(
-                f"Expected a guide from pyrobcnn.guides, such as BernoulliGuide(model), but got "
-                f"{type(guide).__name__}. Pyro's own guides run under pyro.infer.SVI and Predictive."
-            )
-        if guide.model is not model:
-            raise ValueError(f"This guide was built for another model. Pass {type(guide).__name__}(model).")
+    def __init__(self, model: Model, guide: nn.Module) -> None:
+        super().__init__()
         self.model, self.guide = model, guide
         self.history = History()
-        self.calibration = 1.0
         self.units: Units | None = None
-        self.metadata: dict[str, Any] = {}
 
-    def predict(
-        self,
-        x: Any,
-        num_samples: int = 100,
-        *,
-        seed: int | None = None,
-        return_samples: bool = False,
-        joint: bool = False,
-        adaptive: bool = False,
-        progress: bool = True,
-    ) -> Any:
-        """A `ClassPrediction` or a `RegressionPrediction`, on the device of `x`.
+    @classmethod
+    def from_samples(cls, model: Model, samples: Mapping[str, Tensor]) -> Self:
+        """From draws of the model's sites, such as `mcmc.get_samples()`. It takes a copy of the model."""
+        with TURN:
+            model = copy.deepcopy(model)
+        posterior = cls(model, SampledGuide.of(model, samples))
+        posterior.family.own_model()
+        return posterior
 
-        Args:
-            x: An array, Dataset or DataLoader with any number of rows.
-            num_samples: The draws to average. A GP regressor has a closed form and needs none.
-            seed: Repeats the result, and leaves torch's random stream alone.
-            return_samples: Keep the draws of f, as `samples`.
-            joint: Make each draw one function across all rows. Otherwise each row's draws are
-                right on their own, but rows are not correlated as they should be.
-            adaptive: Stop drawing for a row once its label is settled. `num_samples` is then a cap.
-            progress: Show a bar if the work takes more than a few seconds.
-        """
-        checks.count("num_samples", num_samples)
-        summary = self._summary()
-        if adaptive and (joint or return_samples or isinstance(summary, RegressionSummary)):
-            raise ValueError("adaptive=True is for classification, without `joint` or `return_samples`.")
-        seed = fresh_seed() if seed is None else seed
+    @property
+    def guide(self) -> nn.Module:
+        """The guide that was given. `family` is the same, or for one of Pyro's its adapter."""
+        return self.family.unwrapped()
 
-        def predict_block(x: Tensor, advance: Callable[[int], object]) -> Any:
-            sampler = Sampler(self.guide, summary, advance, seed if joint else None)
-            if isinstance(summary, RegressionSummary) and (moments := self.guide.moments(x)) is not None:
-                samples = sampler.samples(x, num_samples) if return_samples else None
-                advance(0 if return_samples else len(x))
-                return dataclasses.replace(summary.from_moments(*moments), samples=samples)
-            if return_samples:
-                return sampler.predict_from(sampler.samples(x, num_samples))
-            return (sampler.predict_adaptively if adaptive else sampler.predict)(x, num_samples)
+    @guide.setter
+    def guide(self, guide: nn.Module) -> None:
+        self.family = adapted(self.model, guide)
 
-        with seeded(seed, self.model.anchor.device):
-            return self._in_blocks(x, predict_block, progress)
-
-    def predict_at_mean(self, x: Any, *, progress: bool = True) -> Any:
-        """One pass with the mean weights, which for a Bernoulli guide is standard dropout."""
-
-        def predict_block(x: Tensor, advance: Callable[[int], object]) -> Any:
-            rows, _ = chunk_shape(self.guide, x, 1)
-            f = torch.cat([self.guide.at_mean(chunk) for chunk in x.split(rows)])
-            advance(len(x))
-            prediction = Sampler(self.guide, self._summary(), advance).predict_from(f[None])
-            return dataclasses.replace(prediction, samples=None)
-
-        return self._in_blocks(x, predict_block, progress)
-
-    def calibrate(self, x: Any, y: Any = None, *, num_samples: int = 100, seed: int = 0) -> Self:
-        """Fit `calibration` to held-out rows, given as `x` and `y` or as a Dataset or DataLoader."""
-        data = x if y is None else (x, y)
-        targets, parts = [], []
-        summary, plain = self._summary(), copy.copy(self)
-        plain.calibration = 1.0
-        for index, (rows, block_y) in enumerate(labelled_blocks(data)):
-            check_pair(self.guide, self._inputs(rows), block_y, None)
-            keep = isinstance(summary, ClassSummary)
-            parts.append(plain.predict(rows, num_samples, seed=seed + index, return_samples=keep))
-            targets.append(block_y)
-        prediction, y = parts[0].join(parts), torch.cat(targets)
-        if isinstance(summary, ClassSummary):
-            logits = summary.likelihood.logits(prediction.samples)
-            self.calibration = best_temperature(logits, prediction.targets(y))
-        else:
-            self.calibration = best_scale(prediction, y)
-        return self
+    @property
+    def device(self) -> torch.device:
+        return self.model.anchor.device
 
     def to(self, device: str | torch.device) -> Self:
         """Move the model and the guide."""
         device = resolve_device(device)
-        self.model.to(device)
-        self.guide.to(device)
+        with TURN:
+            self.model.to(device)
+            self.family.to(device)
         return self
 
-    def save(self, path: PathLike) -> None:
-        """Write one safetensors file, atomically. `load` reads it."""
-        container.write(path, contents(self))
+    def mean_network(self) -> nn.Module:
+        """A plain copy of the network with the trained mean weights, in evaluation mode."""
+        with self._ready():
+            return self.model.network_with(self.family.means())
 
-    def _inputs(self, x: Tensor) -> Tensor:
-        return self.model.inputs(x if self.units is None else self.units.inputs(x))
+    def detached(self) -> Self:
+        """A copy that no later training changes. A new guide on its model starts from the trained weights."""
+        with self._ready():
+            twin = copy.deepcopy(self, {id(self.model.ledger): None})
+            twin.family.own_model()
+        return twin
 
-    def _summary(self) -> Summary:
-        likelihood: Any = self.model.likelihood
-        kind = RegressionSummary if isinstance(likelihood, RegressionLikelihood) else ClassSummary
-        return kind(likelihood, self.calibration)
+    def contents(self) -> Mapping[str, object]:
+        own = {"history": dataclasses.asdict(self.history), "units": self.units and vars(self.units)}
+        with self._ready():
+            return {**pack(self.family), **own, **super().contents()}
 
-    @torch.no_grad()
-    def _in_blocks(self, data: Any, predict_block: Callable[..., Any], progress: bool) -> Any:
-        if isinstance(data, DataLoader) and (data.drop_last or isinstance(data.sampler, RandomSampler)):
-            raise ValueError("This DataLoader would shuffle or drop rows. Pass its `dataset` instead.")
-        sized = data.dataset if isinstance(data, DataLoader) else data
-        total = len(sized) if hasattr(sized, "__len__") and getattr(sized, "shape", None) != () else None
-        parts, first_row = [], 0
-        bar = tqdm(desc="predict", total=total, unit="row", delay=3, leave=False, disable=not progress)
-        with bar:
-            for block, *_ in blocks(data if is_streamed(data) else (data,)):
-                x = self._inputs(block)
-                check_inputs(self.guide, x, first_row)
-                parts.append(predict_block(x, bar.update).to(block.device))
-                first_row += len(x)
-        prediction = parts[0].join(parts)
+    def kind(self, x: Inputs) -> str:
+        return self.model.likelihood.summary(self.model.example_output(self._inputs(x)), 1.0).kind
+
+    def predict_block(self, x: Inputs, first_row: int, request: Request, calibration: float) -> Prediction:
+        x = self._inputs(x)
+        with self._ready(), _no_parameter_gradients(self.model, self.family):
+            summary = self.model.likelihood.summary(check_inputs(self.family, x, first_row), calibration)
+            prediction = self._predict(x, request, summary)
         return prediction if self.units is None else self.units.restore(prediction)
 
+    def held_out_block(self, x: Inputs, y: Tensor, request: Request, calibration: float) -> HeldOut:
+        x, y = self._inputs(x), (y if self.units is None else self.units.targets(y)).to(self.device)
+        with self._ready():
+            check_pair(self.family, x, y, None)
+            summary = self.model.likelihood.summary(self.model.example_output(x), calibration)
+            if summary.takes_moments and (moments := self.family.moments(x)) is not None:
+                held_out = summary.held_out_from_moments(*moments, y)
+            else:
+                parts = [summary.held_out(draws, y[some]) for some, draws in chunks(self.family, x, request)]
+                held_out = HeldOut.join(parts)
+        return held_out if self.units is None else self.units.restore_densities(held_out)
 
-def contents(posterior: Posterior) -> dict[str, Any]:
-    """What a file holds of a posterior."""
-    return storage.pack(posterior.guide) | {
-        "history": dataclasses.asdict(posterior.history),
-        "calibration": posterior.calibration,
-        "units": None if posterior.units is None else vars(posterior.units),
-        "metadata": posterior.metadata,
-    }
+    def _predict(self, x: Inputs, request: Request, summary: Summary) -> Prediction:
+        guide = self.family
+        if request.adaptive:
+            return summary.predict_adaptively(
+                lambda some, wanted: (
+                    draws for _, draws in chunks(guide, rows.take(x, some), request, wanted)
+                ),
+                torch.arange(rows.count(x), device=self.device),
+                guide.num_draws(request.num_samples),
+            )
+        in_chunks = (draws for _, draws in chunks(guide, x, request))
+        samples = (
+            torch.cat([torch.cat(list(draws)) for draws in in_chunks], 1) if request.return_samples else None
+        )
+        if summary.takes_moments and not request.at_mean and (moments := guide.moments(x)) is not None:
+            request.advance(rows.count(x) if samples is None else 0)
+            return summary.predict_from_moments(*moments).changed(samples=samples)
+        if samples is not None:
+            return summary.predict([samples]).changed(samples=samples)
+        parts = [summary.predict(draws) for draws in in_chunks]
+        return parts[0].join(parts)
+
+    def _inputs(self, x: Inputs) -> Inputs:
+        return self.model.inputs(x if self.units is None else self.units.inputs(x))
+
+    @contextmanager
+    def _ready(self) -> Iterator[None]:
+        """This thread's turn, with the guide's own values in the model."""
+        with TURN:
+            self.family.build()
+            self.family.take_model(trains=False)
+            yield
 
 
-def load(
-    path: PathLike, net: nn.Module | None = None, *, classes: Iterable[type] = (), device: str = "cpu"
-) -> Posterior:
-    """Read a saved model or a checkpoint. No code in the file is ever run.
-
-    Args:
-        path: The file.
-        net: An instance of your own network, if the model wraps one. Its weights don't matter.
-        classes: Your own guide or likelihood classes, if the file has any.
-        device: Where to put the model.
-    """
-    saved = container.read(path)
+@contextmanager
+def _no_parameter_gradients(*modules: nn.Module) -> Iterator[None]:
+    """So that a gradient with respect to x costs no more, and leaves nothing behind for training to find."""
+    paused = (
+        [p for m in modules for p in m.parameters() if p.requires_grad] if torch.is_grad_enabled() else []
+    )
+    for parameter in paused:
+        parameter.requires_grad_(False)
     try:
-        guide = storage.unpack(saved, net, classes)
-        posterior = Posterior(guide.model, guide)
-        posterior.history = History(**saved["history"])
-        posterior.units = None if saved["units"] is None else Units(**saved["units"])
-        posterior.calibration, posterior.metadata = saved["calibration"], saved["metadata"]
-    except storage.UnknownClassError:
-        raise
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
-        cause = "is damaged" if net is None else "was not saved from a network like the `net` given"
-        raise ValueError(f"{path} {cause}: {error}") from error
-    return posterior.to(device)
+        yield
+    finally:
+        for parameter in paused:
+            parameter.requires_grad_(True)

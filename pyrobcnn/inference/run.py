@@ -1,26 +1,23 @@
-"""The loop over epochs: progress, validation, early stopping and checkpoints."""
+"""The loop over steps and epochs."""
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from tqdm.auto import tqdm
 
-from pyrobcnn.inference.batches import Batches
-from pyrobcnn.inference.history import History
-from pyrobcnn.inference.inputs import labelled_blocks
-from pyrobcnn.inference.posterior import Posterior, contents
+from pyrobcnn.inference.batches import Batch, Batches
+from pyrobcnn.inference.checkpoints import Checkpoints
+from pyrobcnn.inference.posterior import Posterior
 from pyrobcnn.inference.step import Stepper
-from pyrobcnn.storage import container
-from pyrobcnn.storage import state as storage
+from pyrobcnn.inference.validation import Validation
+from pyrobcnn.seeding import TURN
+from pyrobcnn.storage.state import restore
 
 _GLANCE = 50  # steps between two reads of the loss, each of which makes a GPU wait
-_VALIDATION_DRAWS = 10
 
 
 @dataclass
@@ -30,90 +27,63 @@ class Run:
     stepper: Stepper
     schedule: LRScheduler
     epochs: int
-    validation: Any = None
-    patience: int | None = None
-    checkpoint: Path | None = None
-    checkpoint_seconds: float = 60.0
-    callback: Callable[[Posterior], object] | None = None
-    # What a checkpoint holds beyond the posterior, the optimiser and the schedule:
+    validation: Validation | None
+    checkpoints: Checkpoints
+    callback: Callable[[Posterior], object] | None
     step: int = field(init=False, default=0)  # within the epoch
     seconds: float = field(init=False, default=0.0)
-    best: dict[str, Any] | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
         self.sums = self.posterior.model.anchor.new_zeros(2)  # of the epoch's two loss terms
-        self.identity = {
-            "model or guide": [
-                storage.describe(self.posterior.model),
-                storage.describe(self.posterior.guide),
-            ],
-            "optimiser": type(self.stepper.optimizer).__name__,
-            "learning rate": [
-                float(g.get("initial_lr", g["lr"])) for g in self.stepper.optimizer.param_groups
-            ],
-            "schedule": type(self.schedule).__name__,
-            "number of rows": self.batches.num_rows,
-            "batch size": self.batches.num_steps,
-            "seed": self.batches.seed,
-        }
-        self.fingerprint = self.batches.fingerprint()
+        self.checkpoints.identify(self)
 
     @property
     def epoch(self) -> int:
         return len(self.posterior.history.nll)
 
     def train(self, progress: bool) -> None:
-        steps = self.batches.num_steps
-        shown = progress and self.batches.ranks.leads
-        done = self.epoch * steps + self.step
-        self.saved_at = time.monotonic()
-        with tqdm(desc="fit", total=self.epochs * steps, initial=done, unit="step", disable=not shown) as bar:
-            while self.epoch < self.epochs and not self._out_of_patience():
-                self._train_epoch(bar)
-                self._end_epoch(bar)
-        if self.best is not None:
-            storage.restore(self.posterior.guide, self.best)
-
-    def resume(self, saved: dict[str, Any]) -> None:
-        training = saved["training"]
-        changed = [name for name, value in self.identity.items() if training["identity"][name] != value]
-        pairs = zip(training["fingerprint"], self.fingerprint, strict=True)
-        if not changed and not all(math.isclose(a, b, rel_tol=1e-7) for a, b in pairs):
-            changed = ["data set"]
-        if len(saved["history"]["nll"]) > self.epochs:
-            changed.append("and greater number of epochs")
+        model, steps = self.posterior.model, self.batches.num_steps
+        done, was_training = self.epoch * steps + self.step, model.training
         try:
-            if changed:
-                raise ValueError(f"it had a different {', '.join(changed)}")
-            storage.restore(self.posterior.guide, saved)
-        except (ValueError, RuntimeError) as error:
-            raise ValueError(
-                f"The checkpoint {self.checkpoint} is from another run: {error}. "
-                "Repeat that run's settings, or choose another path."
-            ) from error
-        self.posterior.history = History(**saved["history"])
-        self.stepper.optimizer.load_state_dict(training["optimizer"])
-        self.schedule.load_state_dict(training["schedule"])
-        if isinstance(self.schedule, LambdaLR):  # more epochs stretch the schedule
-            for group, shape in zip(
-                self.stepper.optimizer.param_groups, self.schedule.lr_lambdas, strict=True
-            ):
-                group["lr"] = group["initial_lr"] * shape(self.schedule.last_epoch)
-        self.sums.copy_(training["sums"])
-        self.step, self.seconds, self.best = training["step"], training["seconds"], training["best"]
+            if not was_training:
+                model.train()
+            with tqdm(
+                desc="fit", total=self.epochs * steps, initial=done, unit="step", disable=not progress
+            ) as bar:
+                while not self._is_over():
+                    self._train_epoch(bar)
+                    self._end_epoch(bar)
+        finally:
+            if not was_training:
+                model.eval()
+        self._finish()
+
+    def _is_over(self) -> bool:
+        stops_early = self.validation is not None and self.validation.is_exhausted(self.posterior.history)
+        return stops_early or self.epoch >= self.epochs
 
     def _train_epoch(self, bar: tqdm) -> None:
         self.clock = time.perf_counter()
-        for batch in self.batches.epoch(self.epoch, self.step):
-            self.sums += self.stepper(batch)
-            self.step += 1
-            if not isinstance(self.schedule, ReduceLROnPlateau):
-                self.schedule.step()
+        batches = self.batches.epoch(self.epoch, self.step)
+        while self._take_step(batches):
             bar.update()
-            if time.monotonic() - self.saved_at > self.checkpoint_seconds and self.checkpoint:
-                self._save()
+            if self.checkpoints.is_due():
+                self._mean_terms()
+                self.checkpoints.write(self)
             elif self.step % _GLANCE == 0:
                 bar.set_postfix(epoch=self.epoch + 1, loss=sum(self._mean_terms()), refresh=False)
+
+    def _take_step(self, batches: Iterator[Batch]) -> bool:
+        """False at the end of the epoch. Other threads may predict between two steps."""
+        with TURN:
+            if (batch := next(batches, None)) is None:
+                return False
+            self.posterior.family.take_model(trains=True)
+            self.sums += self.stepper(batch)
+        self.step += 1
+        if not isinstance(self.schedule, ReduceLROnPlateau):
+            self.schedule.step()
+        return True
 
     def _end_epoch(self, bar: tqdm) -> None:
         history, ranks = self.posterior.history, self.batches.ranks
@@ -126,16 +96,22 @@ class Run:
         self.sums.zero_()
         shown = {"epoch": self.epoch, "loss": nll + kl}
         if self.validation is not None:
-            history.validation_nll.append(ranks.agree(self._validation_nll() if ranks.leads else 0.0))
-            shown["validation"] = history.validation_nll[-1]
-            if self.patience is not None and history.best_epoch == len(history.validation_nll) - 1:
-                self.best = storage.state(self.posterior.guide)
+            shown["validation"] = self.validation.record(self.posterior, ranks, self.batches.seed)
         if isinstance(self.schedule, ReduceLROnPlateau):
             self.schedule.step(shown.get("validation", nll + kl))
         bar.set_postfix(shown, refresh=False)
-        self._save()
+        self.checkpoints.write(self)
         if self.callback is not None:
             self.callback(self.posterior)
+
+    def _finish(self) -> None:
+        guide = self.posterior.family
+        with TURN:
+            guide.take_model(trains=True)
+            if self.validation is not None and self.validation.best is not None:
+                restore(guide, self.validation.best)
+            guide.finish(batch.data for batch in self.batches.epoch(self.epoch))
+            guide.model.ledger.close(guide.model)
 
     def _mean_terms(self) -> list[float]:
         """The epoch's mean NLL and KL so far. Stops the run if they or the weights are not finite."""
@@ -143,37 +119,10 @@ class Run:
         *terms, largest_value = torch.cat([self.sums / max(self.step, 1), largest[None]]).tolist()
         self.seconds, self.clock = self.seconds + time.perf_counter() - self.clock, time.perf_counter()
         if not all(map(math.isfinite, [*terms, largest_value])):
-            kept = self.checkpoint is not None and self.checkpoint.exists()
+            path = self.checkpoints.path
             raise FloatingPointError(
                 f"The loss became non-finite (NaN or infinite) in epoch {self.epoch + 1}. Lower the learning "
                 "rate, standardise x and y, or set max_grad_norm."
-                + (f" The last good checkpoint is {self.checkpoint}." if kept else "")
+                + (f" The last good checkpoint is {path}." if path is not None and path.exists() else "")
             )
         return terms
-
-    def _validation_nll(self) -> float:
-        scores = [
-            self.posterior.predict(x, _VALIDATION_DRAWS, seed=self.batches.seed, progress=False).log_prob(y)
-            for x, y in labelled_blocks(self.validation)
-        ]
-        return -torch.cat(scores).double().mean().item()
-
-    def _out_of_patience(self) -> bool:
-        history = self.posterior.history
-        if self.patience is None or history.best_epoch is None:
-            return False
-        return len(history.validation_nll) - 1 - history.best_epoch >= self.patience
-
-    def _save(self) -> None:
-        if self.checkpoint is not None and self.batches.ranks.leads:
-            if self.step:
-                self._mean_terms()
-            training = {
-                "identity": self.identity,
-                "fingerprint": self.fingerprint,
-                "optimizer": self.stepper.optimizer.state_dict(),
-                "schedule": self.schedule.state_dict(),
-                **{name: getattr(self, name) for name in ("sums", "step", "seconds", "best")},
-            }
-            container.write(self.checkpoint, contents(self.posterior) | {"training": training})
-        self.saved_at = time.monotonic()

@@ -1,17 +1,16 @@
 """One step of Pyro's SVI, with one optimiser and no read back to the host."""
 
-from typing import Any
-
 import torch
 from pyro.infer import SVI
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
+from pyrobcnn import rows
 from pyrobcnn.guides.base import Guide
 from pyrobcnn.inference.batches import Batch
+from pyrobcnn.inference.elbo import SingleOptim, elbo_terms
 from pyrobcnn.inference.ranks import Ranks
 from pyrobcnn.seeding import fresh_seed, reseed
-from pyrobcnn.sites import SingleOptim, elbo_terms
 
 
 class Stepper:
@@ -40,24 +39,27 @@ class Stepper:
         self.seed = fresh_seed() if isinstance(self.optimizer, LBFGS) else None
         self.optimizer.zero_grad()
         self.svi.step()
-        self.guide.condition(batch.x, batch.y)
+        self.guide.condition(*batch.data)  # type: ignore[arg-type]
         return self.terms
 
     def evaluate(self, batch: Batch) -> Tensor:
         """Add the whole batch's gradient to the parameters, and return its two terms."""
         terms = self.model.anchor.new_zeros(2)
-        pieces = -(-len(batch.x) // (self.micro_batch_size or len(batch.x)))
-        for x, y in zip(batch.x.tensor_split(pieces), batch.y.tensor_split(pieces), strict=True):
-            with torch.autocast(x.device.type, torch.bfloat16, enabled=self.mixed_precision):
-                piece = torch.stack(elbo_terms(self.model, self.guide, x, y))
+        num_rows = rows.count(batch.data)
+        for some in rows.slices(num_rows, self.micro_batch_size or num_rows):
+            data = [rows.take(part, some) for part in batch.data]
+            with torch.autocast(terms.device.type, torch.bfloat16, enabled=self.mixed_precision):
+                piece = torch.stack(elbo_terms(self.model, self.guide, *data))
             # The shares of all pieces on all ranks sum to 1, so the KL counts once.
-            piece = piece * (batch.share * len(x) / len(batch.x) / self.model.num_data)
+            piece = piece * (
+                batch.share * (some.stop - some.start) / num_rows / (self.model.num_data or num_rows)
+            )
             piece.sum().backward()
             terms += piece.detach()
         self.ranks.add_up([terms, *(p.grad for p in self.parameters if p.grad is not None)])
         return terms
 
-    def _gradient(self, *_: Any) -> float:
+    def _gradient(self, *_: object) -> float:
         if self.seed is not None:  # a line search needs the same noise at every point
             reseed(self.seed, self.model.anchor.device)
         self.terms = self.evaluate(self.batch)

@@ -1,13 +1,15 @@
 """The user's units, for a network that was trained on standardised data."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
-import torch
 from torch import Tensor
 
-from pyrobcnn.inference.prediction import RegressionPrediction
+from pyrobcnn.likelihoods.calibration import HeldOut
+from pyrobcnn.likelihoods.prediction import Prediction, shaped
+from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
 from pyrobcnn.models.scaling import mean_and_scale
+from pyrobcnn.rows import Inputs, single
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,8 @@ class Units:
         targets = () if y is None else mean_and_scale(y.double().reshape(len(y), -1))
         return cls(*mean_and_scale(x.double()), *targets)
 
-    def inputs(self, x: Tensor) -> Tensor:
+    def inputs(self, x: Inputs) -> Tensor:
+        x = single(x, "This model")
         if x.shape[1:] != self.x_mean.shape:
             raise ValueError(f"x must have shape [rows, {len(self.x_mean)}], but has {list(x.shape)}.")
         return (x - self.x_mean.to(x.device)) / self.x_scale.to(x.device)
@@ -32,16 +35,16 @@ class Units:
     def targets(self, y: Tensor) -> Tensor:
         if self.y_mean is None or self.y_scale is None:
             return y
-        return (y.reshape(len(y), -1) - self.y_mean) / self.y_scale
+        return (shaped(y, self.y_mean.shape) - self.y_mean.to(y.device)) / self.y_scale.to(y.device)
 
-    def restore(self, prediction: Any) -> Any:
+    def restore(self, prediction: Prediction) -> Prediction:
         if self.y_mean is None or self.y_scale is None:
             return prediction
-        mean, scale = (t.to(prediction.mean.device) for t in (self.y_mean, self.y_scale))
-        samples = prediction.samples
-        return RegressionPrediction(
-            mean=torch.addcmul(mean, scale, prediction.mean),
-            std=scale * prediction.std,
-            epistemic_std=scale * prediction.epistemic_std,
-            samples=None if samples is None else mean + scale * samples[..., : len(mean)],
-        )
+        numbers = cast(RegressionPrediction, prediction)
+        mean, scale = (t.to(numbers.mean.device) for t in (self.y_mean, self.y_scale))
+        samples = None if numbers.samples is None else mean + scale * numbers.samples[..., : len(mean)]
+        return numbers.rescaled(mean, scale).changed(samples=samples)
+
+    def restore_densities(self, held_out: HeldOut) -> HeldOut:
+        log_volume = 0.0 if self.y_scale is None else float(self.y_scale.log().sum())
+        return HeldOut(lambda factor: held_out.log_probs(factor) - log_volume, held_out.search)

@@ -1,29 +1,31 @@
 """Two costs of a convnet on a CPU that are not arithmetic, and how to avoid them."""
 
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import cast
 
 import torch
 import torch.nn.functional as F
-from torch.overrides import TorchFunctionMode
+from torch import Tensor
+
+from pyrobcnn.passes.modes import Function, Interceptor
 
 _TWO = (2, (2, 2), [2, 2])
 
 
-class PoolingWithoutIndices(TorchFunctionMode):
+class PoolingWithoutIndices(Interceptor):
     """Torch's max-pooling always records where each maximum was, which only a backward pass needs.
 
     For the usual 2 × 2 window, two element-wise maxima give the same values in a third of the time.
     """
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (
-            func is F.max_pool2d
-            and _halves(*args[1:], **kwargs)
-            and not any(s % 2 for s in args[0].shape[-2:])
-        ):
-            h = torch.maximum(args[0][..., ::2, :], args[0][..., 1::2, :])
-            return torch.maximum(h[..., ::2], h[..., 1::2])
-        return func(*args, **(kwargs or {}))
+    functions = frozenset([F.max_pool2d])
+
+    def intercept(self, function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        h = cast(Tensor, args[0])
+        if not _halves(*args[1:], **kwargs) or any(size % 2 for size in h.shape[-2:]):
+            return function(*args, **kwargs)
+        h = torch.maximum(h[..., ::2, :], h[..., 1::2, :])
+        return torch.maximum(h[..., ::2], h[..., 1::2])
 
 
 def keep_freed_memory() -> None:
@@ -35,5 +37,5 @@ def keep_freed_memory() -> None:
     torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
-def _halves(kernel_size: Any, *, stride: Any, padding: Any, dilation: Any, **_: Any) -> bool:
+def _halves(kernel_size: object, *, stride: object, padding: object, dilation: object, **_: object) -> bool:
     return kernel_size in _TWO and (stride or 2) in _TWO and padding == 0 and dilation == 1

@@ -14,7 +14,9 @@ def in_sequence(one_pass: Callable[[Weights], Tensor], stacked: Weights, num_dra
     return torch.stack([one_pass({name: w[t] for name, w in stacked.items()}) for t in range(num_draws)])
 
 
-def in_parallel(one_pass: Callable[[Weights], Tensor], stacked: Weights, num_draws: int) -> Tensor:
+def in_parallel(
+    one_pass: Callable[[Weights], Tensor], stacked: Weights, num_draws: int, *, warn: bool = True
+) -> Tensor:
     """The same, vectorised.
 
     `vmap` gives a tensor a dimension of draws only once something random has touched it. So
@@ -24,11 +26,16 @@ def in_parallel(one_pass: Callable[[Weights], Tensor], stacked: Weights, num_dra
         return in_sequence(one_pass, stacked, 1)
     vectorised = torch.vmap(lambda weights, _: one_pass(weights), randomness="different")
     try:
-        return vectorised(dict(stacked), torch.empty(num_draws, device="cpu"))
+        with warnings.catch_warnings():  # where vmap loops over one operation, it is no slower than we are
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            return vectorised(dict(stacked), torch.empty(num_draws, device="cpu"))
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
         draws = in_sequence(one_pass, stacked, num_draws)  # a real fault raises again here
-        reason = str(error).splitlines()[0][:120]
-        warnings.warn(f"torch.vmap cannot run this network, so draws run one by one: {reason}", stacklevel=2)
+        if warn:
+            reason = str(error).splitlines()[0][:120]
+            warnings.warn(
+                f"torch.vmap cannot run this network, so draws run one by one: {reason}", stacklevel=2
+            )
         return draws

@@ -1,29 +1,28 @@
 """A separate draw of Gaussian weights for each row, at the price of two passes and not of N."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from pyrobcnn.passes.bits import random_signs
 from pyrobcnn.passes.draws import Weights
+from pyrobcnn.passes.layers import CONVOLUTIONS
+from pyrobcnn.passes.modes import Function, Interceptor
 from pyrobcnn.passes.noise import Noise
 from pyrobcnn.passes.survey import Survey
-
-_CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d)
 
 
 @dataclass(frozen=True)
 class GaussianNoise(Noise):
     """Local reparameterisation for dense layers and Flipout for convolutions.
 
-    Both keep each row's marginal only if the weight is used once, on a batch of rows. Any other
-    use gets the sampled weight itself, which is always right.
+    Both keep each row's marginal only if the weight meets a row once. Any other use gets the
+    sampled weight itself, which is always right.
     """
 
     loc: Weights
@@ -31,28 +30,31 @@ class GaussianNoise(Noise):
 
     @contextmanager
     def applied(self, net: nn.Module, weights: Weights, survey: Survey, num_rows: int) -> Iterator[None]:
-        moments = {
-            id(weights[name]): (loc, self.scale[name])
-            for name, loc in self.loc.items()
-            if name in survey.used_once
-        }
-        with _Router(moments, num_rows):
+        routed = (survey.convolved & self.loc.keys()) | local_weights(survey, self.loc)
+        with _Router({id(weights[name]): (self.loc[name], self.scale[name]) for name in routed}):
             yield
 
 
-class _Router(TorchFunctionMode):
-    def __init__(self, moments: dict[int, tuple[Tensor, Tensor]], num_rows: int) -> None:
-        super().__init__()
-        self.moments, self.num_rows = moments, num_rows
+def local_weights(survey: Survey, names: Collection[str]) -> set[str]:
+    """Those of `names` whose layer's output can be drawn in their place."""
+    layers = ([weight, *biases] for weight, biases in survey.dense.items() if weight in names)
+    return {name for layer in layers for name in layer if name in names}
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        routed = (func is F.linear or func in _CONVOLUTIONS) and not kwargs and len(args) > 2
-        if routed and id(args[1]) in self.moments and args[0].shape[0] == self.num_rows:
-            if func is F.linear and args[0].ndim == 2:
-                return self._local(*args)
-            if func is not F.linear and args[0].ndim == args[1].ndim:
-                return self._flipout(func, *args)
-        return func(*args, **(kwargs or {}))
+
+class _Router(Interceptor):
+    functions = CONVOLUTIONS | {F.linear}
+
+    def __init__(self, moments: dict[int, tuple[Tensor, Tensor]]) -> None:
+        super().__init__()
+        self.moments = moments
+
+    def intercept(self, function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        if kwargs or id(args[1]) not in self.moments:
+            return function(*args, **kwargs)
+        x, weight, bias = cast(Sequence[Tensor], args[:3])
+        if function is F.linear:
+            return self._local(x, weight, bias)
+        return self._flipout(cast(Callable[..., Tensor], function), x, weight, bias, *args[3:])
 
     def _local(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Draw the layer's output, which is Gaussian, in place of its weights."""
@@ -63,7 +65,9 @@ class _Router(TorchFunctionMode):
         mean = F.linear(x, loc, bias_loc)
         return mean + std * torch.randn(mean.shape, dtype=mean.dtype, device=mean.device)
 
-    def _flipout(self, conv: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    def _flipout(
+        self, conv: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor | None, *options: object
+    ) -> Tensor:
         """Share one perturbation of the kernel, and flip its signs at random for each row."""
         loc, _ = self.moments[id(weight)]
         pixels = (1,) * (x.ndim - 2)

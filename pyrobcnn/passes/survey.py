@@ -1,113 +1,165 @@
-"""What one trial pass shows about a network."""
+"""What trial passes on one, two and three rows show about a network."""
 
-from collections import Counter
-from collections.abc import Callable
-from contextlib import ExitStack
+import warnings
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
-from pyrobcnn.passes.layers import DROPOUT_FUNCTIONS, affine_layers
+from pyrobcnn import rows
+from pyrobcnn.passes.trial import DROPOUT, Call, Trial
+from pyrobcnn.rows import Inputs
 
-DROPOUT = "<dropout>"
+# The dimensions of an activation that count the rows. None if the rows are folded into a longer one.
+RowDims = tuple[int, ...] | None
+
+_FAILURES = (RuntimeError, IndexError, ValueError, AssertionError, TypeError, KeyError)
 
 
 @dataclass(frozen=True)
 class Survey:
-    num_outputs: int
+    output_shape: torch.Size  # of one row
+    ending: str | None  # the layer whose output is the network's, or "<softmax>" or "<sigmoid>"
     calls: list[tuple[str, int]]  # each layer or DROPOUT as it ran, with its widest tensor's size per row
-    used_once: frozenset[str]  # the parameters that exactly one operation read
-    on_vectors: list[str]  # the layers whose input was one vector a row
+    layer_rows: dict[tuple[str, bool], RowDims]  # for each layer's input (True) and output (False)
+    dropout_rows: list[RowDims]  # for each call of dropout, in order
+    dense: dict[
+        str, list[str]
+    ]  # each weight that meets a row once in a dense layer, with its bias if that does
+    convolved: frozenset[str]  # the kernels that meet each row once
+    vector_norms: frozenset[str]  # the BatchNorms that one row cannot give a variance
     channels_last: bool  # whether images may take that faster layout; `.view` refuses it
-    ends_in_softmax: bool
+    takes_one_row: bool  # whether one row keeps its dimension, which `.squeeze()` removes
+    overwrites_input: bool
+    ignores_dropout: bool  # whether an in-place dropout's result goes unread
 
     @property
     def has_dropout(self) -> bool:
-        return any(name == DROPOUT for name, _ in self.calls)
+        return bool(self.dropout_rows)
 
 
-def to_channels_last(x: Tensor) -> Tensor:
-    """Unlike `contiguous`, this also marks a one-channel image, so that convolutions keep the layout."""
-    return x.permute(0, 2, 3, 1).clone(memory_format=torch.contiguous_format).permute(0, 3, 1, 2)
-
-
-def as_rows(output: object, num_rows: int) -> Tensor:
-    """A network's output as [N, D]."""
-    if not isinstance(output, Tensor):
-        raise ValueError(
-            f"The network returns a {type(output).__name__}. Wrap it in a module that returns one tensor."
-        )
-    if num_rows == 1 and output.ndim < 2:  # the network squeezed the batch away
-        return output.reshape(1, -1)
-    if output.shape[:1] != (num_rows,) or any(size != 1 for size in output.shape[2:]):
-        raise ValueError(
-            f"The network returns shape {list(output.shape)} for {num_rows} rows. "
-            "It must return [rows] or [rows, outputs]."
-        )
-    return output.reshape(num_rows, -1)
-
-
-def survey(net: nn.Module, x: Tensor) -> Survey:
-    """Run `net`, which must be in evaluation mode, on two copies of the first row of `x`."""
-    x = torch.cat([x[:1], x[:1]]).detach()
-    watcher = _Watcher(net)
-    with torch.no_grad(), ExitStack() as stack:
-        for name, layer in affine_layers(net).items():
-            stack.enter_context(layer.register_forward_hook(watcher.hook(name)))
-        try:
-            with watcher:
-                output = net(x.clone())
-        except (RuntimeError, IndexError, ValueError, AssertionError) as error:
-            raise ValueError(
-                f"The network cannot take rows of shape {list(x.shape[1:])} and type {x.dtype}. "
-                f"Reshape or convert x, or build the network for it. Torch says: {error}"
-            ) from error
-    used_once = frozenset(name for name, uses in watcher.uses.items() if uses == 1)
-    num_outputs = as_rows(output, 2).shape[1]
-    channels_last, ends_in_softmax = _takes_channels_last(net, x), output is watcher.softmaxed
-    return Survey(num_outputs, watcher.calls, used_once, watcher.on_vectors, channels_last, ends_in_softmax)
-
-
-def _takes_channels_last(net: nn.Module, x: Tensor) -> bool:
-    if x.ndim != 4 or not any(isinstance(m, nn.Conv2d) for m in net.modules()):
-        return False
+def survey(net: nn.Module, x: Inputs, output: str | int | None) -> Survey:
+    """`net` must be in evaluation mode."""
+    x, last = rows.each(Tensor.detach, x), rows.count(x) - 1
     try:
-        with torch.no_grad(), _Watcher(net):
-            net(to_channels_last(x))
-    except RuntimeError:
+        two = Trial(net, rows.take(x, [0, 0]), output)
+        three = Trial(net, rows.take(x, [0, min(1, last), min(2, last)]), output)
+    except _FAILURES as error:
+        if str(error).startswith("The network"):
+            raise
+        raise ValueError(
+            f"The network cannot take rows of {_described(x)}. "
+            f"Reshape or convert x, or build the network for it. Torch says: {error}"
+        ) from error
+    _check_weights_are_reached(net, two)
+    _warn_if_rows_interact(two.output, three.output)
+    dense, convolved = _met_once(two, three)
+    layer_rows, dropout_rows = _rows_of_calls(two.calls, three.calls)
+    return Survey(
+        output_shape=two.output.shape[1:],
+        ending=two.ending,
+        calls=[(c.name, max(c.input.numel(), c.output.numel()) // 2) for c in two.calls],
+        layer_rows=layer_rows,
+        dropout_rows=dropout_rows,
+        dense=dense,
+        convolved=convolved,
+        vector_norms=frozenset(two.vector_norms),
+        channels_last=_has_images(net, x) and _like(two, net, to_channels_last(rows.take(x, [0, 0])), output),
+        takes_one_row=_like(two, net, rows.take(x, [0]), output),
+        overwrites_input=two.overwrites_input,
+        ignores_dropout=bool(two.unread),
+    )
+
+
+def to_channels_last(x: Inputs) -> Inputs:
+    """Unlike `contiguous`, this also marks a one-channel image, so that convolutions keep the layout."""
+
+    def convert(h: Tensor) -> Tensor:
+        if h.ndim != 4:
+            return h
+        return h.permute(0, 2, 3, 1).clone(memory_format=torch.contiguous_format).permute(0, 3, 1, 2)
+
+    return rows.each(convert, x)
+
+
+def _has_images(net: nn.Module, x: Inputs) -> bool:
+    return any(t.ndim == 4 for t in rows.tensors(x)) and any(isinstance(m, nn.Conv2d) for m in net.modules())
+
+
+def _like(usual: Trial, net: nn.Module, x: Inputs, output: str | int | None) -> bool:
+    """Whether `x` gets through the network, with as many dimensions at each layer as usual."""
+    try:
+        trial = Trial(net, x, output)
+    except _FAILURES:
         return False
-    return True
+    ranks = [[(c.name, len(c.input)) for c in t.calls] for t in (trial, usual)]
+    return ranks[0] == ranks[1] and trial.output.shape[1:] == usual.output.shape[1:]
 
 
-class _Watcher(TorchFunctionMode):
-    def __init__(self, net: nn.Module) -> None:
-        super().__init__()
-        self.names = {id(p): name for name, p in net.named_parameters()}
-        self.uses: Counter[str] = Counter()
-        self.calls: list[tuple[str, int]] = []
-        self.on_vectors: list[str] = []
-        self.softmaxed: Tensor | None = None
+def _rows_of_calls(
+    two: list[Call], three: list[Call]
+) -> tuple[dict[tuple[str, bool], RowDims], list[RowDims]]:
+    same_path = [c.name for c in two] == [c.name for c in three]
+    layers: dict[tuple[str, bool], RowDims] = {}
+    dropouts: list[RowDims] = []
+    for index, call in enumerate(two):
+        of_input = _row_dims(call.input, three[index].input) if same_path else None
+        of_output = _row_dims(call.output, three[index].output) if same_path else None
+        if call.name == DROPOUT:
+            dropouts.append(of_input)
+            continue
+        for key, dims in (((call.name, True), of_input), ((call.name, False), of_output)):
+            layers[key] = dims if layers.get(key, dims) == dims else None
+    return layers, dropouts
 
-    def hook(self, name: str) -> Callable[..., None]:
-        def note(layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
-            self.calls.append((name, max(t.numel() for t in (*args[:1], output)) // 2))
-            if output.shape[:-1] == (2,):
-                self.on_vectors.append(name)
 
-        return note
+def _row_dims(two: torch.Size, three: torch.Size) -> RowDims:
+    if len(two) != len(three):
+        return None
+    dims = tuple(dim for dim in range(len(two)) if two[dim] != three[dim])
+    return dims if all((two[dim], three[dim]) == (2, 3) for dim in dims) else None
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in DROPOUT_FUNCTIONS:
-            self.calls.append((DROPOUT, args[0].numel() // 2))
-            return args[0]
-        result = func(*args, **(kwargs or {}))
-        if func in (F.softmax, torch.softmax, Tensor.softmax):
-            self.softmaxed = result
-        if any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):  # reading a shape is no use
-            self.uses.update(self.names[id(a)] for a in tree_leaves((args, kwargs)) if id(a) in self.names)
-        return result
+
+def _met_once(two: Trial, three: Trial) -> tuple[dict[str, list[str]], frozenset[str]]:
+    """The parameters whose only use is a product with the rows first: the dense ones, and the kernels."""
+    again = {product.weight for product in three.products}
+    products = [p for p in two.products if p.weight in again and two.uses[p.weight] == 1]
+    dense = {p.weight: [p.bias] if p.bias and two.uses[p.bias] == 1 else [] for p in products if p.is_dense}
+    return dense, frozenset(p.weight for p in products if not p.is_dense)
+
+
+def _check_weights_are_reached(net: nn.Module, trial: Trial) -> None:
+    """A lambda or a plain list can keep hold of weights that the copy's sampled ones never replace."""
+    named = dict(net.named_parameters())
+    missed = [name for name, p in named.items() if id(p) in trial.strays]
+    if trial.strays and (
+        missed := missed or [n for n, p in named.items() if p.requires_grad and not trial.uses[n]]
+    ):
+        raise ValueError(
+            f"The network reaches weights such as {missed[0]} through a lambda, a list or another stored "
+            "reference, which sampled weights cannot replace. Read them from their module in forward."
+        )
+
+
+def _warn_if_rows_interact(two: Tensor, three: Tensor) -> None:
+    if two.is_meta or two.shape[1:] != three.shape[1:]:
+        return
+    repeat, beside_others = ((other - two[0]).abs().max() for other in (two[1], three[0]))
+    rounding = 1e-3 * (1 + two.abs().max())
+    if repeat < rounding / 100 and beside_others > rounding * (
+        30 if torch.is_autocast_enabled(two.device.type) else 1
+    ):
+        warnings.warn(
+            "The network's output for a row depends on the other rows of its batch, so predictions depend on "
+            "how rows are grouped. Look for a sequence layer without batch_first=True, or a statistic over "
+            "dimension 0.",
+            stacklevel=2,
+        )
+
+
+def _described(x: Inputs) -> str:
+    if isinstance(x, Tensor):
+        return f"shape {list(x.shape[1:])} and type {x.dtype}"
+    if isinstance(x, tuple):
+        return f"the arguments ({'; '.join(map(_described, x))})"
+    return f"the keywords ({'; '.join(f'{key}: {_described(part)}' for key, part in x.items())})"

@@ -2,8 +2,9 @@
 
 import json
 from collections import Counter
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
 import safetensors.torch
@@ -11,11 +12,13 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from pyrobcnn.storage.atomic import PathLike, atomic_path
+from pyrobcnn.storage.migrations import MIGRATIONS
+from pyrobcnn.storage.tree import Saved
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = len(MIGRATIONS) + 1
 
 
-def write(path: PathLike, tree: dict[str, Any]) -> None:
+def write(path: PathLike, tree: Mapping[str, object]) -> None:
     tensors: dict[str, Tensor] = {}
     contents = json.dumps(_encode(tree, "", tensors))
     header = {"format": "pyrobcnn", "format_version": str(FORMAT_VERSION), "contents": contents}
@@ -23,7 +26,8 @@ def write(path: PathLike, tree: dict[str, Any]) -> None:
         scratch.write_bytes(safetensors.torch.save(tensors, header))
 
 
-def read(path: PathLike) -> dict[str, Any]:
+def read(path: PathLike) -> Saved:
+    """The file's tree, brought up to today's format."""
     if not Path(path).is_file():
         raise FileNotFoundError(f"There is no model file at {path}.")
     try:
@@ -32,7 +36,10 @@ def read(path: PathLike) -> dict[str, Any]:
             _check_header(path, header)
             names = file.keys()
             tensors = {name: file.get_tensor(name).clone() for name in names}  # not a view of the file
-        return _decode(json.loads(header["contents"]), tensors)
+        saved = cast(Saved, _decode(json.loads(header["contents"]), tensors))
+        for migrate in MIGRATIONS[int(header["format_version"]) - 1 :]:
+            migrate(saved)
+        return saved
     except (SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
         raise ValueError(
             f"{path} is truncated, damaged, or not a pyrobcnn file ({error}). "
@@ -42,7 +49,7 @@ def read(path: PathLike) -> dict[str, Any]:
 
 def _check_header(path: PathLike, header: dict[str, str]) -> None:
     version = header.get("format_version", "")
-    if header.get("format") != "pyrobcnn" or not version.isdecimal():
+    if header.get("format") != "pyrobcnn" or not version.isdecimal() or int(version) == 0:
         raise ValueError(
             f"{path} is a safetensors file, but not a pyrobcnn model. "
             "Load its weights into your network, and wrap that in BayesianNetwork."
@@ -54,7 +61,7 @@ def _check_header(path: PathLike, header: dict[str, str]) -> None:
         )
 
 
-def _encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
+def _encode(value: object, name: str, tensors: dict[str, Tensor]) -> object:
     """JSON in which each object has one key, naming a type that JSON lacks."""
     if isinstance(value, Tensor):
         while name in tensors:
@@ -68,8 +75,8 @@ def _encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, list | tuple):
         items = [_encode(item, f"{name}.{index}", tensors) for index, item in enumerate(value)]
         return items if isinstance(value, list) else {"tuple": items}
-    if isinstance(value, np.generic):
-        return value.item()
+    if isinstance(value, np.generic | np.ndarray):
+        return _encode(value.tolist(), name, tensors)
     if value is None or isinstance(value, str | int | float):
         return value
     raise ValueError(
@@ -78,7 +85,7 @@ def _encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     )
 
 
-def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
+def _decode(value: object, tensors: dict[str, Tensor]) -> object:
     if isinstance(value, list):
         return [_decode(item, tensors) for item in value]
     if not isinstance(value, dict):
@@ -86,5 +93,10 @@ def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
     ((kind, content),) = value.items()
     if kind == "tensor":
         return tensors[content]
-    build: Any = {"tuple": tuple, "dict": dict, "counter": lambda pairs: Counter(dict(pairs))}[kind]
-    return build(_decode(content, tensors))
+    items = cast(list[tuple[object, object]], _decode(content, tensors))
+    build: dict[str, Callable[[], object]] = {
+        "tuple": lambda: tuple(items),
+        "dict": lambda: dict(items),
+        "counter": lambda: Counter(dict(items)),
+    }
+    return build[kind]()

@@ -42,7 +42,11 @@ def test_every_method_answers_in_the_users_units(method, tmp_path):
     mean, std = regressor.predict(x[130:], return_std=True)
     assert regressor.score(x[130:], y[130:]) > 0.8
     assert 0.3 < np.std((y[130:] - mean) / std) < 2
-    assert regressor.log_likelihood(x[130:], y[130:]) == pytest.approx(norm.logpdf(y[130:], mean, std).mean())
+    cdf = regressor.predict_distribution(x[130:]).cdf
+    density = (cdf(y[130:] + 1e-3) - cdf(y[130:] - 1e-3)) / 2e-3
+    assert regressor.log_likelihood(x[130:], y[130:]) == pytest.approx(density.log().mean().item())
+    if method not in ("bernoulli", "concrete", "meanfield"):  # whose predictions are mixtures
+        np.testing.assert_allclose(density[:, 0], norm.pdf(y[130:], mean, std), rtol=1e-5)
 
     regressor.posterior_.save(tmp_path / "m")
     reloaded = load(tmp_path / "m").predict(x[130:], seed=regressor.seed_, joint=True)

@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 from matplotlib.figure import Figure
 from sklearn import metrics
 
+from pyrobcnn import ClassPrediction, RegressionPrediction
 from pyrobcnn.evaluation import plots, scores
 from pyrobcnn.evaluation.comparison import Result, ranked
 from pyrobcnn.inference.history import History
-from pyrobcnn.inference.prediction import ClassPrediction, RegressionPrediction
 from tests.cases import assert_same_mean
 
 

@@ -11,8 +11,8 @@ from pyro.infer import SVI, Predictive, Trace_ELBO, TraceMeanField_ELBO
 from pyro.optim import Adam
 
 from pyrobcnn import Posterior, load
+from pyrobcnn.inference.elbo import elbo_terms
 from pyrobcnn.inference.optimisers import trainable
-from pyrobcnn.sites import elbo_terms
 from tests.cases import (
     GP_CASES,
     NETWORK_GUIDES,

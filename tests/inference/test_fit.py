@@ -201,7 +201,11 @@ IMAGES, LABELS = images()
         ({"optimizer": torch.optim.SGD([torch.zeros(1, requires_grad=True)])}, "lacks"),
         ({"device": "gpu"}, "no device 'gpu'"),
         ({"guide": classifier()[1]}, "another model"),
-        ({"guide": AutoNormal(classifier()[0])}, "Pyro's own guides"),
+        ({"guide": AutoNormal(classifier()[0])}, "another model"),
+        ({"guide": BernoulliGuide}, "Expected a guide"),
+        ({"sample_weight": torch.ones(23)}, "each of 24 rows"),
+        ({"sample_weight": -torch.ones(24)}, "none below 0"),
+        ({"sample_weight": torch.ones(24), "data": DataLoader(TensorDataset(IMAGES, LABELS))}, "an index"),
     ],
 )
 def test_bad_input_is_refused_before_training(arguments, message):

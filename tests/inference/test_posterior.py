@@ -32,12 +32,14 @@ def test_regression_summaries_are_those_of_the_draws_even_far_from_zero():
     x = torch.randn(5, 1)
     prediction = Posterior(model, guide).predict(x, 30, return_samples=True)
     mean, spread = prediction.samples.mean(0), prediction.samples.double().std(0, correction=0).float()
-    oracle = Normal(mean, (spread**2 + 0.3**2).sqrt())
-    torch.testing.assert_close((prediction.epistemic_std, prediction.std), (spread, oracle.scale))
-    torch.testing.assert_close(prediction.interval(0.8)[1], oracle.icdf(torch.tensor(0.9)))
     torch.testing.assert_close(
-        prediction.log_prob(mean + 1), oracle.log_prob(mean + 1).sum(1), rtol=1e-3, atol=0
+        (prediction.epistemic_std, prediction.std), (spread, (spread**2 + 0.09).sqrt())
     )
+    components, y = Normal(prediction.samples.double(), 0.3), mean + 1
+    reached = components.cdf(prediction.interval(0.8)[1]).mean(0)
+    assert (reached - 0.9).abs().max() < 3e-5  # float32 holds 1,000 to 3e-5, and the density is below 1
+    expected = components.log_prob(y).sum(2).exp().mean(0).log()
+    torch.testing.assert_close(prediction.log_prob(y), expected.float())
 
 
 def test_rows_keep_their_order_in_any_container(monkeypatch):

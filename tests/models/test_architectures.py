@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from pyrobcnn import Posterior, load
 from pyrobcnn.guides import PointGuide
+from pyrobcnn.inference.elbo import elbo_terms
 from pyrobcnn.models import (
     DSN,
     MLP,
@@ -16,7 +17,6 @@ from pyrobcnn.models import (
     HingeLikelihood,
     LeNet,
 )
-from pyrobcnn.sites import elbo_terms
 
 SMALL = {
     "mlp": lambda shape, classes: MLP(shape, classes, widths=[5, 4], activation="cos"),

@@ -10,9 +10,9 @@ from sklearn.gaussian_process.kernels import RBF, Matern
 
 from pyrobcnn import Posterior, load
 from pyrobcnn.guides import BaselineGuide
+from pyrobcnn.inference.elbo import elbo_terms
 from pyrobcnn.models import SGPR, SVGP, ExactGP
 from pyrobcnn.models.kernels import KERNELS
-from pyrobcnn.sites import elbo_terms
 from tests.cases import assert_same_mean, quiet_fit, table
 
 MODELS = {

@@ -112,7 +112,7 @@ def test_a_network_that_vmap_cannot_run_says_so_and_still_predicts():
     class Branching(MLP):
         def forward(self, x):
             h = self.hidden[0](x)
-            return self.out(h if h.sum() > 0 else -h)
+            return self.out(h if h.isfinite().all() else -h)
 
     model = BayesianNetwork(Branching(2, 3, widths=[8]))
     with pytest.warns(UserWarning, match="one by one"):
@@ -133,7 +133,7 @@ def test_plain_svi_needs_num_data_and_matching_targets():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: BayesianNetwork(convnet(), "poisson"), "'categorical', 'gaussian'"),
+        (lambda: BayesianNetwork(convnet(), "gamma"), "'categorical', 'gaussian'"),
         (lambda: BayesianNetwork(convnet(), num_data=0), "num_data"),
         (lambda: BayesianNetwork(convnet(), prior_scale=0), "prior_scale"),
         (lambda: BayesianNetwork(convnet(), layers=["head"]), "no layer or parameter named 'head'"),

@@ -1,0 +1,84 @@
+"""A mixture of posteriors."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from pyrobcnn.inference.predictor import Predictor
+from pyrobcnn.inference.sampling import Request
+from pyrobcnn.likelihoods.calibration import HeldOut
+from pyrobcnn.likelihoods.prediction import Prediction
+from pyrobcnn.rows import Array, Inputs, as_tensor
+from pyrobcnn.seeding import derive
+
+
+class Ensemble(Predictor):
+    """Mixes its members' predictions, whatever their models and guides. Where they disagree, it is unsure.
+
+    Args:
+        members: Posteriors that predict the same targets. Each keeps its own calibration, which the
+            ensemble's multiplies, and each takes `num_samples` draws.
+        weights: One for each member, in any units. By default they are equal.
+    """
+
+    def __init__(self, members: Iterable[Predictor], weights: Array | None = None) -> None:
+        super().__init__()
+        self.members = list(members)
+        if not self.members or not all(isinstance(member, Predictor) for member in self.members):
+            raise ValueError("An ensemble needs a list of posteriors, such as those that fit returns.")
+        shares = torch.ones(len(self.members)) if weights is None else as_tensor("weights", weights).cpu()
+        if (
+            shares.shape != (len(self.members),)
+            or not (shares.isfinite() & (shares >= 0)).all()
+            or not shares.any()
+        ):
+            raise ValueError(f"weights must be {len(self.members)} numbers, none below 0 and some above.")
+        self.weights = shares.double() / shares.double().sum()
+
+    @property
+    def device(self) -> torch.device:
+        if len(devices := {member.device for member in self.members}) > 1:
+            raise ValueError(
+                "The members are on different devices. Move them together with ensemble.to(device)."
+            )
+        return devices.pop()
+
+    def to(self, device: str | torch.device) -> Self:
+        for member in self.members:
+            member.to(device)
+        return self
+
+    def contents(self) -> Mapping[str, object]:
+        members = [member.contents() for member in self.members]
+        return {"members": members, "weights": self.weights, **super().contents()}
+
+    def kind(self, x: Inputs) -> str:
+        if len(kinds := {member.kind(x) for member in self.members}) > 1:
+            raise ValueError(
+                f"The members predict different things: {'; '.join(sorted(kinds))}. Mix only like ones."
+            )
+        return kinds.pop()
+
+    def predict_block(self, x: Inputs, first_row: int, request: Request, calibration: float) -> Prediction:
+        parts = [
+            member.predict_block(x, first_row, own, member.calibration * calibration)
+            for member, own in self._requests(x, request)
+        ]
+        return parts[0].mix(parts, self.weights)
+
+    def held_out_block(self, x: Inputs, y: Tensor, request: Request, calibration: float) -> HeldOut:
+        parts = [
+            member.held_out_block(x, y, own, member.calibration * calibration)
+            for member, own in self._requests(x, request)
+        ]
+        return HeldOut.mix(parts, self.weights)
+
+    def _requests(self, x: Inputs, request: Request) -> Iterator[tuple[Predictor, Request]]:
+        self.kind(x)
+        shared = replace(request, advance=lambda rows: request.advance(rows / len(self.members)))
+        for index, member in enumerate(self.members):
+            seed = None if request.joint_seed is None else derive(request.joint_seed, "member", index)
+            yield member, replace(shared, joint_seed=seed)

@@ -1,0 +1,119 @@
+"""The predictive distribution that draws of f give: the likelihood's distribution, averaged over them."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import NormalDist
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+from torch.special import ndtr, ndtri
+
+from pyrobcnn.likelihoods import marginals
+from pyrobcnn.likelihoods.belief import Belief, Moments, Rescaled
+from pyrobcnn.likelihoods.inversion import atoms
+
+_RESOLVED = 1e-12  # the smallest tail that a cdf in float64 can tell from none
+
+
+@dataclass(frozen=True, eq=False)
+class Averaged(Belief):
+    likelihood: nn.Module  # in float64
+    draws: Tensor  # of f, [T, N, ...]
+
+    @cached_property
+    def is_discrete(self) -> bool:
+        return marginals.support(self.likelihood(self.draws[0, :1].double())).is_discrete
+
+    @cached_property
+    def moments(self) -> Moments:
+        means, variances = map(self._by_draw, marginals.moments(self._distribution(), self.draws.double()))
+        epistemic = means.var(0, correction=0)
+        return Moments(means.mean(0), epistemic + variances.mean(0), epistemic)
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        d = self._distribution()
+        by_draw = self._by_draw(marginals.log_prob(d, self._for_each_draw(y, d)))
+        return by_draw.flatten(2).sum(2).logsumexp(0) - math.log(len(self.draws))
+
+    def log_prob_of_each(self, y: Tensor) -> Tensor:
+        """Of each target alone."""
+        d = marginals.elementwise(self._distribution())
+        if d.event_shape.numel() > 1:
+            raise ValueError(
+                f"A {type(d).__name__} ties a row's targets together on a bounded support, so one factor "
+                "cannot widen it. Give the likelihood a parameter for its spread, in place of calibrating."
+            )
+        by_draw = self._by_draw(marginals.log_prob(d, self._for_each_draw(y, d)))
+        return by_draw.logsumexp(0).reshape(y.shape) - math.log(len(self.draws))
+
+    def cdf(self, y: Tensor) -> Tensor:
+        d = self._distribution()
+        return self._by_draw(marginals.cdf(d, self._for_each_draw(y, d))).mean(0)
+
+    def _distribution(self) -> Distribution:
+        """The draws are folded into the rows, so that `forward` sees what it sees in training."""
+        return self.likelihood(self.draws.flatten(0, 1).double())
+
+    def _for_each_draw(self, y: Tensor, d: Distribution) -> Tensor:
+        return y.expand(len(self.draws), *y.shape).reshape(d.batch_shape + d.event_shape)
+
+    def _by_draw(self, values: Tensor) -> Tensor:
+        return values.reshape(*self.draws.shape[:2], *(values.shape[1:] or (1,)))
+
+
+def stretched(belief: Belief, factor: float) -> Belief:
+    """That many times as wide, about the mean, or about the median where there is no mean."""
+    centre = belief.moments.mean
+    if not centre.isfinite().all():
+        centre = belief.quantile(0.5)
+    return Rescaled(belief, (1 - factor) * centre, centre.new_tensor(factor))
+
+
+@dataclass(frozen=True, eq=False)
+class Widened(Belief):
+    """Wider, but on the same support: each target's normal score is divided by `factor`.
+
+    For a Gaussian that is the same as stretching it. A row's targets count as independent.
+    """
+
+    base: Averaged
+    factor: float
+
+    @property
+    def is_discrete(self) -> bool:
+        return self.base.is_discrete
+
+    @cached_property
+    def moments(self) -> Moments:
+        points, masses = atoms(self.cdf, self.quantile, discrete=self.is_discrete)
+        mean = (masses * points).sum(0)
+        variance = (masses * (points - mean).square()).sum(0)
+        _, before, epistemic = self.base.moments
+        return Moments(mean, variance, variance * (epistemic / before).nan_to_num(0))
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        log_prob, upper = self.base.log_prob_of_each(y), self.base.cdf(y)
+        lower = self.base.cdf(y - 1) if self.is_discrete else upper
+        resolved = (upper > _RESOLVED) & (lower < 1 - _RESOLVED) & log_prob.isfinite()
+        if self.is_discrete:
+            exact = (self._spread(upper) - self._spread(lower)).clamp_min(1e-300).log()
+            far = log_prob / self.factor**2
+        else:
+            z = ndtri(upper.clamp(_RESOLVED, 1 - _RESOLVED))
+            exact = log_prob + (z**2 - (z / self.factor) ** 2) / 2 - math.log(self.factor)
+            log_std = self.base.moments.variance.log().nan_to_num(0, 0, 0) / 2
+            far = (log_prob + log_std) / self.factor**2 - log_std - math.log(self.factor)
+        return torch.where(resolved, exact, far).flatten(1).sum(1)  # far out, −log p is about z² / 2
+
+    def cdf(self, y: Tensor) -> Tensor:
+        return self._spread(self.base.cdf(y))
+
+    def quantile(self, level: float) -> Tensor:
+        level = NormalDist().cdf(self.factor * NormalDist().inv_cdf(level))
+        return self.base.quantile(min(max(level, _RESOLVED), 1 - _RESOLVED))
+
+    def _spread(self, levels: Tensor) -> Tensor:
+        inner = ndtr(ndtri(levels.clamp(1e-300, 1 - 1e-16)) / self.factor)
+        return torch.where((levels > 0) & (levels < 1), inner, levels.clamp(0, 1))

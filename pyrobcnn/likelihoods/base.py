@@ -1,0 +1,158 @@
+"""What every likelihood offers, worked out from its `forward` alone."""
+
+import inspect
+from typing import Self
+
+import torch
+from pyro.distributions import Independent
+from torch import Tensor, nn
+from torch.distributions import Categorical, Distribution, constraints
+
+from pyrobcnn.likelihoods import marginals
+from pyrobcnn.likelihoods.class_prediction import LABEL_FIX, check_labels
+from pyrobcnn.likelihoods.class_summary import ClassSummary
+from pyrobcnn.likelihoods.prediction import Prediction, shaped
+from pyrobcnn.likelihoods.summary import NumberSummary, Summary
+from pyrobcnn.rows import Array, as_tensor
+
+
+class Likelihood(nn.Module):
+    """How a model's output f explains the targets. A subclass needs only `forward`.
+
+    Its parameters are learned as points. It is saved with the arguments that it was built from.
+    """
+
+    default_drop_prob = 0.05  # of `BernoulliGuide`
+    default_lr = 1e-2  # of `fit`
+    is_additive = False  # whether y is f plus noise, so that a GP can standardise it
+
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
+        likelihood = super().__new__(cls)
+        vars(likelihood)["_arguments"] = args, kwargs
+        return likelihood
+
+    def forward(self, f: Tensor) -> Distribution:
+        """The distribution of the targets, given f of shape [rows, ...]."""
+        raise NotImplementedError(f"{type(self).__name__} needs a forward(f) that returns a distribution.")
+
+    def distribution(self, f: Tensor) -> Distribution:
+        """`forward`, checked."""
+        d = self(f)
+        if not isinstance(d, Distribution):
+            raise TypeError(
+                f"{type(self).__name__}.forward must return a distribution, not a {type(d).__name__}."
+            )
+        if d.batch_shape[:1] != f.shape[:1]:
+            raise ValueError(
+                f"For {len(f)} rows, {type(self).__name__}.forward gives a distribution with the batch shape "
+                f"{list(d.batch_shape)}. Keep the rows as its first dimension, outside `to_event`."
+            )
+        return d
+
+    def log_likelihood(self, f: Tensor, y: Tensor) -> Tensor:
+        """What training maximises, for each row. It reads no values back to the host."""
+        d = self.distribution(f)
+        return sum_by_row(d.log_prob(targets_of(d, y).to(f.dtype)))
+
+    def check(self, f: Tensor, y: Tensor) -> None:
+        """Raise if the targets cannot be scored. `f` is one made-up row."""
+        d = self.distribution(f)
+        y = targets_of(d, y)
+        if isinstance(core := marginals.elementwise(d), Categorical):
+            return check_labels(y, core.param_shape[-1])
+        depends_on_f = any(isinstance(bound, Tensor) for bound in vars(marginals.support(d)).values())
+        if not depends_on_f and not (inside := marginals.support(d).check(y.double())).all():
+            raise ValueError(
+                f"y holds {y[~inside].flatten()[0].item():g}, which a {type(core).__name__} distribution cannot "
+                f"give: its support is {marginals.support(d)}. Correct y, or choose another likelihood."
+            )
+        return None
+
+    def check_network(self, last: nn.Module | str | None, f: Tensor) -> None:
+        """Raise if a network that ends in that layer, or in "<softmax>" or "<sigmoid>", cannot be meant."""
+
+    def summary(self, f: Tensor, calibration: float) -> Summary:
+        """What turns draws of rows like `f` into a prediction."""
+        d = self.distribution(f)
+        if isinstance(marginals.elementwise(d), Categorical):
+            return ClassSummary(self.class_logits, calibration, f.dtype)
+        support = marginals.support(d)
+        kind = "counts" if support.is_discrete else "real numbers"
+        return NumberSummary(self, calibration, kind, support is constraints.real, self.gaussian_noise())
+
+    def predict(self, draws: Array) -> Prediction:
+        """The prediction that draws of f from any model give. They have shape [T, N, ...]."""
+        f = as_tensor("draws", draws, detach=False)
+        if f.ndim < 3:
+            raise ValueError(f"draws must have shape [draws, rows, outputs], but have {list(f.shape)}.")
+        return self.summary(f[0, :1].detach(), 1.0).predict([f])
+
+    def class_logits(self, f: Tensor) -> Tensor:
+        """Of a likelihood whose distribution is categorical, with the classes last."""
+        d = marginals.elementwise(self.distribution(f))
+        assert isinstance(d, Categorical)
+        return d.logits
+
+    def gaussian_noise(self) -> Tensor | None:
+        """If y is f plus Gaussian noise, its standard deviation. GPs then have closed forms."""
+        return None
+
+    def start_noise(self, noise: Tensor, floor: Tensor, *, given: bool) -> None:
+        """A GP's first guess at additive noise, and its lower limit. `given` says that the user chose it."""
+
+    def settings(self) -> dict[str, object]:
+        """The constructor's arguments, for saving."""
+        if type(self).__init__ is nn.Module.__init__:
+            return {}
+        args, kwargs = vars(self)["_arguments"]
+        bound = inspect.signature(type(self).__init__).bind(self, *args, **kwargs)
+        bound.apply_defaults()
+        settings = {}
+        for name, value in list(bound.arguments.items())[1:]:
+            kind = bound.signature.parameters[name].kind
+            if kind is inspect.Parameter.VAR_KEYWORD:
+                settings.update(value)
+            elif kind is not inspect.Parameter.VAR_POSITIONAL:
+                settings[name] = value
+            elif value:
+                raise ValueError(f"{type(self).__name__} cannot be saved with *{name}. Pass them by name.")
+        return settings
+
+
+def targets_of(d: Distribution, y: Tensor) -> Tensor:
+    """`y` in the shape that `d` scores."""
+    shape = (d.batch_shape + d.event_shape)[1:]
+    return shaped(y, shape, LABEL_FIX) if isinstance(d, Categorical) else shaped(y, shape)
+
+
+def sum_by_row(values: Tensor) -> Tensor:
+    return values if values.ndim == 1 else values.flatten(1).sum(1)
+
+
+def with_zero(logits: Tensor) -> Tensor:
+    """The logits of a no and a yes, along a new last dimension."""
+    return torch.stack([torch.zeros_like(logits), logits], -1)
+
+
+def refuse_squashed(last: nn.Module | str | None, *squashes: str) -> None:
+    for name in squashes:
+        if last == f"<{name}>":
+            raise ValueError(
+                f"The network ends in a {name}, but the likelihood takes logits and applies its own. "
+                f"Remove the {name}" + (", or make it a log-softmax." if name == "softmax" else ".")
+            )
+
+
+def check_width(likelihood: Likelihood, own: Tensor, f: Tensor) -> None:
+    """Raise unless the likelihood has one parameter for all outputs, or one for each."""
+    if len(own) not in (1, f.shape[-1]):
+        name = type(likelihood).__name__
+        raise ValueError(
+            f"The likelihood has parameters for {len(own)} outputs, but the model has {f.shape[-1]}. "
+            f"Pass likelihood={name}({f.shape[-1]})."
+        )
+
+
+def independent(d: Distribution) -> Distribution:
+    """`d.to_event(1)`, without the validation that would read values back to the host."""
+    return Independent(d, 1, validate_args=False)

@@ -1,0 +1,76 @@
+"""The one number that best corrects a model's confidence on held-out data."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from scipy.optimize import minimize_scalar
+from scipy.stats import norm, t
+from torch import Tensor
+
+_STEP = 0.5  # of the grid of log-factors
+
+
+class Search(NamedTuple):
+    """How a kind of prediction chooses its factor."""
+
+    reach: float  # the largest log-factor, either way
+    prior_scale: (
+        float  # of the log-factor. It keeps a few rows that are all right from making a model certain
+    )
+    scales_spread: bool  # whether the factor multiplies the width of the intervals
+
+    def grid(self) -> list[float]:
+        """Log-factors, in order."""
+        count = round(self.reach / _STEP)
+        return [_STEP * index for index in range(-count, count + 1)]
+
+
+TEMPERATURE = Search(reach=3.5, prior_scale=0.5, scales_spread=False)
+STRETCH = Search(reach=14.0, prior_scale=math.inf, scales_spread=True)
+WIDENING = Search(reach=1.0, prior_scale=0.5, scales_spread=True)
+
+
+class HeldOut(NamedTuple):
+    log_probs: Callable[[float], Tensor]  # of each held-out row, pixel or token, under a factor
+    search: Search
+
+    @staticmethod
+    def join(parts: Sequence["HeldOut"]) -> "HeldOut":
+        return HeldOut(lambda factor: torch.cat([part.log_probs(factor) for part in parts]), parts[0].search)
+
+    @staticmethod
+    def mix(parts: Sequence["HeldOut"], weights: Tensor) -> "HeldOut":
+        def log_probs(factor: float) -> Tensor:
+            of_each = torch.stack([part.log_probs(factor).cpu() for part in parts], -1)
+            return (of_each + weights.log()).logsumexp(-1)
+
+        return HeldOut(log_probs, min(part.search for part in parts))
+
+    def best_factor(self) -> float:
+        """The most probable factor, widened for as much as few rows leave it in doubt."""
+        reach, prior_scale, scales_spread = self.search
+
+        def cost(log_factor: float) -> float:
+            nll = -self.log_probs(math.exp(log_factor)).double().sum().item()
+            return (math.inf if math.isnan(nll) else nll) + (log_factor / prior_scale) ** 2 / 2
+
+        # A mixture can have several minima, so a grid finds the basin. Ties go to the factor nearest 1.
+        coarse = min(sorted(self.search.grid(), key=abs), key=cost)
+        basin = max(coarse - _STEP, -reach), min(coarse + _STEP, reach)
+        best = min(coarse, minimize_scalar(cost, bounds=basin, method="bounded").x, key=cost)
+        if best > reach - 0.01:
+            warnings.warn(
+                f"Calibration stopped at its limit, a factor of {math.exp(reach):.3g}, so the model is still "
+                "overconfident. Check that the likelihood suits the targets: counts often need "
+                "'negative_binomial' and not 'poisson'.",
+                stacklevel=3,
+            )
+        return math.exp(best) * (_margin(len(self.log_probs(1.0))) if scales_spread else 1)
+
+
+def _margin(num_rows: int) -> float:
+    """An error over the spread of n others follows Student's t, so 95% intervals need its quantile."""
+    return float(t.ppf(0.975, num_rows) / norm.ppf(0.975))

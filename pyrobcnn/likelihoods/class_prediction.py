@@ -1,0 +1,147 @@
+"""The predictions of classes: one for each row, one for each pixel or token, or several labels at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from pyrobcnn.likelihoods.prediction import Errors, Prediction, Reliability, matching, shaped
+from pyrobcnn.rows import Array, as_tensor
+
+LABEL_FIX = "For one-hot labels pass y.argmax(1); for regression use likelihood='gaussian'."
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassPrediction(Prediction):
+    """Class probabilities for each row, and how unsure they are."""
+
+    probs: Tensor  # [N, C], the mean of the draws' probabilities
+    entropy: Tensor  # [N], in nats: all of the uncertainty
+    mutual_information: Tensor  # [N], the part of it on which the draws disagree
+    num_samples: Tensor  # [N], the draws that each row got
+
+    score_names = ("error", "nll", "brier", "calibration_error")
+    reliability_axes = ("confidence", "accuracy")
+    error_name = "error"
+
+    @staticmethod
+    def from_probs(probs: Array) -> "ClassPrediction":
+        """From another model's probabilities: [N, C], or [N] for the second of two classes."""
+        values = as_tensor("probs", probs).double()
+        values = torch.stack([1 - values, values], 1) if values.ndim == 1 else values
+        if not ((values >= 0).all() and ((values.sum(1) - 1).abs() < 0.01).all()):
+            raise ValueError(
+                "probs must be 0 or more, and sum to 1 over the classes. For logits, take the softmax."
+            )
+        doubt = entropy(values.movedim(1, -1))
+        draws = torch.ones(len(values), dtype=torch.long, device=values.device)
+        return ClassPrediction(probs=values, entropy=doubt, mutual_information=0 * doubt, num_samples=draws)
+
+    @property
+    def by_class(self) -> Tensor:
+        """The probabilities with the classes last."""
+        return self.probs.movedim(1, -1)
+
+    @property
+    def labels(self) -> Tensor:
+        return self.by_class.argmax(-1)
+
+    @property
+    def confidence(self) -> Tensor:
+        return self.by_class.amax(-1)
+
+    def targets(self, y: Array) -> Tensor:
+        y = shaped(matching(y, self.probs), self.by_class.shape[1:-1], LABEL_FIX)
+        check_labels(y[self._counts(y)], self.by_class.shape[-1])
+        return y.long()
+
+    def labelled(self, y: Array) -> tuple[Tensor, Tensor]:
+        """The probabilities [M, C] and the labels [M] of the rows, pixels or tokens that have a label."""
+        labels = self.targets(y)
+        return self.by_class[self._counts(labels)], labels[self._counts(labels)]
+
+    def log_scores(self, y: Array) -> Tensor:
+        probs, labels = self.labelled(y)
+        return probs.gather(1, labels[:, None])[:, 0].clamp_min(torch.finfo(probs.dtype).tiny).log()
+
+    def log_prob(self, y: Array) -> Tensor:
+        """The log predictive probability of each row's label, or its sum over a row's labels, [N]."""
+        counted = self._counts(self.targets(y))
+        terms = self.probs.new_zeros(counted.shape).masked_scatter(counted, self.log_scores(y))
+        return terms.reshape(len(terms), -1).sum(1)
+
+    def reliability(self, y: Array, bins: int) -> Reliability:
+        wrong, doubt, _ = self.errors(y)
+        confidence, right = -doubt.double().cpu(), 1 - wrong.cpu()
+        index = confidence_bins(confidence, bins)
+        counts = index.bincount()
+        claimed, observed = ((index.bincount(values) / counts)[counts > 0] for values in (confidence, right))
+        return Reliability(claimed, observed, counts[counts > 0].double() / len(index))
+
+    def errors(self, y: Array) -> Errors:
+        probs, labels = self.labelled(y)
+        return Errors((probs.argmax(1) != labels).double(), -probs.amax(1), self._counts(self.targets(y)))
+
+    @classmethod
+    def mix(cls, parts: Sequence[Self], weights: Tensor) -> Self:
+        def average(values: list[Tensor]) -> Tensor:
+            return torch.stack(values, -1).double() @ weights.to(values[0].device, torch.float64)
+
+        first = parts[0]
+        total = entropy(average([part.by_class for part in parts]))
+        of_draws = average([part.entropy.double() - part.mutual_information for part in parts])
+        return first.changed(
+            probs=average([part.probs for part in parts]).to(first.probs.dtype),
+            entropy=total.to(first.probs.dtype),
+            mutual_information=(total - of_draws).clamp_min(0).to(first.probs.dtype),
+            num_samples=torch.stack([part.num_samples for part in parts]).sum(0),
+            samples=cls._all_samples(parts),
+        )
+
+    def _counts(self, labels: Tensor) -> Tensor:
+        return torch.ones_like(labels, dtype=torch.bool)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DensePrediction(ClassPrediction):
+    """A class for each pixel or token. `probs` is laid out as the network's output is."""
+
+    class_dim: int = 1
+    ignore_index: int | None = None  # the label of places that no score counts
+
+    @property
+    def by_class(self) -> Tensor:
+        return self.probs.movedim(self.class_dim, -1)
+
+    def _counts(self, labels: Tensor) -> Tensor:
+        return super()._counts(labels) if self.ignore_index is None else labels != self.ignore_index
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelPrediction(ClassPrediction):
+    """Several yes-or-no labels. `probs` holds the probability of each, and the other fields match it."""
+
+    @property
+    def by_class(self) -> Tensor:
+        rounding = torch.finfo(self.probs.dtype).eps / 4  # what a probability of exactly 1 may hide
+        return torch.stack([(1 - self.probs).clamp_min(rounding), self.probs], -1)
+
+
+def check_labels(labels: Tensor, num_classes: int) -> None:
+    wrong = (labels < 0) | (labels.long() >= num_classes) | (labels != labels.long())
+    if wrong.any():
+        raise ValueError(
+            f"Label {labels[wrong][0].item()} is out of range. The model has {num_classes} classes, so "
+            f"labels must be whole numbers from 0 to {num_classes - 1}."
+        )
+
+
+def confidence_bins(confidence: Tensor, bins: int) -> Tensor:
+    return ((confidence * bins).ceil().long() - 1).clamp(0, bins - 1)
+
+
+def entropy(probs: Tensor) -> Tensor:
+    """Over the last dimension."""
+    return -(probs * probs.clamp_min(torch.finfo(probs.dtype).tiny).log()).sum(-1)

@@ -1,0 +1,100 @@
+"""From draws of logits to a prediction through sums, so that no draw has to be kept."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+import torch
+from scipy.interpolate import CubicSpline
+from torch import Tensor
+
+from pyrobcnn.likelihoods.calibration import TEMPERATURE, HeldOut
+from pyrobcnn.likelihoods.class_prediction import ClassPrediction, DensePrediction, LabelPrediction, entropy
+from pyrobcnn.likelihoods.prediction import Prediction
+from pyrobcnn.likelihoods.summary import Redraw, Summary
+
+_FIRST_ROUND = 6  # draws before a row may stop early
+_STANDARD_ERRORS = 5.0
+
+
+@dataclass
+class ClassSummary(Summary):
+    logits: Callable[[Tensor], Tensor]  # from rows of f to their logits, with the classes last
+    temperature: float
+    dtype: torch.dtype
+    class_dim: int | None = 1  # where `probs` has its classes. None keeps only the probability of a yes
+    ignore_index: int | None = None
+
+    kind = "classes"
+
+    def predict(self, draws: Iterable[Tensor]) -> Prediction:
+        return self._prediction(self._sums(draws))
+
+    def predict_adaptively(self, redraw: Redraw, rows: Tensor, most_draws: int) -> Prediction:
+        """Draw in rounds that double, for only the rows whose label is still in doubt."""
+        done = min(_FIRST_ROUND, most_draws)
+        sums = torch.cat([self._sums(draws) for draws in redraw(rows, range(done))])
+        while done < most_draws and len(rows := rows[~_settled(sums[rows], done)]):
+            more = range(done, min(2 * done, most_draws))
+            sums = sums.index_add(0, rows, torch.cat([self._sums(draws) for draws in redraw(rows, more)]))
+            done = more.stop
+        return self._prediction(sums)
+
+    def held_out(self, draws: Iterable[Tensor], y: Tensor) -> HeldOut:
+        """Scores a grid of temperatures as the draws pass, and interpolates between them."""
+        grid, table, count = TEMPERATURE.grid(), torch.tensor(-math.inf, device=y.device), 0
+        for f in draws:
+            logits = self._logits(f).flatten(1, -2)
+            labels = y.flatten().long()
+            if self.ignore_index is not None:
+                logits, labels = logits[:, labels != self.ignore_index], labels[labels != self.ignore_index]
+            gaps = logits - logits.gather(2, labels.expand(len(f), -1)[..., None])
+            terms = torch.stack([(-(gaps / math.exp(s)).logsumexp(2)).logsumexp(0) for s in grid])
+            table, count = torch.logaddexp(table, terms.double()), count + len(f)
+        log_probs, spline = table - math.log(count), CubicSpline(grid, np.eye(len(grid)))
+        return HeldOut(lambda factor: log_probs.new_tensor(spline(math.log(factor))) @ log_probs, TEMPERATURE)
+
+    def _logits(self, f: Tensor) -> Tensor:
+        return self.logits(f.flatten(0, 1)).unflatten(0, f.shape[:2]) / self.temperature
+
+    def _sums(self, draws: Iterable[Tensor]) -> Tensor:
+        """Side by side, the sums of the probabilities, their squares, their entropy, and 1."""
+
+        def of_chunk(f: Tensor) -> Tensor:
+            probs = self._logits(f).softmax(-1)
+            doubt = entropy(probs).sum(0)[..., None]
+            return torch.cat(
+                [probs.sum(0), probs.square().sum(0), doubt, torch.full_like(doubt, len(f))], -1
+            ).double()
+
+        return reduce(torch.add, map(of_chunk, draws))
+
+    def _prediction(self, sums: Tensor) -> ClassPrediction:
+        means = sums[..., :-1] / sums[..., -1:]
+        probs = means[..., : means.shape[-1] // 2]
+        total = entropy(probs)
+        doubts = {
+            "entropy": total.to(self.dtype),
+            "mutual_information": (total - means[..., -1]).clamp_min(0).to(self.dtype),
+            "num_samples": sums.flatten(1)[:, -1].detach().long(),
+        }
+        if self.class_dim is None:
+            return LabelPrediction(probs=probs[..., 1].to(self.dtype), **doubts)
+        probs = probs.movedim(-1, self.class_dim).to(self.dtype).contiguous()
+        if probs.ndim == 2 and self.ignore_index is None:
+            return ClassPrediction(probs=probs, **doubts)
+        return DensePrediction(
+            probs=probs, class_dim=self.class_dim, ignore_index=self.ignore_index, **doubts
+        )
+
+
+def _settled(sums: Tensor, count: int) -> Tensor:
+    """Whether the top two classes lie several standard errors apart, everywhere in each row."""
+    probs, squares = (sums[..., :-2] / count).chunk(2, dim=-1)
+    top, classes = probs.topk(2, dim=-1)
+    # The sum of the two spreads bounds the spread of the gap, however they correlate.
+    spread = (squares.gather(-1, classes) - top**2).clamp_min(0).sqrt().sum(-1)
+    apart = top[..., 0] - top[..., 1] >= _STANDARD_ERRORS * spread / (count - 1) ** 0.5
+    return apart.reshape(len(sums), -1).all(1)

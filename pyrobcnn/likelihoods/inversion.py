@@ -1,0 +1,86 @@
+"""Quantiles and atoms of any distribution, from its cdf."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.special import ndtri
+
+Cdf = Callable[[Tensor], Tensor]
+
+_TOLERANCE = 1e-7  # in normal scores
+_MOST_STEPS = 300
+_CELLS = 256
+
+
+def invert(cdf: Cdf, level: float, mean: Tensor, std: Tensor, *, discrete: bool) -> Tensor:
+    """The least y at which `cdf` reaches `level`, for each value. `mean` and `std` only guide the search.
+
+    It works on normal scores, in which most cdfs are nearly straight, so false position needs few steps.
+    """
+    goal = ndtri(mean.new_tensor(level))
+
+    def gap(y: Tensor) -> Tensor:
+        return ndtri(cdf(y).clamp(0, 1)) - goal
+
+    with torch.no_grad():
+        step = std.nan_to_num(1, 1, 1).clamp_min(1e-12) / 4
+        guess = mean.nan_to_num(0, 0, 0) + 4 * goal * step
+        guess, step = (guess.floor(), step.ceil()) if discrete else (guess, step)
+        low, low_gap = _beyond(gap, guess, -step)
+        high, high_gap = _beyond(gap, guess, step)
+        root = _narrowed(gap, low, low_gap, high, high_gap, discrete)
+    if discrete or not (torch.is_grad_enabled() and mean.requires_grad):
+        return root
+    # The implicit function theorem: the quantile moves against the cdf, by the inverse of the density.
+    density = ((cdf(root + 1e-4 * step) - cdf(root - 1e-4 * step)) / (2e-4 * step)).detach()
+    reached = cdf(root)
+    return root - (reached - reached.detach()) / density.clamp_min(1e-300)
+
+
+def atoms(cdf: Cdf, quantile: Callable[[float], Tensor], *, discrete: bool) -> tuple[Tensor, Tensor]:
+    """A fine discrete copy of each value's distribution: sorted points and their masses, [cells, ...]."""
+    with torch.no_grad():
+        first, lower, upper, last = map(quantile, (1e-5, 0.25, 0.75, 1 - 1e-5))
+        centre = (lower + upper) / 2
+        spread = (upper - lower).maximum(1e-6 * (last - first)).clamp_min(1 if discrete else 1e-300)
+        start, end = (((edge - centre) / spread).asinh() for edge in (first - int(discrete), last))
+        steps = torch.linspace(0, 1, _CELLS + 1).to(centre).reshape(-1, *[1] * centre.ndim)
+        edges = centre + spread * torch.lerp(start, end, steps).sinh()
+        edges = edges.round() if discrete else edges
+    inner = [cdf(edge) for edge in edges[1:-1]]
+    masses = torch.stack([torch.zeros_like(centre), *inner, torch.ones_like(centre)]).diff(dim=0)
+    return ((edges[:-1] + edges[1:] + int(discrete)) / 2).clamp(first, last), masses
+
+
+def _beyond(gap: Cdf, start: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
+    """A point past the root in the direction of `step`, and its gap."""
+    point = start + step
+    for _ in range(_MOST_STEPS):
+        value = gap(point)
+        short = torch.where(step < 0, value >= 0, value < 0)
+        if not short.any():
+            break
+        step = 4 * step
+        point = torch.where(short, point + step, point)
+    return point, value
+
+
+def _narrowed(
+    gap: Cdf, low: Tensor, low_gap: Tensor, high: Tensor, high_gap: Tensor, discrete: bool
+) -> Tensor:
+    for index in range(_MOST_STEPS):
+        middle = (low + high) / 2
+        is_open = high - low > 1 if discrete else (high_gap > _TOLERANCE) & (low < middle) & (middle < high)
+        if not is_open.any():
+            break
+        # Aiming just past the root lets the upper end, which is the answer, close in on it.
+        share = (_TOLERANCE / 2 - low_gap) / (high_gap - low_gap)
+        trusted = (share > 0) & (share < 1) & (index < 5 or index % 2 == 0)
+        point = torch.where(trusted, torch.lerp(low, high, share), middle)
+        point = point.floor().clamp(low + 1, high - 1) if discrete else point
+        value = gap(point)
+        above, below = is_open & (value >= 0), is_open & (value < 0)
+        high, high_gap = torch.where(above, point, high), torch.where(above, value, high_gap)
+        low, low_gap = torch.where(below, point, low), torch.where(below, value, low_gap)
+    return high.masked_fill(high_gap.isnan(), torch.nan)

@@ -1,0 +1,31 @@
+"""A mixture of Gaussians whose weights, means and spreads all depend on the input."""
+
+from pyro.distributions import Categorical, MixtureSameFamily, Normal
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from pyrobcnn import checks
+from pyrobcnn.likelihoods.base import Likelihood, independent
+from pyrobcnn.likelihoods.heteroscedastic import noise_level, refuse_channels
+
+
+class MixtureLikelihood(Likelihood):
+    """For each target, f holds K logits, then K means, then K raw spreads. Its width decides K."""
+
+    def __init__(self, num_targets: int = 1) -> None:
+        super().__init__()
+        self.num_targets = checks.count("num_targets", num_targets)
+
+    def forward(self, f: Tensor) -> Distribution:
+        if f.shape[-1] % (3 * self.num_targets):
+            raise ValueError(
+                "A mixture needs three outputs for each component of each target: a weight, a mean and a "
+                f"spread. The model has {f.shape[-1]}; for three components give it {9 * self.num_targets}."
+            )
+        logits, means, raw = f.unflatten(-1, (self.num_targets, 3, -1)).unbind(-2)
+        weights = Categorical(logits=logits, validate_args=False)
+        components = Normal(means, noise_level(raw), validate_args=False)
+        return independent(MixtureSameFamily(weights, components, validate_args=False))
+
+    def check_network(self, last: nn.Module | str | None, f: Tensor) -> None:
+        refuse_channels(self, last, f)

@@ -1,0 +1,46 @@
+"""Counts that vary more than a Poisson's."""
+
+import math
+
+import scipy.special
+import torch
+from pyro.distributions import NegativeBinomial
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from pyrobcnn import checks
+from pyrobcnn.likelihoods.base import Likelihood, check_width, independent
+from pyrobcnn.likelihoods.marginals import cdf_inside, with_slope
+from pyrobcnn.likelihoods.poisson import MOST_LOG_MEAN
+
+
+class NegativeBinomialLikelihood(Likelihood):
+    """f holds the logarithm of each count's mean μ, and the variance is μ + dispersion · μ².
+
+    Each output learns its dispersion, unless `learn` is false.
+    """
+
+    def __init__(self, num_outputs: int = 1, *, dispersion: float = 0.5, learn: bool = True) -> None:
+        super().__init__()
+        start = math.log(checks.positive("dispersion", dispersion))
+        values = torch.full((checks.count("num_outputs", num_outputs),), start)
+        self.log_dispersion = nn.Parameter(values, requires_grad=learn)
+
+    @property
+    def dispersion(self) -> Tensor:
+        """[D]. Below 10⁻⁴ the density would lose its precision, and is a Poisson's anyway."""
+        return self.log_dispersion.exp().clamp_min(1e-4)
+
+    def forward(self, f: Tensor) -> Distribution:
+        check_width(self, self.log_dispersion, f)
+        logits = f.clamp(-MOST_LOG_MEAN, MOST_LOG_MEAN) + self.dispersion.log()
+        return independent(NegativeBinomial(1 / self.dispersion, logits=logits, validate_args=False))
+
+
+@cdf_inside.register
+def _cdf(d: torch.distributions.NegativeBinomial, y: Tensor) -> Tensor:
+    arguments = (values.numpy(force=True) for values in (d.total_count, y + 1, torch.sigmoid(-d.logits)))
+    value = y.new_tensor(scipy.special.betainc(*arguments))
+    if not d.logits.requires_grad:
+        return value
+    return with_slope(value, d.logits, -(y + 1) * d.log_prob(y + 1).exp())

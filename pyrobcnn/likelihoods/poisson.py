@@ -1,0 +1,23 @@
+"""Counts whose variance is their mean."""
+
+import torch
+from pyro.distributions import Poisson
+from torch import Tensor
+from torch.distributions import Distribution
+
+from pyrobcnn.likelihoods.base import Likelihood, independent
+from pyrobcnn.likelihoods.marginals import cdf_inside
+
+MOST_LOG_MEAN = 40.0  # beyond this a mean overflows, as it can under the prior
+
+
+class PoissonLikelihood(Likelihood):
+    """f holds the logarithm of each count's mean."""
+
+    def forward(self, f: Tensor) -> Distribution:
+        return independent(Poisson(f.clamp(-MOST_LOG_MEAN, MOST_LOG_MEAN).exp(), validate_args=False))
+
+
+@cdf_inside.register
+def _cdf(d: torch.distributions.Poisson, y: Tensor) -> Tensor:
+    return torch.special.gammaincc(y + 1, d.rate)

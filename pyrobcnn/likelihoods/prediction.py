@@ -1,0 +1,110 @@
+"""What all predictions share. N counts rows, and T draws."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import ClassVar, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from pyrobcnn.rows import Array, as_tensor
+
+
+class Reliability(NamedTuple):
+    """What was claimed and what happened, with the share of rows behind each point."""
+
+    claimed: Tensor
+    observed: Tensor
+    share: Tensor
+
+
+class Errors(NamedTuple):
+    """One entry for each row, or for each labelled pixel or token."""
+
+    loss: Tensor  # wrong or not, or the squared error
+    doubt: Tensor
+    counted: Tensor  # which places have an entry
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prediction:
+    samples: Tensor | None = None  # the draws of f, [T, N, ...], if they were asked for
+
+    score_names: ClassVar[tuple[str, ...]]  # the functions of `pyrobcnn.evaluation.scores` that suit it
+    reliability_axes: ClassVar[tuple[str, str]]
+    error_name: ClassVar[str]
+
+    def targets(self, y: Array) -> Tensor:
+        """`y`, checked, in the shape that this prediction scores."""
+        raise NotImplementedError
+
+    def log_prob(self, y: Array) -> Tensor:
+        """The log predictive probability or density of each row's targets, [N]."""
+        raise NotImplementedError
+
+    def log_scores(self, y: Array) -> Tensor:
+        """The terms that the log-likelihood is a mean of."""
+        return self.log_prob(y)
+
+    def reliability(self, y: Array, bins: int) -> Reliability:
+        raise NotImplementedError
+
+    def errors(self, y: Array) -> Errors:
+        raise NotImplementedError
+
+    @staticmethod
+    def error_from(mean_loss: Tensor) -> Tensor:
+        return mean_loss
+
+    @classmethod
+    def mix(cls, parts: Sequence[Self], weights: Tensor) -> Self:
+        """The weighted mixture of several predictions of the same rows."""
+        raise NotImplementedError
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        """The predictions of several blocks of rows, as one."""
+        joined = {}
+        for name in parts[0]._tensors():
+            values = [getattr(part, name) for part in parts]
+            if len({value.shape[1 + (name == "samples") :] for value in values}) > 1:
+                raise ValueError(
+                    "The batches' outputs differ in shape. Pad them alike, or predict each apart."
+                )
+            joined[name] = torch.cat(values, dim=int(name == "samples"))
+        return parts[0].changed(**joined)
+
+    def to(self, device: torch.device | str) -> Self:
+        return self.changed(**{name: tensor.to(device) for name, tensor in self._tensors().items()})
+
+    def changed(self, **tensors: Tensor | None) -> Self:
+        """The same distribution, with other values in some fields."""
+        return replace(self, **tensors)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: value for name, value in values.items() if isinstance(value, Tensor)}
+
+    @staticmethod
+    def _all_samples(parts: Sequence["Prediction"]) -> Tensor | None:
+        samples = [part.samples for part in parts if part.samples is not None]
+        if len({draws.shape[1:] for draws in samples}) > 1:
+            raise ValueError("The members' draws of f differ in shape. Ask each member for its own samples.")
+        return torch.cat(samples) if samples else None
+
+
+def matching(y: Array, predicted: Tensor) -> Tensor:
+    y = as_tensor("y", y).to(predicted.device)
+    if len(y) != len(predicted):
+        raise ValueError(f"There are {len(predicted)} predictions but {len(y)} targets.")
+    return y
+
+
+def shaped(
+    y: Tensor, shape: Sequence[int], fix: str = "Reshape y, or change the model's number of outputs."
+) -> Tensor:
+    """`y` as [rows, *shape]. Only dimensions of size 1 may come and go, so that nothing broadcasts."""
+    if [size for size in y.shape[1:] if size != 1] != [size for size in shape if size != 1]:
+        wanted = ", ".join(map(str, ["rows", *shape]))
+        raise ValueError(f"For this model y must have shape [{wanted}], but it has {list(y.shape)}. {fix}")
+    return y.reshape(len(y), *shape)

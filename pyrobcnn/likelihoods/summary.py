@@ -1,0 +1,88 @@
+"""From draws of f to a prediction. The draws arrive in chunks of shape [draws, rows, ...]."""
+
+import copy
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from pyrobcnn.likelihoods.averaged import Averaged, Widened, stretched
+from pyrobcnn.likelihoods.belief import Belief, Gaussian
+from pyrobcnn.likelihoods.calibration import STRETCH, WIDENING, HeldOut
+from pyrobcnn.likelihoods.prediction import Prediction, shaped
+from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
+
+# For the given rows, and that range of draws: each chunk of rows' chunks of draws.
+Redraw = Callable[[Tensor, range], Iterable[Iterable[Tensor]]]
+
+
+class Summary:
+    """What a likelihood makes of draws, under one calibration."""
+
+    kind: str  # what it predicts. Only predictions of one kind can be mixed
+    is_unbounded = False  # whether the targets may be any real number
+    takes_moments = False  # whether the mean and variance of f are all that it needs
+
+    def predict(self, draws: Iterable[Tensor]) -> Prediction:
+        raise NotImplementedError
+
+    def held_out(self, draws: Iterable[Tensor], y: Tensor) -> HeldOut:
+        """How probable `y` is, as a function of a further factor on the calibration."""
+        raise NotImplementedError
+
+    def predict_from_moments(self, mean: Tensor, variance: Tensor) -> Prediction:
+        raise NotImplementedError
+
+    def held_out_from_moments(self, mean: Tensor, variance: Tensor, y: Tensor) -> HeldOut:
+        raise NotImplementedError
+
+    def predict_adaptively(self, redraw: Redraw, rows: Tensor, most_draws: int) -> Prediction:
+        raise ValueError("adaptive=True is for classification. Leave it out.")
+
+
+@dataclass
+class NumberSummary(Summary):
+    """Keeps the draws, since quantiles of a mixture need them all."""
+
+    likelihood: nn.Module
+    calibration: float
+    kind: str
+    is_unbounded: bool = field()
+    gaussian_noise: Tensor | None
+
+    def __post_init__(self) -> None:
+        self.takes_moments = self.gaussian_noise is not None
+        self.likelihood = copy.deepcopy(self.likelihood).double().eval().requires_grad_(False)
+
+    def predict(self, draws: Iterable[Tensor]) -> Prediction:
+        belief = Averaged(self.likelihood, torch.cat(list(draws)))
+        return RegressionPrediction.of(self._calibrated(belief, 1.0), belief.draws.dtype)
+
+    def held_out(self, draws: Iterable[Tensor], y: Tensor) -> HeldOut:
+        return self._held_out(Averaged(self.likelihood, torch.cat(list(draws))), y)
+
+    def predict_from_moments(self, mean: Tensor, variance: Tensor) -> Prediction:
+        return RegressionPrediction.of(self._calibrated(self._gaussian(mean, variance), 1.0), mean.dtype)
+
+    def held_out_from_moments(self, mean: Tensor, variance: Tensor, y: Tensor) -> HeldOut:
+        return self._held_out(self._gaussian(mean, variance), y)
+
+    def _gaussian(self, mean: Tensor, variance: Tensor) -> Belief:
+        assert self.gaussian_noise is not None
+        variance = variance.double().clamp_min(1e-300)
+        return Gaussian(mean.double(), (variance + self.gaussian_noise.double() ** 2).sqrt(), variance.sqrt())
+
+    def _calibrated(self, belief: Belief, factor: float) -> Belief:
+        factor *= self.calibration
+        if factor == 1:
+            return belief
+        if self.is_unbounded:
+            return stretched(belief, factor)
+        assert isinstance(belief, Averaged)
+        return Widened(belief, factor)
+
+    def _held_out(self, belief: Belief, y: Tensor) -> HeldOut:
+        y = shaped(y, belief.moments.mean.shape[1:]).to(belief.moments.mean)
+        search = STRETCH if self.is_unbounded else WIDENING
+        return HeldOut(lambda factor: self._calibrated(belief, factor).log_prob(y), search)

@@ -1,0 +1,123 @@
+"""The dropout that a network brings with it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import chain, repeat
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pyrobcnn import rows
+from pyrobcnn.passes.calling import call, in_modes
+from pyrobcnn.passes.layers import DROPOUT_FUNCTIONS, DROPOUTS, RUNNING_NORMS, traced
+from pyrobcnn.passes.masks import draw_mask, mask_shape
+from pyrobcnn.passes.modes import Function, Interceptor
+from pyrobcnn.passes.noise import Noise
+from pyrobcnn.passes.survey import RowDims, Survey
+from pyrobcnn.rows import Inputs
+from pyrobcnn.seeding import rewound
+
+# These drop inside a kernel, where no mask of ours can reach.
+_KERNELS: frozenset[Function] = frozenset(
+    [
+        *(F.scaled_dot_product_attention, F.multi_head_attention_forward),
+        *(F.alpha_dropout, F.feature_alpha_dropout, torch.dropout, torch.dropout_),
+        *(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu),
+    ]
+)
+_DROPPING_LAYERS = (nn.MultiheadAttention, nn.RNNBase, nn.modules.dropout._DropoutNd)
+
+
+@dataclass(frozen=True)
+class OwnDropout(Noise):
+    """The network's own dropout, left on."""
+
+    inner_dropout: bool = True
+    shared: bool = False
+    own_dropout = True
+
+    def can_share(self, survey: Survey) -> bool:
+        return None not in survey.dropout_rows
+
+
+class DropoutSwitch(Interceptor):
+    """Takes over a network's dropout, as modules or as functions, whatever mode the network is in."""
+
+    functions = DROPOUT_FUNCTIONS
+
+    def __init__(self, noise: Noise, survey: Survey) -> None:
+        super().__init__()
+        self.is_on = noise.own_dropout
+        self.shared: Iterator[RowDims] = (
+            chain(survey.dropout_rows, repeat((0,))) if noise.shared else repeat(())
+        )
+
+    def intercept(self, function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        h, drop_prob, shared = cast(Tensor, args[0]), cast(float, kwargs["p"]), next(self.shared)
+        if not self.is_on or drop_prob == 0:
+            return h
+        return h * draw_mask(mask_shape(h, _varying_dims(function, h.ndim), shared or ()), drop_prob, h)
+
+
+def _varying_dims(function: Function, ndim: int) -> range:
+    """As in torch, dropout by channel takes an input with too few dimensions to have no batch."""
+    if function is F.dropout:
+        return range(ndim)
+    return range(1 if (function, ndim) == (F.dropout1d, 2) or (function is F.dropout3d and ndim < 5) else 2)
+
+
+def may_have_dropout(net: nn.Module) -> bool:
+    """False only if it is plain, without running the network, that it has none."""
+    layers = (m for m in net.modules() if isinstance(m, _DROPPING_LAYERS))
+    if any(getattr(layer, "p", 0) or getattr(layer, "dropout", 0) for layer in layers):
+        return True
+    nodes = traced(net, training=True)
+    return not nodes or any(node.target in DROPOUT_FUNCTIONS | _KERNELS for node in nodes)
+
+
+def inner_dropout(net: nn.Module, x: Inputs) -> frozenset[str]:
+    """The modules that drop something only in training mode, which `DropoutSwitch` cannot turn on."""
+    asleep, awake = _Watcher(net, x, False), _Watcher(net, x, True)
+    return frozenset(awake.random_kernels | (awake.plain_dropouts - asleep.plain_dropouts))
+
+
+class _Watcher(Interceptor):
+    """Runs the network once, and notes which module is running at each dropout."""
+
+    functions = DROPOUT_FUNCTIONS | _KERNELS
+
+    def __init__(self, net: nn.Module, x: Inputs, training: bool) -> None:
+        super().__init__()
+        self.plain_dropouts: set[str] = set()
+        self.random_kernels: set[str] = set()
+        self.running: list[str] = []
+        self.device = rows.device(x)
+        buffers = {name: buffer.clone() for name, buffer in net.named_buffers()}  # training may move them
+        modes = {m: training and not isinstance(m, (*RUNNING_NORMS, *DROPOUTS)) for m in net.modules()}
+        with torch.no_grad(), rewound(self.device), in_modes(modes), ExitStack() as stack:
+            for name, module in net.named_modules():
+                stack.enter_context(
+                    module.register_forward_pre_hook(lambda *_, n=name: self.running.append(n))
+                )
+                stack.enter_context(module.register_forward_hook(self._leave))
+            with self:
+                call(net, buffers, rows.take(x, [0, 0]))
+
+    def intercept(self, function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        if function in DROPOUT_FUNCTIONS:
+            self.plain_dropouts.update(self.running[-1:] if kwargs["p"] else ())
+            return args[0]
+        before = self._random_state()
+        result = function(*args, **kwargs)
+        if not torch.equal(before, self._random_state()):
+            self.random_kernels.add(self.running[-1])
+        return result
+
+    def _leave(self, *_: object) -> None:
+        self.running.pop()
+
+    def _random_state(self) -> Tensor:
+        return torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else torch.get_rng_state()

@@ -1,0 +1,48 @@
+"""What a file holds, in today's format."""
+
+from typing import TypedDict
+
+from torch import Tensor
+
+# A module's class and its constructor's arguments. Those that are modules are its parts.
+Description = TypedDict(
+    "Description", {"class": str, "settings": dict[str, object], "parts": dict[str, "Description"]}
+)
+
+
+class Learned(TypedDict):
+    """State dictionaries. A weight that the guide holds is left out of the model's."""
+
+    model: dict[str, object]
+    guide: dict[str, object]
+
+
+class Packed(Learned):
+    description: dict[str, Description]  # of "model" and "guide"
+    precision: Tensor
+    frozen: list[str]
+    counts_rows: bool  # whether `fit` set `num_data`, and not the user
+
+
+class Training(TypedDict):
+    identity: dict[str, object]
+    seed: int
+    fingerprint: list[float]
+    optimizer: dict[str, object]
+    schedule: dict[str, object]
+    sums: Tensor
+    step: int
+    seconds: float
+    best: Learned | None
+
+
+class Saved(Packed, total=False):
+    """An ensemble has `members` and `weights` in place of a model. Only a checkpoint has `training`."""
+
+    history: dict[str, list[float]]
+    units: dict[str, Tensor] | None
+    calibration: float
+    metadata: dict[str, object]
+    members: list["Saved"]
+    weights: Tensor
+    training: Training
