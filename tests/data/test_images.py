@@ -229,7 +229,7 @@ def test_unreadable_images_are_named(tmp_path, monkeypatch):
     file.write_bytes(file.read_bytes()[:60])
     with pytest.raises(ValueError, match=r"2\.PNG cannot be read as an image"):
         tensors(open_images(tmp_path))
-    monkeypatch.setattr("pyrobcnn.data.decode.MAX_PIXELS", 29)
+    monkeypatch.setattr("pyrobcnn.data.images.decode.MAX_PIXELS", 29)
     with pytest.raises(ValueError, match=r"0\.PNG is above the limit of 29 pixels"):
         tensors(open_images(tmp_path))
 

@@ -39,7 +39,7 @@ def targets(*labels):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr("pyrobcnn.data.sheet._BLOCK_CELLS", 16)
+    monkeypatch.setattr("pyrobcnn.data.tables.sheet._BLOCK_CELLS", 16)
 
 
 def test_training_table(train):

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pyrobcnn.data.sheet import Cells, matching
+from pyrobcnn.data.tables.sheet import Cells, matching
 
 
 def _pattern(mark: str, separator: str) -> str:

@@ -6,10 +6,10 @@ from typing import Literal
 
 import numpy as np
 
-from pyrobcnn.data.dates import read_dates
 from pyrobcnn.data.names import NameIndex
-from pyrobcnn.data.numbers import read_numbers
-from pyrobcnn.data.sheet import Cells
+from pyrobcnn.data.tables.dates import read_dates
+from pyrobcnn.data.tables.numbers import read_numbers
+from pyrobcnn.data.tables.sheet import Cells
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from pyrobcnn.data.decode import decode
-from pyrobcnn.data.image_source import ImageSource, choose_split, code_labels, split_of
+from pyrobcnn.data.images.decode import decode
+from pyrobcnn.data.images.source import ImageSource, choose_split, code_labels, split_of
+from pyrobcnn.data.images.spool import Spool
 from pyrobcnn.data.names import fold, listing
 from pyrobcnn.data.parquet import image_columns, read_batches, read_schema
-from pyrobcnn.data.spool import Spool
 
 _LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target")
 

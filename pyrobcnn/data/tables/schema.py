@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pyrobcnn.data.columns import Category, Column, Quantity, find_all
 from pyrobcnn.data.names import NameIndex, listing
-from pyrobcnn.data.numbers import read_numbers
-from pyrobcnn.data.sheet import Cells
+from pyrobcnn.data.tables.columns import Category, Column, Quantity, find_all
+from pyrobcnn.data.tables.numbers import read_numbers
+from pyrobcnn.data.tables.sheet import Cells
 
 Task = Literal["regression", "classification"]
 TASKS = ("regression", "classification")

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from pyrobcnn.data.encoding import detect_encoding
-from pyrobcnn.data.layout import Row, find_delimiter, find_header, looks_like_data, split
 from pyrobcnn.data.names import listing
-from pyrobcnn.data.options import ReadOptions
-from pyrobcnn.data.sheet import Block, Sheet
+from pyrobcnn.data.tables.encoding import detect_encoding
+from pyrobcnn.data.tables.layout import Row, find_delimiter, find_header, looks_like_data, split
+from pyrobcnn.data.tables.options import ReadOptions
+from pyrobcnn.data.tables.sheet import Block, Sheet
 
 _SAMPLE_LINES = 200
 _SAMPLE_CHARACTERS = 250_000

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from pyrobcnn.data.decode import decode
-from pyrobcnn.data.image_source import ImageSource, code_labels
+from pyrobcnn.data.images.decode import decode
+from pyrobcnn.data.images.source import ImageSource, code_labels
 from pyrobcnn.data.kinds import IMAGE_SUFFIXES
 from pyrobcnn.data.names import listing
 

@@ -11,10 +11,10 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from pyrobcnn.data.image_source import ImageSource, choose_split, code_labels, split_of
+from pyrobcnn.data.images.source import ImageSource, choose_split, code_labels, split_of
+from pyrobcnn.data.images.spool import Spool
 from pyrobcnn.data.limits import MAX_PIXELS, check_limit
 from pyrobcnn.data.names import listing
-from pyrobcnn.data.spool import Spool
 
 _IMAGE_KEYS = ("images", "image", "imgs", "img", "x", "data", "inputs", "features", "arr_0")
 _LABEL_KEYS = ("labels", "label", "y", "targets", "target", "arr_1")

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from pyrobcnn.data.limits import MAX_COLUMNS, check_limit
 from pyrobcnn.data.names import NameIndex, listing, quote
-from pyrobcnn.data.options import ReadOptions
+from pyrobcnn.data.tables.options import ReadOptions
 
 Block = tuple[list[pa.Array], np.ndarray]  # some rows of some columns, and the rows' line numbers
 Evidence = Callable[[pa.Array], set[str]]  # the conventions that a column's text proves

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from dateutil import parser
 
-from pyrobcnn.data.sheet import Cells, matching
+from pyrobcnn.data.tables.sheet import Cells, matching
 
 _MONTH = (
     r"(?i:jan|january|feb|february|mar|march|apr|april|may|june?|july?|aug|august"

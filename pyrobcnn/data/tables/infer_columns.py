@@ -5,12 +5,12 @@ from typing import Literal
 
 import numpy as np
 
-from pyrobcnn.data.columns import Category, Column, Quantity
-from pyrobcnn.data.dates import is_date, read_dates
 from pyrobcnn.data.limits import MAX_CATEGORIES, check_limit
 from pyrobcnn.data.names import fold, quote
-from pyrobcnn.data.numbers import find_unit, is_number, read_numbers
-from pyrobcnn.data.sheet import Cells
+from pyrobcnn.data.tables.columns import Category, Column, Quantity
+from pyrobcnn.data.tables.dates import is_date, read_dates
+from pyrobcnn.data.tables.numbers import find_unit, is_number, read_numbers
+from pyrobcnn.data.tables.sheet import Cells
 
 FEW = 20  # distinct values, up to which a column can be a short list of codes
 

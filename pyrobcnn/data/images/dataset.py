@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from pyrobcnn.data.image_format import ImageFormat
-from pyrobcnn.data.image_source import ImageSource
+from pyrobcnn.data.images.format import ImageFormat
+from pyrobcnn.data.images.source import ImageSource
 from pyrobcnn.data.names import NameIndex, listing
 
 _CACHE_BYTES = 768 << 20

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from pyrobcnn.data.infer_columns import FEW, group_spellings, infer_kind, is_identifier, warn_of_slips
 from pyrobcnn.data.limits import MAX_CLASSES, check_limit
 from pyrobcnn.data.names import fold, listing, quote
-from pyrobcnn.data.numbers import find_unit, is_number, read_numbers
-from pyrobcnn.data.schema import TASKS, TableSchema
-from pyrobcnn.data.sheet import Cells
+from pyrobcnn.data.tables.infer_columns import FEW, group_spellings, infer_kind, is_identifier, warn_of_slips
+from pyrobcnn.data.tables.numbers import find_unit, is_number, read_numbers
+from pyrobcnn.data.tables.schema import TASKS, TableSchema
+from pyrobcnn.data.tables.sheet import Cells
 
 
 def infer_target(cells: Cells, task: str | None) -> tuple[TableSchema, str]:

@@ -8,17 +8,16 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from pyrobcnn.data.infer_columns import infer_column
-from pyrobcnn.data.infer_target import infer_target
 from pyrobcnn.data.limits import MAX_TRAINING_VALUES, check_limit
 from pyrobcnn.data.names import quote
-from pyrobcnn.data.options import ReadOptions
-from pyrobcnn.data.parquet import ParquetSheet, is_parquet
-from pyrobcnn.data.schema import TableSchema
-from pyrobcnn.data.sheet import Cells, Sheet
-from pyrobcnn.data.text_sheet import TextSheet
-
-__all__ = ["Chunk", "ReadOptions", "TableSchema", "TrainingTable", "read_training_table", "stream_table"]
+from pyrobcnn.data.parquet import is_parquet
+from pyrobcnn.data.tables.infer_columns import infer_column
+from pyrobcnn.data.tables.infer_target import infer_target
+from pyrobcnn.data.tables.options import ReadOptions
+from pyrobcnn.data.tables.schema import TableSchema
+from pyrobcnn.data.tables.sheet import Cells, Sheet
+from pyrobcnn.data.tables.text_sheet import TextSheet
+from pyrobcnn.data.tables.typed_sheets import ParquetSheet
 
 _AUTOMATIC = ReadOptions()
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from pyrobcnn.data.image_source import ImageSource
+from pyrobcnn.data.images.source import ImageSource
 from pyrobcnn.data.limits import MAX_PIXELS, check_limit
 
 _MAX_DEFAULT_SIDE = 64

@@ -2,16 +2,12 @@
 
 from pathlib import Path
 
-from pyrobcnn.data.image_arrays import ArrayImages
-from pyrobcnn.data.image_dataset import ImageDataset
-from pyrobcnn.data.image_files import FileImages, open_folder, visible
-from pyrobcnn.data.image_format import ImageFormat
-from pyrobcnn.data.image_shards import ShardImages
-from pyrobcnn.data.image_source import ImageSource, choose_split, split_of
+from pyrobcnn.data.images.arrays import ArrayImages
+from pyrobcnn.data.images.files import FileImages, open_folder, visible
+from pyrobcnn.data.images.shards import ShardImages
+from pyrobcnn.data.images.source import ImageSource, choose_split, split_of
 from pyrobcnn.data.kinds import IMAGE_SUFFIXES, expand
 from pyrobcnn.data.parquet import is_parquet
-
-__all__ = ["ImageDataset", "ImageFormat", "ImageSource", "open_images"]
 
 
 def open_images(path: str | Path, *, split: str | None = None) -> ImageSource:
