@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from pyrobcnn.cli.arguments import parser
+from pyrobcnn.messages import for_command_line
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 141
         except (ValueError, OSError, FloatingPointError, MemoryError) as error:
-            print(f"pyrobcnn: error: {error}", file=sys.stderr)
+            print(f"pyrobcnn: error: {for_command_line(error)}", file=sys.stderr)
             return 1
         except KeyboardInterrupt:
             print("pyrobcnn: interrupted", file=sys.stderr)
@@ -31,4 +32,4 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _show_warning(message: Warning | str, *args: Any, **kwargs: Any) -> None:
-    print(f"pyrobcnn: warning: {message}", file=sys.stderr)
+    print(f"pyrobcnn: warning: {for_command_line(message)}", file=sys.stderr)

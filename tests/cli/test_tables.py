@@ -93,6 +93,7 @@ def test_labels_stay_text(cli):
     [
         ("fit bad.csv --out new", "", "empty"),
         ("fit bad.csv --out new", "a,b\n1,x\n2,x\n", "class"),
+        ("fit bad.csv --out new", "a;b\n1.234;5\n7;6\n", "--decimal '.' or --decimal ','"),
         ("fit absent.csv --out new", "", "absent.csv"),
         ("fit houses.csv --target cost --out new", "", "cost"),
         ("fit houses.csv --out houses.csv", "", "overwrite"),

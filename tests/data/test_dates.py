@@ -46,7 +46,9 @@ def test_one_clear_date_settles_the_rest(column, days, form):
 
 
 def test_ambiguous_dates_need_the_option(column):
-    with pytest.raises(ValueError, match=r"line 2, column 'x': '01/02/2024'.*--day-first or --month-first"):
+    with pytest.raises(
+        ValueError, match=r"line 2, column 'x': '01/02/2024'.*day_first=True or day_first=False"
+    ):
         column("01/02/2024")
     assert column("01/02/2024", day_first=True).x[0, 0] == JAN_31 + 1
     assert column("01/02/2024", day_first=False).x[0, 0] == JAN_31 - 29

@@ -47,7 +47,7 @@ def test_grouped_thousands(column, values, marks):
     ("cell", "sep", "as_point", "as_comma"), [("1,234", ",", 1234, 1.234), ("1.234", ";", 1.234, 1234)]
 )
 def test_ambiguous_numbers_need_the_option(column, cell, sep, as_point, as_comma):
-    with pytest.raises(ValueError, match=f"line 3, column 'x': '{cell}'.*--decimal"):
+    with pytest.raises(ValueError, match=f"line 3, column 'x': '{cell}'.*decimal="):
         column("7", cell, sep=sep)
     assert column("7", cell, sep=sep, decimal=".").x[1, 0] == as_point
     assert column("7", cell, sep=sep, decimal=",").x[1, 0] == as_comma
@@ -58,12 +58,12 @@ def test_another_column_settles_the_mark(train):
 
 
 def test_a_list_elsewhere_does_not_turn_points_into_thousands(train):
-    with pytest.raises(ValueError, match="--decimal"):
+    with pytest.raises(ValueError, match="decimal="):
         train('x,tags,y\n1.200,"1,2",5\n3,"2,3",6\n')
 
 
 def test_the_option_is_enforced(column):
-    with pytest.raises(ValueError, match=r"'1\.5' is not a finite number with --decimal ','"):
+    with pytest.raises(ValueError, match=r"'1\.5' is not a finite number with decimal=','"):
         column("1.5", "2", decimal=",")
 
 

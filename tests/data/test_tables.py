@@ -135,7 +135,7 @@ def test_a_label_that_means_missing_is_pointed_out(train):
         (targets("a", "a"), {}, "single class, 'a'"),
         (targets(1, 1.0), {}, "single class, '1'"),
         (targets("", ""), {}, "target column 'y'.*is empty"),
-        (targets(*"abcdefghij"), {}, "like an identifier.*--target"),
+        (targets(*"abcdefghij"), {}, "like an identifier.*target="),
         (targets("2024-01-01", "2024-01-02"), {}, "holds dates"),
         (targets("a", "b"), {"task": "regression"}, "line 2, column 'y': 'a' is not a finite number"),
         (targets(1, 2), {"task": "ranking"}, "not 'ranking'"),

@@ -48,7 +48,7 @@ def test_unicode_encodings(write, encoding):
 )
 def test_a_guessed_code_page_is_stated(write, word, encoding):
     path = write(CLEAN.replace("café", word), encoding)
-    with pytest.warns(UserWarning, match=f"read as {encoding}.*--encoding"):
+    with pytest.warns(UserWarning, match=f"read as {encoding}.*encoding="):
         assert word in read_training_table(path).schema.columns[1].categories
     assert (
         word in read_training_table(path, options=ReadOptions(encoding=encoding)).schema.columns[1].categories
@@ -56,7 +56,7 @@ def test_a_guessed_code_page_is_stated(write, word, encoding):
 
 
 def test_wrong_encoding(write):
-    with pytest.raises(ValueError, match=r"not utf-8 text.*--encoding"):
+    with pytest.raises(ValueError, match=r"not utf-8 text.*encoding="):
         read_training_table(write(CLEAN, "cp1252"), options=ReadOptions(encoding="utf-8"))
 
 
@@ -89,7 +89,7 @@ def test_given_delimiter(train):
         ("", "is empty"),
         ("\n,,\n", "is empty"),
         ("x,y\n", "no rows"),
-        ("x y\n1 2\n", "--delimiter"),
+        ("x y\n1 2\n", "delimiter="),
         ("5.1,3.5,setosa\n4.9,3.0,setosa\n6.1,2.9,virginica\n", "no header"),
         ("x,y\n1,2\n1,5,3\n4,5\n", "line 3 has 3 cell"),
         ("x,z,y\n1,2,3\n4,5,6\n7,8", "line 4 has 2 cell"),
@@ -106,5 +106,5 @@ def test_broken_files(train, text, message):
 
 @pytest.mark.parametrize("option", [{"delimiter": ";;"}, {"decimal": "x"}, {"encoding": "klingon"}])
 def test_bad_options(option):
-    with pytest.raises(ValueError, match=f"--{next(iter(option))} takes"):
+    with pytest.raises(ValueError, match=f"{next(iter(option))}= takes"):
         ReadOptions(**option)

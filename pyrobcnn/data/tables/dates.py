@@ -8,6 +8,7 @@ import pyarrow as pa
 from dateutil import parser
 
 from pyrobcnn.data.tables.sheet import Cells, matching
+from pyrobcnn.messages import Message
 
 _MONTH = (
     r"(?i:jan|january|feb|february|mar|march|apr|april|may|june?|july?|aug|august"
@@ -26,6 +27,7 @@ _DATE = "|".join(
 )
 _ABOVE_12 = r"(?:1[3-9]|2\d|3[01])"
 _PROOFS = {"day": _ABOVE_12 + r"[-/.].*", "month": rf"\d\d?[-/.]{_ABOVE_12}[-/.].*"}
+_ORDER = Message("day_first=True or day_first=False", "--day-first or --month-first")
 _EPOCH = datetime(1970, 1, 1)
 
 
@@ -45,7 +47,7 @@ def read_dates(cells: Cells) -> np.ndarray:
     cells.refuse(
         year_last & matching(cells.text, _PROOFS["month" if day_first else "day"]),
         f"is not a date with the {'day' if day_first else 'month'} first, which is how the column is read. "
-        "Write all its dates in one order, and check any --day-first or --month-first.",
+        "Write all its dates in one order, and check any " + _ORDER + ".",
     )
     texts, positions = cells.distinct
     days = np.array([_days(text, day_first) for text in texts])[positions]
@@ -60,7 +62,7 @@ def _day_first(cells: Cells, year_last: np.ndarray) -> bool:
         return cells.sheet.options.day_first
     cells.refuse(
         matching(cells.text, r"\d\d-\d\d-\d\d" + _TIME),
-        "could have the year first or last. Write the year in full, or pass --day-first or --month-first.",
+        "could have the year first or last. Write the year in full, or pass " + _ORDER + ".",
     )
     own, anywhere = cells.sheet.conventions(_orders_shown, cells.position)
     if own or len(anywhere) == 1:
@@ -69,7 +71,7 @@ def _day_first(cells: Cells, year_last: np.ndarray) -> bool:
     cells.refuse(
         year_last & ~matching(cells.text, same),
         "could have the day or the month first, and the file does not settle which. "
-        "Pass --day-first or --month-first, or write dates like 2024-01-31.",
+        "Pass " + _ORDER + ", or write dates like 2024-01-31.",
     )
     return True
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import charset_normalizer
 
 from pyrobcnn.data.names import quote
+from pyrobcnn.messages import option
 
 _MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it comes first
     codecs.BOM_UTF32_LE: "utf-32",
@@ -69,10 +70,14 @@ def _guess_code_page(path: Path) -> str:
     word = re.search(r"\w{0,20}[^\x00-\x7f]\w*", sample.decode(encoding or "ascii", errors="replace"))
     if encoding is None or word is None:
         raise ValueError(
-            f"{path} is not text in a known encoding. Save it as CSV in UTF-8, or pass --encoding."
+            f"{path} is not text in a known encoding. Save it as CSV in UTF-8, or pass "
+            + option("encoding")
+            + "."
         )
     warnings.warn(
-        f"{path} is not UTF-8, and was read as {encoding}. If {quote(word[0])} looks wrong, pass --encoding.",
+        f"{path} is not UTF-8, and was read as {encoding}. If {quote(word[0])} looks wrong, pass "
+        + option("encoding")
+        + ".",
         stacklevel=2,
     )
     return encoding

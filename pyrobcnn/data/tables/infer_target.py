@@ -8,6 +8,7 @@ from pyrobcnn.data.tables.infer_columns import FEW, group_spellings, infer_kind,
 from pyrobcnn.data.tables.numbers import find_unit, is_number, read_numbers
 from pyrobcnn.data.tables.schema import TASKS, TableSchema
 from pyrobcnn.data.tables.sheet import Cells
+from pyrobcnn.messages import option
 
 
 def infer_target(cells: Cells, task: str | None) -> tuple[TableSchema, str]:
@@ -15,16 +16,18 @@ def infer_target(cells: Cells, task: str | None) -> tuple[TableSchema, str]:
     if task not in (None, *TASKS):
         raise ValueError(f"The task is 'regression' or 'classification', not {task!r}.")
     if cells.no_quantity.all():
-        raise ValueError(f"{_subject(cells)} is empty. Fill it in, or name another column with --target.")
+        raise ValueError(
+            f"{_subject(cells)} is empty. Fill it in, or name another column with " + option("target") + "."
+        )
     task, reason = (task, "it was asked for") if task else _infer_task(cells)
     if task == "regression":
         return TableSchema(cells.name, "regression", [], [], find_unit(cells)), reason
     classes = _number_classes(cells) or _word_classes(cells)
-    check_limit(len(classes), MAX_CLASSES, _subject(cells), "classes", "Check --target and --task.")
+    check_limit(len(classes), MAX_CLASSES, _subject(cells), "classes", "Check the target and the task.")
     if len(classes) < 2:
         raise ValueError(
             f"{_subject(cells)} has a single class, {listing(classes)}, so there is nothing to learn. "
-            "Add rows of another class, or name another column with --target."
+            "Add rows of another class, or name another column with " + option("target") + "."
         )
     return TableSchema(cells.name, "classification", classes, []), reason
 
@@ -42,8 +45,11 @@ def _infer_task(cells: Cells) -> tuple[str, str]:
     if kind == "date" or is_identifier(count, int((~cells.no_word).sum())):
         what = "dates" if kind == "date" else f"{count:,} different texts, like an identifier"
         raise ValueError(
-            f"{_subject(cells)} holds {what}. Name the column to predict with --target, "
-            "or pass --task classification if these are classes."
+            f"{_subject(cells)} holds {what}. Name the column to predict with "
+            + option("target")
+            + ", or pass "
+            + option("task", "classification")
+            + " if these are classes."
         )
     return "classification", f"{name} holds text, with {count:,} different values"
 

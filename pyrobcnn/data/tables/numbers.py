@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pyrobcnn.data.tables.sheet import Cells, matching
+from pyrobcnn.messages import option
 
 
 def _pattern(mark: str, separator: str) -> str:
@@ -58,10 +59,12 @@ def read_numbers(cells: Cells, unit: str = "") -> np.ndarray:
     if numbers is None or not (cells.is_numeric or _decimal_mark(cells, cells.text) == "."):
         numbers = _parse(cells, _tidy(cells.text, unit))
     given = cells.sheet.options.decimal
-    reading = f" with --decimal '{given}'" if given else ""
+    reading = " with " + option("decimal", given) if given else ""
     cells.refuse(
         ~np.isfinite(numbers) & ~cells.no_quantity,
-        f"is not a finite number{reading}. Correct it, empty the cell, or remove the line if it is not data.",
+        "is not a finite number"
+        + reading
+        + ". Correct it, empty the cell, or remove the line if it is not data.",
     )
     return numbers
 
@@ -123,7 +126,7 @@ def _decimal_mark(cells: Cells, text: pa.Array) -> str:
         cells.refuse(
             unclear,
             "could have a decimal mark or a thousands separator, and the file does not settle which. "
-            "Pass --decimal '.' or --decimal ',' to name the decimal mark.",
+            "Pass " + option("decimal", ".") + " or " + option("decimal", ",") + " to name the decimal mark.",
         )
     return next(iter(shown))
 

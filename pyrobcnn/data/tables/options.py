@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from pyrobcnn.messages import option
+
 
 @dataclass(frozen=True)
 class ReadOptions:
@@ -17,13 +19,13 @@ class ReadOptions:
             object.__setattr__(self, "delimiter", "\t")
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
             raise ValueError(
-                f"--delimiter takes one character, such as ';', or 'tab', not {self.delimiter!r}."
+                option("delimiter") + f" takes one character, such as ';', or 'tab', not {self.delimiter!r}."
             )
         if self.decimal not in (None, ".", ","):
-            raise ValueError(f"--decimal takes '.' or ',', not {self.decimal!r}.")
+            raise ValueError(option("decimal") + f" takes '.' or ',', not {self.decimal!r}.")
         try:
             "a".encode(self.encoding or "utf-8")
         except LookupError:
             raise ValueError(
-                f"--encoding takes a name such as utf-8 or cp1252, not {self.encoding!r}."
+                option("encoding") + f" takes a name such as utf-8 or cp1252, not {self.encoding!r}."
             ) from None

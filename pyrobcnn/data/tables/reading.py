@@ -18,6 +18,7 @@ from pyrobcnn.data.tables.schema import TableSchema
 from pyrobcnn.data.tables.sheet import Cells, Sheet
 from pyrobcnn.data.tables.text_sheet import TextSheet
 from pyrobcnn.data.tables.typed_sheets import ParquetSheet
+from pyrobcnn.messages import option
 
 _AUTOMATIC = ReadOptions()
 
@@ -119,7 +120,7 @@ def _read_whole(sheet: Sheet, target: str | None) -> list[Cells]:
     if len(named) < 2:
         raise ValueError(
             f"{sheet.path} needs a target and at least one more named column, but its header is "
-            f"{quote(' '.join(sheet.names))}. If that is several names, pass --delimiter."
+            f"{quote(' '.join(sheet.names))}. If that is several names, pass " + option("delimiter") + "."
         )
     last = named[-1] if target is None else sheet.locate([target])[0]
     blocks = _require_rows(sheet, sheet.stream(range(len(sheet.names))))

@@ -152,7 +152,7 @@ class Cells:
 
     def refuse(self, mask: np.ndarray, problem: str) -> None:
         if mask.any():
-            raise ValueError(f"{self.cite(mask)} {problem}")
+            raise ValueError(f"{self.cite(mask)} " + problem)
 
 
 def as_mask(flags: pa.Array) -> np.ndarray:

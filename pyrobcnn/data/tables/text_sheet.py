@@ -14,6 +14,7 @@ from pyrobcnn.data.tables.encoding import detect_encoding
 from pyrobcnn.data.tables.layout import Row, find_delimiter, find_header, looks_like_data, split
 from pyrobcnn.data.tables.options import ReadOptions
 from pyrobcnn.data.tables.sheet import Block, Sheet
+from pyrobcnn.messages import option
 
 _SAMPLE_LINES = 200
 _SAMPLE_CHARACTERS = 250_000
@@ -76,7 +77,7 @@ class TextSheet(Sheet):
             raise ValueError(
                 f"{self.path}, line {line} has {len(row)} cell(s), but the header has {width}: "
                 f"{listing(row, 6)}. Complete or remove the line, put quotes around cells that hold "
-                f"{self._delimiter!r}, or pass --delimiter if that is the wrong one."
+                f"{self._delimiter!r}, or pass " + option("delimiter") + " if that is the wrong one."
             )
         return row[:width] + [""] * (width - len(row))
 
@@ -111,5 +112,5 @@ class TextSheet(Sheet):
         except UnicodeError as error:
             raise ValueError(
                 f"{self.path} is not {self._encoding} text ({error}). "
-                "Pass the right --encoding, or save it as UTF-8."
+                "Pass the right " + option("encoding") + ", or save it as UTF-8."
             ) from None
