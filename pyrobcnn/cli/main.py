@@ -5,7 +5,6 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Any
 
 from pyrobcnn.cli.arguments import parser
 from pyrobcnn.messages import for_command_line
@@ -31,5 +30,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _show_warning(message: Warning | str, *args: Any, **kwargs: Any) -> None:
+def _show_warning(message: Warning | str, *args: object, **kwargs: object) -> None:
     print(f"pyrobcnn: warning: {for_command_line(message)}", file=sys.stderr)

@@ -12,6 +12,7 @@ import torch
 from pyrobcnn.cli.console import check_output, say
 from pyrobcnn.cli.saved import SavedModel
 from pyrobcnn.data.output import write_rows
+from pyrobcnn.inference.prediction import RegressionPrediction
 from pyrobcnn.storage.atomic import atomic_path
 
 
@@ -40,12 +41,13 @@ def run(args: Namespace) -> None:
 
 
 def _rows(model: SavedModel, level: float) -> Iterator[list[Any]]:
+    classes = model.classes or []
     for p, _, names in model.blocks(labelled=False):
-        if model.classes is None:
+        if isinstance(p, RegressionPrediction):
             numbers = torch.cat([p.mean, p.std, p.epistemic_std, *p.interval(level)], 1).tolist()
             yield from ([float(f"{value:.12g}") for value in row] for row in numbers)
             continue
         numbers = torch.column_stack([p.confidence, p.entropy, p.mutual_information, p.probs]).tolist()
         for index, (label, row) in enumerate(zip(p.labels.tolist(), numbers, strict=True)):
             first = [] if names is None else [names[index]]
-            yield [*first, model.classes[label], *(float(f"{value + 0.0:.7g}") for value in row)]
+            yield [*first, classes[label], *(float(f"{value + 0.0:.7g}") for value in row)]

@@ -1,10 +1,11 @@
 """A user's table or images, as something that any method can be trained and tested on."""
 
 from argparse import Namespace
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import Subset
 
 from pyrobcnn.cli.console import read_options, say, say_unlabelled
 from pyrobcnn.data.images import open_images
@@ -20,9 +21,9 @@ from pyrobcnn.inference.ranks import resolve_device
 class Problem:
     y: Tensor
     classes: list[str] | None  # None for regression
-    metadata: dict[str, Any]  # all the preprocessing, to be saved with the model
+    metadata: dict[str, object]  # all the preprocessing, to be saved with the model
 
-    def inputs(self, rows: Tensor) -> Any:
+    def inputs(self, rows: Tensor) -> np.ndarray | Subset:
         raise NotImplementedError
 
     def train(self, method: str, rows: Tensor) -> Posterior:
@@ -52,7 +53,7 @@ class TableProblem(Problem):
             + ("" if args.task else " --task changes it.")
         )
 
-    def inputs(self, rows: Tensor) -> Any:
+    def inputs(self, rows: Tensor) -> np.ndarray:
         return self.x[rows.numpy()]
 
     def train(self, method: str, rows: Tensor) -> Posterior:
@@ -77,7 +78,7 @@ class ImageProblem(Problem):
         say(f"Read {len(self.y):,} images of {len(self.classes)} classes, at {size.width} × {size.height}.")
         say_unlabelled(source.num_unlabelled)
 
-    def inputs(self, rows: Tensor) -> Any:
+    def inputs(self, rows: Tensor) -> Subset:
         return self.task.subset(rows)
 
     def train(self, method: str, rows: Tensor) -> Posterior:

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,10 +14,11 @@ from pyrobcnn.data.images import ImageDataset, ImageFormat, open_images
 from pyrobcnn.data.kinds import is_images
 from pyrobcnn.data.tables import TableSchema, stream_table
 from pyrobcnn.inference.loading import load
+from pyrobcnn import ClassPrediction, RegressionPrediction
 
 
 class Block(NamedTuple):
-    prediction: Any
+    prediction: ClassPrediction | RegressionPrediction
     y: Tensor | None
     names: list[str] | None  # of images
 
@@ -56,14 +57,14 @@ class SavedModel:
         if labelled:
             say_unlabelled(self.num_unlabelled)
 
-    def _table(self, labelled: bool) -> Iterator[tuple[Any, Any, None]]:
+    def _table(self, labelled: bool) -> Iterator[tuple[Tensor, Tensor | None, None]]:
         for chunk in stream_table(
             self.args.data, self.schema, with_target=labelled, options=read_options(self.args)
         ):
             self.num_unlabelled += chunk.num_unlabelled
-            yield chunk.x, None if chunk.y is None else torch.from_numpy(chunk.y), None
+            yield torch.from_numpy(chunk.x), None if chunk.y is None else torch.from_numpy(chunk.y), None
 
-    def _images(self, labelled: bool, bar: tqdm) -> Iterator[tuple[Any, Any, list[str] | None]]:
+    def _images(self, labelled: bool, bar: tqdm) -> Iterator[tuple[Tensor, Tensor | None, list[str] | None]]:
         source = open_images(self.args.data, split="test")
         dataset = ImageDataset(source, self.format, self.classes if labelled else None, cache=False)
         bar.total, self.num_unlabelled, first = len(dataset), source.num_unlabelled, 0

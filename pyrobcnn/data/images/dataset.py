@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from pyrobcnn.data.names import NameIndex, listing
 _CACHE_BYTES = 768 << 20
 
 
-class ImageDataset(Dataset[Any]):
+class ImageDataset(Dataset[torch.Tensor | tuple[torch.Tensor, int]]):
     """With `classes`, (float32 [C, H, W], label) for each labelled image. Without, every image alone.
 
     Labelled images are kept once decoded, if they all fit in 768 MiB. For one pass, turn `cache` off.
@@ -48,7 +47,7 @@ class ImageDataset(Dataset[Any]):
     def __len__(self) -> int:
         return len(self._rows)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> torch.Tensor | tuple[torch.Tensor, int]:
         image = torch.from_numpy(self._image(index))
         return (image, int(self.labels[index])) if self._labelled else image
 

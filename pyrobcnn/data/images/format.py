@@ -1,14 +1,14 @@
 """The shape and scaling in which a model takes its images."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from pyrobcnn.data.images.source import ImageSource
 from pyrobcnn.data.limits import MAX_PIXELS, check_limit
+from pyrobcnn.data.saved import restore
 
 _MAX_DEFAULT_SIDE = 64
 _SAMPLE_SIZE = 256
@@ -62,18 +62,12 @@ class ImageFormat:
             mean, std = sample_mean if mean is None else mean, sample_std if std is None else std
         return replace(plain, mean=_per_channel(mean, channels), std=_per_channel(std, channels))
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         return {**asdict(self), "mean": list(self.mean), "std": list(self.std)}
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "ImageFormat":
-        try:
-            return cls(**{**saved, "mean": tuple(saved["mean"]), "std": tuple(saved["std"])})
-        except (KeyError, TypeError) as error:
-            raise ValueError(
-                f"The model's description of its images is damaged or from a newer version ({error}). "
-                "Upgrade pyrobcnn, or fit the model again."
-            ) from None
+    def from_json(cls, saved: Mapping[str, object]) -> "ImageFormat":
+        return restore(lambda mean, std, **rest: cls(mean=tuple(mean), std=tuple(std), **rest), saved)
 
     def load(self, source: ImageSource, index: int) -> np.ndarray:
         """One image as float32 [C, H, W]."""

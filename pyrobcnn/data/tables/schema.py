@@ -1,20 +1,23 @@
 """Everything that turns a table's rows into a model's inputs and targets."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from pyrobcnn.data.names import NameIndex, listing
+from pyrobcnn.data.saved import restore
 from pyrobcnn.data.tables.columns import Category, Column, Quantity, find_all
 from pyrobcnn.data.tables.numbers import read_numbers
 from pyrobcnn.data.tables.sheet import Cells
 
 Task = Literal["regression", "classification"]
-TASKS = ("regression", "classification")
+TASKS: tuple[Task, Task] = ("regression", "classification")
+_TASKS: dict[str, Task] = {task: task for task in TASKS}
+_KINDS = {"number": Quantity, "date": Quantity, "category": Category}
 
 
 @dataclass(frozen=True)
@@ -27,23 +30,17 @@ class TableSchema:
     columns: list[Column]
     target_unit: str = ""
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         return asdict(self)
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "TableSchema":
-        kinds: dict[str, type[Column]] = {"number": Quantity, "date": Quantity, "category": Category}
-        try:
-            columns = [kinds[column["kind"]](**column) for column in saved["columns"]]
-            schema = cls(**{**saved, "columns": columns})
-            if schema.task not in TASKS:
-                raise KeyError(schema.task)
-        except (KeyError, TypeError) as error:
-            raise ValueError(
-                f"The model's description of its table is damaged or from a newer version ({error}). "
-                "Upgrade pyrobcnn, or fit the model again."
-            ) from None
-        return schema
+    def from_json(cls, saved: Mapping[str, object]) -> "TableSchema":
+        return restore(
+            lambda columns, task, **rest: cls(
+                columns=[_KINDS[c["kind"]](**c) for c in columns], task=_TASKS[task], **rest
+            ),
+            saved,
+        )
 
     @property
     def width(self) -> int:
