@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from pyrobcnn.cli.console import read_options, say, say_unlabelled
-from pyrobcnn.data.images import open_images
+from pyrobcnn.data.images import ImageEncoder, open_images
 from pyrobcnn.data.kinds import is_images
 from pyrobcnn.data.tables import read_training_table
 from pyrobcnn.estimators.images import ImageTask
@@ -74,7 +74,7 @@ class ImageProblem(Problem):
             source, args.arch or "lenet", args.image_size, args.seed, args.device, args.epochs
         )
         self.y, self.classes, size = self.task.labels, source.classes, self.task.format
-        self.metadata = {"images": {"format": size.to_json(), "classes": source.classes}}
+        self.metadata = {"images": ImageEncoder(size, source.classes).to_json()}
         say(f"Read {len(self.y):,} images of {len(self.classes)} classes, at {size.width} × {size.height}.")
         say_unlabelled(source.num_unlabelled)
 

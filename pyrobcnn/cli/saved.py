@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
 from pyrobcnn.cli.console import read_options, say_unlabelled
-from pyrobcnn.data.images import ImageDataset, ImageFormat, open_images
+from pyrobcnn.data.images import ImageEncoder, open_images
 from pyrobcnn.data.kinds import is_images
 from pyrobcnn.data.tables import TableSchema, stream_table
 from pyrobcnn.inference.loading import load
@@ -38,10 +38,8 @@ class SavedModel:
             raise ValueError(f"{args.model} was trained on {kind}, which {args.data} is not.")
         self.classes: list[str] | None
         if self.takes_images:
-            self.format, self.classes = (
-                ImageFormat.from_json(metadata["images"]["format"]),
-                metadata["images"]["classes"],
-            )
+            self.images = ImageEncoder.from_json(metadata["images"])
+            self.classes = self.images.classes
         else:
             self.schema = TableSchema.from_json(metadata["table"])
             self.classes = self.schema.classes if self.schema.task == "classification" else None
@@ -66,11 +64,11 @@ class SavedModel:
 
     def _images(self, labelled: bool, bar: tqdm) -> Iterator[tuple[Tensor, Tensor | None, list[str] | None]]:
         source = open_images(self.args.data, split="test")
-        dataset = ImageDataset(source, self.format, self.classes if labelled else None, cache=False)
+        dataset = self.images.dataset(source, labelled=labelled, cache=False)
         bar.total, self.num_unlabelled, first = len(dataset), source.num_unlabelled, 0
         for batch in DataLoader(dataset, batch_size=128):
             if labelled:
                 yield batch[0], batch[1], None
             else:
-                yield batch, None, [source.name(row) for row in range(first, first + len(batch))]
+                yield batch, None, list(source.names[first : first + len(batch)])
                 first += len(batch)

@@ -2,25 +2,12 @@
 
 from pathlib import Path
 
+from PIL import Image
+
 from pyrobcnn.data.parquet import image_columns, is_parquet, read_schema
 
-IMAGE_SUFFIXES = frozenset(
-    {
-        ".avif",
-        ".bmp",
-        ".gif",
-        ".jfif",
-        ".jpeg",
-        ".jpg",
-        ".pbm",
-        ".pgm",
-        ".png",
-        ".ppm",
-        ".tif",
-        ".tiff",
-        ".webp",
-    }
-)
+IMAGE_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
+IMAGE_SUFFIXES = {suffix for suffix, kind in Image.registered_extensions().items() if kind in IMAGE_FORMATS}
 
 
 def is_images(path: str | Path) -> bool:

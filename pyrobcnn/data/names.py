@@ -4,6 +4,8 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 
+Label = str | int | float | bool  # a class as the user gave it
+
 
 def fold(name: str) -> str:
     """The form in which names are compared: no letter case, stray spaces or Unicode variants."""

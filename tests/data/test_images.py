@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
-from pyrobcnn.data.images import ImageDataset, ImageFormat, open_images
+from pyrobcnn.data.images import ImageDataset, ImageEncoder, ImageFormat, open_images
 from pyrobcnn.data.kinds import is_images
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 5, 6, 3), dtype=np.uint8)
@@ -65,7 +65,7 @@ def test_every_layout_gives_the_same_tensors(tmp_path, store, name):
     path = store(tmp_path)
     source = open_images(path)
     assert is_images(path)
-    assert (len(source), source.classes, source.num_unlabelled, source.name(3)) == (4, CLASSES, 0, name)
+    assert (len(source), source.classes, source.num_unlabelled, source.names[3]) == (4, CLASSES, 0, name)
     dataset = pickle.loads(pickle.dumps(ImageDataset(source, RAW, ["DOG ", "bird", "Cat"])))
     assert dataset.labels.tolist() == [2, 2, 0, 0]
     for index in (3, 0, 2, 1):
@@ -172,7 +172,7 @@ def test_flat_folder_and_single_file(tmp_path):
     (tmp_path / "._one.png").touch()
     (tmp_path / "Thumbs.db").touch()
     for source in (open_images(tmp_path), open_images(file)):
-        assert (len(source), source.classes, source.name(0)) == (1, None, "one.png")
+        assert (len(source), source.classes, source.names[0]) == (1, None, "one.png")
         with pytest.raises(ValueError, match="have no labels"):
             ImageDataset(source, RAW, CLASSES)
 
@@ -264,16 +264,86 @@ def test_cache(tmp_path):
     cached, uncached = ImageDataset(source, RAW, CLASSES), ImageDataset(source, RAW, CLASSES, cache=False)
     for dataset in (cached, cached, uncached):
         dataset[0][0].zero_()
-    (tmp_path / source.name(0)).unlink()
+    (tmp_path / source.names[0]).unlink()
     np.testing.assert_allclose(cached[0][0], EXPECTED[0], atol=1e-6)
     with pytest.raises(ValueError, match="cannot be read"):
         uncached[0]
 
 
-def test_the_temporary_copy_goes_with_its_source(tmp_path, monkeypatch):
+def test_the_temporary_copy_can_never_be_left_behind(tmp_path, monkeypatch):
     path = as_arrays(tmp_path)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     source = open_images(path)
-    assert len(list(tmp_path.iterdir())) == 2
-    del source
     assert list(tmp_path.iterdir()) == [path]
+    np.testing.assert_allclose(tensors(source), EXPECTED, atol=1e-6)
+
+
+@pytest.mark.parametrize("compression", ["raw", "tiff_lzw"])
+@pytest.mark.parametrize("mode", ["L", "RGB", "RGBA"])
+@pytest.mark.parametrize(("orientation", "turns"), [(3, 2), (6, 1), (8, 3)])
+def test_a_tiff_is_turned_upright(tmp_path, orientation, turns, mode, compression):
+    upright = Image.fromarray(PIXELS[0]).convert(mode)
+    stored = upright.rotate(90 * turns, expand=True)
+    file = save(tmp_path / "a.tif", stored, tiffinfo={0x0112: orientation}, compression=compression)
+    np.testing.assert_array_equal(tensors(open_images(file)), tensors(open_images([upright])))
+
+
+def test_a_jpeg_with_a_damaged_exif_block_is_read(tmp_path):
+    file = save(tmp_path / "damaged.jpg", exif=b"Exif\0\0not a TIFF header", dpi=(72, 72))
+    with pytest.warns(UserWarning, match=r"damaged\.jpg.*damaged EXIF"):
+        pixels = tensors(open_images(file))
+    np.testing.assert_array_equal(pixels, tensors(open_images(save(tmp_path / "sound.jpg"))))
+
+
+FORMS = {
+    "folder": lambda folder: folder,
+    "paths": lambda folder: sorted(folder.glob("*/*")),
+    "array of strings": lambda folder: np.array(sorted(map(str, folder.glob("*/*")))),
+    "PIL images": lambda _: [Image.fromarray(pixels) for pixels in PIXELS],
+    "array": lambda _: PIXELS,
+    "floats, channels first": lambda _: EXPECTED,
+    "list of arrays": lambda _: list(PIXELS.astype(float)),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_encoder_takes_every_form(tmp_path, form):
+    images = FORMS[form](as_folder(tmp_path))
+    encoder = ImageEncoder.fit(open_images(images, [7, 7, -1, -1]))
+    assert ImageEncoder.from_json(json.loads(json.dumps(encoder.to_json()))) == encoder
+    standard = (EXPECTED - EXPECTED.mean((0, 2, 3), keepdims=True)) / EXPECTED.std((0, 2, 3), keepdims=True)
+    for given in (images, PIXELS):
+        np.testing.assert_allclose(torch.stack(list(encoder.encode(given))), standard, atol=1e-5)
+
+
+@pytest.mark.parametrize("labels", [[10, 2, 2, 10], [True, False, False, True], ["1.10", "1.1", "NA", "NA"]])
+def test_labels_come_back_as_given(labels):
+    source = open_images(PIXELS, np.array(labels))
+    encoder = ImageEncoder.from_json(json.loads(json.dumps(ImageEncoder.fit(source).to_json())))
+    decoded = encoder.decode(encoder.dataset(source, labelled=True).labels).tolist()
+    assert [(label, type(label)) for label in decoded] == [(label, type(label)) for label in labels]
+
+
+def test_a_pil_image_is_turned_upright_and_left_as_it_was():
+    image = Image.fromarray(np.rot90(PIXELS[0]))
+    image.getexif()[0x0112] = 6
+    image.info["exif"] = image.getexif().tobytes()
+    np.testing.assert_allclose(tensors(open_images(image))[0], EXPECTED[0], atol=1e-6)
+    assert image.size == (5, 6)
+
+
+@pytest.mark.parametrize(
+    ("images", "labels", "message"),
+    [
+        ([], None, "holds no images"),
+        (PIXELS, None, "have no labels"),
+        (PIXELS, [0, 1], "4 images, but labels of shape"),
+        (PIXELS, [0, 1, "a", "b"], "mix text and numbers"),
+        (PIXELS, [1] * 4, "single class"),
+        (PIXELS.reshape(4, -1), LABELS, "numbers of shape"),
+        (["absent.png", "gone.png"], [0, 1], r"\.png cannot be read"),
+    ],
+)
+def test_bad_images_in_python(images, labels, message):
+    with pytest.raises(ValueError, match=message):
+        ImageEncoder.fit(open_images(images, labels))

@@ -1,87 +1,67 @@
-"""Images in a NumPy .npz archive."""
+"""Images in NumPy arrays, and in .npz archives of them."""
 
 import math
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
 
+from pyrobcnn.data.images.decode import channels_last
 from pyrobcnn.data.images.source import ImageSource, choose_split, code_labels, split_of
-from pyrobcnn.data.images.spool import Spool
+from pyrobcnn.data.images.spool import spool
 from pyrobcnn.data.limits import MAX_PIXELS, check_limit
-from pyrobcnn.data.names import listing
+from pyrobcnn.data.names import Label, listing
 
 _IMAGE_KEYS = ("images", "image", "imgs", "img", "x", "data", "inputs", "features", "arr_0")
 _LABEL_KEYS = ("labels", "label", "y", "targets", "target", "arr_1")
 _NAME_KEYS = ("class_names", "classes", "target_names", "label_names")
 
 
-class ArrayImages(ImageSource):
-    """A zip member can only be read in order, so the pixels are copied to a spool."""
+def open_archive(path: Path, split: str | None) -> ImageSource:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = _find_members(path, archive.namelist(), split)
+            images, labels, classes = (_read(archive, member) if member else None for member in members)
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise ValueError(f"{path} cannot be read as .npz ({error}). Save it with numpy.savez.") from None
+    assert images is not None
+    scale = white_of(path, [images])
+    values = [None] * len(images) if labels is None else label_list(path, labels, len(images))
+    class_names = None if classes is None else [str(name) for name in classes.ravel()]
+    names = [f"{path.name}[{index}]" for index in range(len(images))]
+    return ImageSource(path, images, names, *code_labels(path, values, class_names), scale)
 
-    def __init__(self, path: Path, split: str | None) -> None:
-        self.path = path
-        try:
-            with zipfile.ZipFile(path) as archive:
-                images, labels, names = _find_members(path, archive.namelist(), split)
-                with archive.open(images) as file:
-                    self._images = Spool(self._read_images(file))
-                values = self._label_list(self._read_small(archive, labels)) if labels else None
-                classes = [str(name) for name in self._read_small(archive, names).ravel()] if names else None
-        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-            raise ValueError(f"{path} cannot be read as .npz ({error}). Save it with numpy.savez.") from None
-        super().__init__(path, *code_labels(path, values or [None] * len(self._images), classes))
 
-    def name(self, index: int) -> str:
-        return f"{self.path.name}[{index}]"
-
-    def pixels(self, index: int, side: int) -> np.ndarray:
-        image = np.atleast_3d(np.frombuffer(self._images[index], self._dtype).reshape(self._shape))
-        return image.transpose(1, 2, 0) if _channels_first(self._shape) else image
-
-    def _read_images(self, file: IO[bytes]) -> Iterator[bytes]:
-        shape, fortran, self._dtype = _read_header(file)
-        if len(shape) not in (3, 4) or 0 in shape or self._dtype.kind not in "buif":
+def white_of(origin: Path | str, stacks: Sequence[np.ndarray]) -> float | None:
+    """Check stacks of images, and give the likeliest value of white in those that are not uint8."""
+    for stack in stacks:
+        if stack.ndim not in (3, 4) or not stack.size or stack.dtype.kind not in "buif":
             raise ValueError(
-                f"The images in {self.path} are {self._dtype} of shape {list(shape)}. "
+                f"The images in {origin} are {stack.dtype} of shape {list(stack.shape)}. "
                 "Save numbers of shape [N, H, W], [N, H, W, C] or [N, C, H, W]."
             )
-        self._shape = shape[1:]
-        area = math.prod(self._shape[1:] if _channels_first(self._shape) else self._shape[:2])
-        check_limit(area, MAX_PIXELS, f"Each image in {self.path}", "pixels", "Scale them down.")
-        low, high = math.inf, -math.inf
-        for batch in _batches(file, shape, fortran, self._dtype):
-            low, high = min(low, float(batch.min())), max(high, float(batch.max()))
-            yield from (image.tobytes() for image in batch)
-        if self._dtype != np.uint8:
-            self.scale = _white(self._dtype, low, high)
+        area = math.prod(channels_last(stack[0]).shape[:2])
+        check_limit(area, MAX_PIXELS, f"An image in {origin}", "pixels", "Scale it down.")
+    if not (stacks := [stack for stack in stacks if stack.dtype != np.uint8]):
+        return None
+    low, high = min(stack.min() for stack in stacks), max(stack.max() for stack in stacks)
+    if stacks[0].dtype == np.uint16 and high > 255:
+        return 65_535.0
+    return 255.0 if low >= 0 and 2 < high <= 255 else 1.0
 
-    def _read_small(self, archive: zipfile.ZipFile, member: str) -> np.ndarray:
-        with archive.open(member) as file:
-            if _read_header(file)[2].hasobject:
-                raise ValueError(
-                    f"{member[:-4]!r} in {self.path} holds pickled objects, which are never loaded. "
-                    "Save it as numbers, or as text with .astype(str)."
-                )
-            file.seek(0)
-            values = npy.read_array(file, allow_pickle=False)
-        return np.char.decode(values, errors="replace") if values.dtype.kind == "S" else values
 
-    def _label_list(self, labels: np.ndarray) -> list:
-        count = len(self._images)
-        if labels.shape in ((count,), (count, 1)):
-            return labels.ravel().tolist()
-        if labels.shape[:-1] == (count,) and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
-            return labels.argmax(1).tolist()
-        raise ValueError(
-            f"{self.path} has {count:,} images, but labels of shape {list(labels.shape)}. "
-            "Give each image one label."
-        )
+def label_list(origin: Path | str, labels: np.ndarray, count: int) -> list[Label | None]:
+    if labels.shape in ((count,), (count, 1)):
+        return [label.item() if isinstance(label, np.generic) else label for label in labels.ravel()]
+    if labels.shape[:-1] == (count,) and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
+        return labels.argmax(1).tolist()
+    raise ValueError(
+        f"{origin} has {count:,} images, but labels of shape {list(labels.shape)}. Give each image one label."
+    )
 
 
 def _find_members(
@@ -104,27 +84,18 @@ def _find_members(
     return images or next(iter(keys)), labels, names
 
 
-def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
-    read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-    return read(file)
-
-
-def _batches(file: IO[bytes], shape: tuple[int, ...], fortran: bool, dtype: np.dtype) -> Iterator[np.ndarray]:
-    size = math.prod(shape[1:]) * dtype.itemsize
-    step = shape[0] if fortran else max(1, (1 << 22) // size)  # in Fortran order, no image is contiguous
-    for start in range(0, shape[0], step):
-        count = min(step, shape[0] - start)
-        data = file.read(count * size)
-        if len(data) < count * size:
-            raise EOFError("the images are cut short")
-        yield np.frombuffer(data, dtype).reshape(count, *shape[1:], order="F" if fortran else "C")
-
-
-def _channels_first(shape: tuple[int, ...]) -> bool:
-    return len(shape) == 3 and shape[2] not in (1, 3) and shape[0] < shape[2]
-
-
-def _white(dtype: np.dtype, low: float, high: float) -> float:
-    if dtype == np.uint16 and high > 255:
-        return 65_535.0
-    return 255.0 if low >= 0 and 2 < high <= 255 else 1.0
+def _read(archive: zipfile.ZipFile, member: str) -> np.ndarray:
+    """A zip member can only be read in order, so it is copied to a spool."""
+    with archive.open(member) as file:
+        header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        shape, fortran, dtype = header(file)
+        if dtype.hasobject:
+            raise ValueError(
+                f"{member[:-4]!r} in {archive.filename} holds pickled objects, which are never loaded. "
+                "Save numbers of shape [N, ...], or text with .astype(str)."
+            )
+        data = spool(iter(lambda: file.read(1 << 22), b""))
+    if len(data) < math.prod(shape) * dtype.itemsize:
+        raise EOFError(f"{member} is cut short")
+    values = np.ndarray(shape, dtype, data, order="F" if fortran else "C")
+    return np.char.decode(values, errors="replace") if dtype.kind == "S" else values

@@ -32,14 +32,14 @@ class ImageDataset(Dataset[torch.Tensor | tuple[torch.Tensor, int]]):
         self._rows = range(len(source)) if classes is None else np.flatnonzero(source.labels >= 0)
         self._labelled = classes is not None
         if classes is not None:
-            self.labels = _match_labels(source, classes)
+            self.labels = match_labels(source, classes)
         shape = (len(self._rows), format.channels, format.height, format.width)
         keep = cache and self._labelled and 4 * np.prod(shape, dtype=float) <= _CACHE_BYTES
         self._cache = np.empty(shape, np.float32) if keep else None
         self._cached = np.zeros(len(self._rows), bool)
         if source.scale and format.scale and source.scale != format.scale:
             warnings.warn(
-                f"The pixels in {source.path} seem to run to {source.scale:g}, but are scaled like "
+                f"The pixels in {source.origin} seem to run to {source.scale:g}, but are scaled like "
                 f"the training arrays, where white was {format.scale:g}. If the ranges differ, rescale them.",
                 stacklevel=2,
             )
@@ -60,28 +60,25 @@ class ImageDataset(Dataset[torch.Tensor | tuple[torch.Tensor, int]]):
         return image
 
 
-def _match_labels(source: ImageSource, classes: Sequence[str]) -> np.ndarray:
+def match_labels(source: ImageSource, classes: Sequence[str]) -> np.ndarray:
     """The position in `classes` of each labelled image's class."""
     if source.classes is None:
         raise ValueError(
-            f"The images in {source.path} have no labels. Put each class in a subfolder of its own, "
-            "or add a 'label' column (Parquet) or a 'y' array (.npz)."
+            f"The images in {source.origin} have no labels. Put each class in a subfolder of its own, "
+            "or add a 'label' column (Parquet), a 'y' array (.npz), or labels (Python)."
         )
     if len(classes) < 2:
         raise ValueError(
-            f"{source.path} has a single class, {listing(classes)}, so there is nothing to learn. "
+            f"{source.origin} has a single class, {listing(classes)}, so there is nothing to learn. "
             "Add images of another class. In a folder, each subfolder is a class."
         )
     index = NameIndex(classes)
-    codes = (
-        np.arange(len(classes))
-        if source.classes == list(classes)
-        else [index.find(n) for n in source.classes]
-    )
+    same = source.classes == list(classes)  # then even two classes of one name are told apart
+    codes = [code if same else index.find(name) for code, name in enumerate(source.classes)]
     own = source.labels[source.labels >= 0]
     if unknown := [source.classes[label] for label in np.unique(own) if codes[label] < 0]:
         raise ValueError(
-            f"{source.path} has classes that the model does not: {listing(unknown)}. "
+            f"{source.origin} has classes that the model does not: {listing(unknown)}. "
             f"The model's are {listing(classes)}. Rename or remove the others."
         )
     return np.array(codes, dtype=np.int64)[own]

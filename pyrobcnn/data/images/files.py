@@ -5,9 +5,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
-
-from pyrobcnn.data.images.decode import decode
 from pyrobcnn.data.images.source import ImageSource, code_labels
 from pyrobcnn.data.kinds import IMAGE_SUFFIXES
 from pyrobcnn.data.names import listing
@@ -15,23 +12,13 @@ from pyrobcnn.data.names import listing
 _SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini")
 
 
-class FileImages(ImageSource):
+def open_files(folder: Path, names: Sequence[str]) -> ImageSource:
     """Files named relative to `folder`. The first subfolder in a name is its class."""
-
-    def __init__(self, folder: Path, names: Sequence[str]) -> None:
-        self._names = names
-        labels = [name.partition("/")[0] if "/" in name else None for name in names]
-        super().__init__(folder, *code_labels(folder, labels, None))
-
-    def name(self, index: int) -> str:
-        return self._names[index]
-
-    def pixels(self, index: int, side: int) -> np.ndarray:
-        file = self.path / self._names[index]
-        return decode(file, str(file), side)
+    labels = [name.partition("/")[0] if "/" in name else None for name in names]
+    return ImageSource(folder, [folder / name for name in names], names, *code_labels(folder, labels))
 
 
-def open_folder(folder: Path) -> FileImages:
+def open_folder(folder: Path) -> ImageSource:
     images: list[str] = []
     others: list[str] = []
     for name in _walk(folder, "", frozenset()):
@@ -41,7 +28,7 @@ def open_folder(folder: Path) -> FileImages:
             f"{folder} holds no images, only {listing(others, 3)}. "
             "To read a table or arrays, name the file itself."
         )
-    source = FileImages(folder, images)
+    source = open_files(folder, images)
     if others:
         warnings.warn(f"Left out of {folder} for not being image files: {listing(others, 3)}.", stacklevel=2)
     subfolders = {entry.name for entry in visible(folder) if entry.is_dir()}

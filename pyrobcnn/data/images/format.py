@@ -48,11 +48,8 @@ class ImageFormat:
         std: float | Sequence[float] | None = None,
     ) -> "ImageFormat":
         """Fill in whatever is not given from a fixed sample of the images. `size` is a side, or (H, W)."""
-        sample = (
-            np.random.default_rng(0)
-            .choice(len(source), min(len(source), _SAMPLE_SIZE), replace=False)
-            .tolist()
-        )
+        rng = np.random.default_rng(0)
+        sample = rng.choice(len(source), min(len(source), _SAMPLE_SIZE), replace=False).tolist()
         shapes = np.array([source.pixels(index, _MAX_DEFAULT_SIDE).shape for index in sample])
         channels = int(shapes[:, 2].max()) if channels is None else channels
         height, width = (size, size) if isinstance(size, int) else size or _typical_size(shapes)
@@ -73,11 +70,11 @@ class ImageFormat:
         """One image as float32 [C, H, W]."""
         pixels = source.pixels(index, max(self.height, self.width))
         if pixels.dtype.kind == "f" and not np.isfinite(pixels).all():
-            raise ValueError(f"{source.name(index)} has pixels that are NaN or infinite. Replace them.")
+            raise ValueError(f"{source.names[index]} has pixels that are NaN or infinite. Replace them.")
         found = pixels.shape[2]
         if found != self.channels and {found, self.channels} != {1, 3}:
             raise ValueError(
-                f"{source.name(index)} has {found} channel(s), but the model takes {self.channels}. "
+                f"{source.names[index]} has {found} channel(s), but the model takes {self.channels}. "
                 "Only grey and RGB images are converted, so save it with the model's channels."
             )
         white = 255 if pixels.dtype == np.uint8 else (source.scale and self.scale) or source.scale or 1
@@ -90,17 +87,13 @@ class ImageFormat:
     def _resize(self, pixels: np.ndarray) -> np.ndarray:
         if pixels.shape[:2] == (self.height, self.width):
             return pixels.astype(np.float32)
-        planes = (Image.fromarray(plane.astype(np.float32)) for plane in pixels.transpose(2, 0, 1))
+        planes = [Image.fromarray(plane.astype(np.float32)) for plane in pixels.transpose(2, 0, 1)]
         size = (self.width, self.height)
-        return np.stack(
-            [np.asarray(plane.resize(size, Image.Resampling.BILINEAR)) for plane in planes], axis=2
-        )
+        return np.dstack([np.asarray(plane.resize(size, Image.Resampling.BILINEAR)) for plane in planes])
 
     def _moments(self, source: ImageSource, sample: Sequence[int]) -> tuple[list[float], list[float]]:
         images = (self.load(source, index).astype(np.float64) for index in sample)
-        means, variances = np.array([(image.mean((1, 2)), image.var((1, 2))) for image in images]).swapaxes(
-            0, 1
-        )
+        means, variances = np.stack([(image.mean((1, 2)), image.var((1, 2))) for image in images], axis=1)
         mean, std = means.mean(0), np.sqrt(variances.mean(0) + means.var(0))
         return mean.tolist(), np.where(std > 1e-6 * np.abs(mean), std, 1.0).tolist()
 

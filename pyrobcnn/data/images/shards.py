@@ -1,6 +1,5 @@
 """Images in Parquet files, in the Hugging Face layout."""
 
-import io
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,34 +7,31 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from pyrobcnn.data.images.decode import decode
 from pyrobcnn.data.images.source import ImageSource, choose_split, code_labels, split_of
-from pyrobcnn.data.images.spool import Spool
-from pyrobcnn.data.names import fold, listing
+from pyrobcnn.data.images.spool import spool
+from pyrobcnn.data.names import Label, fold, listing
 from pyrobcnn.data.parquet import image_columns, read_batches, read_schema
 
 _LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target")
 
 
-class ShardImages(ImageSource):
+def open_shards(path: Path, shards: Sequence[Path], split: str | None) -> ImageSource:
     """Parquet decompresses a whole page to reach one row, so the encoded images are copied to a spool."""
+    shards = _one_split(path, shards, split)
+    image, label, classes = layout = _layout(shards[0])
+    if odd := next((shard for shard in shards[1:] if _layout(shard) != layout), None):
+        raise ValueError(f"{odd} has other columns or class names than {shards[0]}. Keep the two sets apart.")
+    names, ends = [], [0]
 
-    def __init__(self, path: Path, shards: Sequence[Path], split: str | None) -> None:
-        shards = _one_split(path, shards, split)
-        image, label, names = layout = _layout(shards[0])
-        if odd := next((shard for shard in shards[1:] if _layout(shard) != layout), None):
-            raise ValueError(
-                f"{odd} has other columns or class names than {shards[0]}. Keep the two sets apart."
-            )
-        self._records = Spool(record for shard in shards for record in _names_and_images(shard, image))
-        labels = _read_labels(shards, label) if label else [None] * (len(self._records) // 2)
-        super().__init__(path, *code_labels(path, labels, names))
+    def files() -> Iterator[bytes]:
+        for name, file in (pair for shard in shards for pair in _names_and_files(shard, image)):
+            names.append(name)
+            ends.append(ends[-1] + len(file))
+            yield file
 
-    def name(self, index: int) -> str:
-        return self._records[2 * index].decode()
-
-    def pixels(self, index: int, side: int) -> np.ndarray:
-        return decode(io.BytesIO(self._records[2 * index + 1]), f"{self.name(index)} in {self.path}", side)
+    pictures = np.split(spool(files()), ends[1:])[:-1]
+    labels = [cell for shard in shards for cell in _labels(shard, label)] if label else [None] * len(names)
+    return ImageSource(path, pictures, names, *code_labels(path, labels, classes))
 
 
 def _one_split(path: Path, shards: Sequence[Path], wanted: str | None) -> list[Path]:
@@ -78,17 +74,14 @@ def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
         return {}
 
 
-def _names_and_images(shard: Path, column: str) -> Iterator[bytes]:
+def _names_and_files(shard: Path, column: str) -> Iterator[tuple[str, bytes]]:
     cells = (cell for batch in read_batches(shard, [column], 32) for cell in batch.column(0).to_pylist())
     for row, cell in enumerate(cells):
+        name = f"{shard.name}[{row}]"
         if not cell or not cell["bytes"]:
-            raise ValueError(
-                f"{shard.name}[{row}] holds no image. Remove the row, or embed the image's bytes."
-            )
-        yield (cell.get("path") or f"{shard.name}[{row}]").encode()
-        yield cell["bytes"]
+            raise ValueError(f"{name} holds no image. Remove the row, or embed the image's bytes.")
+        yield cell.get("path") or name, cell["bytes"]
 
 
-def _read_labels(shards: Sequence[Path], column: str) -> list:
-    batches = (batch for shard in shards for batch in read_batches(shard, [column], 65_536))
-    return [label for batch in batches for label in batch.column(0).to_pylist()]
+def _labels(shard: Path, column: str) -> list[Label | None]:
+    return [label for batch in read_batches(shard, [column], 65_536) for label in batch.column(0).to_pylist()]

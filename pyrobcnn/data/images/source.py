@@ -1,58 +1,66 @@
-"""What every collection of images offers."""
+"""A collection of images, and its labels."""
 
 import re
 import warnings
-from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
+from pyrobcnn.data.images.decode import Picture, decode
 from pyrobcnn.data.limits import MAX_CLASSES, check_limit
-from pyrobcnn.data.names import listing
-
-Label = str | float | None
+from pyrobcnn.data.names import Label, listing
 
 _SPLIT = re.compile(r"(?<![a-z])(?:(train)(?:ing)?|(test)(?:ing)?|(val)(?:id|idation)?)(?![a-z])")
 
 
-class ImageSource(ABC):
+@dataclass(eq=False, repr=False)
+class ImageSource:
     """Images in a fixed order, decoded on request. `labels` index `classes`, with -1 for none."""
 
-    # For arrays whose type does not say which value is white: the likeliest one.
-    scale: float | None = None
+    origin: Path | str
+    pictures: Sequence[Picture] | np.ndarray
+    names: Sequence[str]  # what to call each in the output
+    classes: list[str] | None  # None where no image has a label
+    labels: np.ndarray
+    scale: float | None = None  # for arrays whose type does not say which value is white: the likeliest one
+    own_labels: list[Label] = field(default_factory=list)  # the classes, where they were given in Python
 
-    def __init__(self, path: Path, classes: list[str], labels: np.ndarray) -> None:
-        if not len(labels):
-            raise ValueError(f"{path} holds no images. Check the path and the files' formats.")
-        check_limit(len(classes), MAX_CLASSES, str(path), "classes", "Check that the labels are classes.")
-        self.path, self.labels = path, labels
-        self.num_unlabelled = int((labels < 0).sum())
-        self.classes = classes if self.num_unlabelled < len(labels) else None
+    def __post_init__(self) -> None:
+        if not len(self):
+            raise ValueError(f"{self.origin} holds no images. Check the path and the files' formats.")
+        count = len(self.classes or [])
+        check_limit(count, MAX_CLASSES, str(self.origin), "classes", "Check that the labels are classes.")
+        self.num_unlabelled = int((self.labels < 0).sum())
+        self.classes = self.classes if self.num_unlabelled < len(self) else None
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return len(self.pictures)
 
-    @abstractmethod
-    def name(self, index: int) -> str:
-        """What to call an image in the output."""
-
-    @abstractmethod
     def pixels(self, index: int, side: int) -> np.ndarray:
-        """[H, W, C]. The source may shrink an image that is much larger than `side`."""
+        """[H, W, C]. An image that is much larger than `side` may be shrunk."""
+        picture = self.pictures[index]
+        name = str(picture) if isinstance(picture, Path) else f"{self.names[index]} in {self.origin}"
+        return decode(picture, name, side)
+
+
+def distinct_labels(labels: Sequence[Label | None]) -> list[Label]:
+    """In order, without None, NaN and "", which are no label."""
+    return sorted({label for label in labels if label is not None and label == label and label != ""})
 
 
 def code_labels(
-    path: Path, labels: Sequence[Label], names: Sequence[str] | None
+    path: Path, labels: Sequence[Label | None], names: Sequence[str] | None = None
 ) -> tuple[list[str], np.ndarray]:
     """Classes and indices for stored labels. With `names`, numbers are positions in it."""
-    distinct = sorted({label for label in labels if label is not None and label == label and label != ""})
+    distinct = distinct_labels(labels)
     numbers = [label for label in distinct if not isinstance(label, str)]
     if any(number % 1 for number in numbers):
         raise ValueError(
             f"The labels in {path} are not whole numbers. Images are classified, so give each a class."
         )
-    codes: dict[Label, int]
+    codes: dict[Label | None, int]
     if names is None or len(numbers) < len(distinct):
         if distinct == [-1] or distinct[:2] == [-1, 0]:  # the usual mark of no label, but not in ±1
             distinct = distinct[1:]
