@@ -2,8 +2,10 @@
 
     raise ValueError(f"{path} has no labels. Name them with " + option("target") + ".")
 
-Join the parts with `+`: an f-string keeps only the Python wording. `warnings.warn` takes the same.
+Join the parts with `+`: an f-string keeps only the Python wording. Warnings work in the same way.
 """
+
+import warnings
 
 
 class Message(str):
@@ -29,6 +31,11 @@ def option(name: str, value: str | int | None = None) -> Message:
     if value is None:
         return Message(f"{name}=", flag)
     return Message(f"{name}={value!r}", f"{flag} {value if str(value).isalnum() else repr(value)}")
+
+
+def warn(message: str) -> None:
+    """All such warnings come from one line, so that Python shows each text only once."""
+    warnings.warn(message, stacklevel=1)
 
 
 def for_command_line(message: str | BaseException) -> str:

@@ -8,8 +8,8 @@ from pyrobcnn import __version__
 from pyrobcnn.estimators.methods import GP_METHODS, NETWORK_METHODS, REGRESSOR_METHODS
 
 _DATA = (
-    "a CSV, TSV or Parquet table; or images, as a folder with a subfolder for each class, an .npz file, "
-    "or Parquet in the Hugging Face layout"
+    "a table, as CSV, TSV, .csv.gz, .xlsx or Parquet, or - for standard input; or images, as a folder "
+    "with a subfolder for each class, an .npz file, or Parquet in the Hugging Face layout"
 )
 _METHODS = f"networks: {', '.join(NETWORK_METHODS)}; GPs, for regression: {', '.join(GP_METHODS)}"
 
@@ -45,6 +45,7 @@ def parser() -> argparse.ArgumentParser:
         "--level", type=_level, default=0.95, help="of the interval from lower to upper (default: 0.95)"
     )
     _predicting(predict)
+    _columns(predict, "--keep", "copy these columns of a table to the output, exactly as typed")
 
     evaluate = command("evaluate", "score a model on labelled data", "evaluate houses.model test.csv")
     evaluate.add_argument("--json", action="store_true", help="print the scores as JSON")
@@ -81,6 +82,8 @@ def _training(command: argparse.ArgumentParser) -> None:
     tables.add_argument(
         "--task", choices=("regression", "classification"), help="default: inferred from the target"
     )
+    _columns(tables, "--drop", "leave these columns out, such as identifiers")
+    _columns(tables, "--categorical", "read these columns as categories, whatever they look like")
     images = command.add_argument_group("images")
     images.add_argument(
         "--arch",
@@ -118,7 +121,16 @@ def _table_options(command: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     order.add_argument(
         "--month-first", dest="day_first", action="store_false", default=None, help="it is in January"
     )
+    group.add_argument(
+        "--header",
+        action=argparse.BooleanOptionalAction,
+        help="whether the first row names the columns; if not, they are named 1, 2, 3...",
+    )
     return group
+
+
+def _columns(group: argparse._ActionsContainer, flag: str, summary: str) -> None:
+    group.add_argument(flag, nargs="+", action="extend", default=[], metavar="COLUMN", help=summary)
 
 
 def _whole(minimum: int) -> Callable[[str], int]:

@@ -1,11 +1,15 @@
 """What the commands share in talking to the user."""
 
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+from pyrobcnn.data.kinds import expand, is_images
 from pyrobcnn.data.tables import ReadOptions
+from pyrobcnn.storage.atomic import atomic_path
 
 SCORE_NAMES = {
     "error": "error",
@@ -24,25 +28,62 @@ def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'' if count == 1 else 's'}"
+
+
 def say_unlabelled(count: int) -> None:
     if count:
-        say(f"Left out for having no target: {count:,} {'row' if count == 1 else 'rows'}.")
+        say(f"Left out for having no target: {counted(count, 'row')}.")
 
 
 def read_options(args: Namespace) -> ReadOptions:
-    return ReadOptions(
-        delimiter=args.delimiter, decimal=args.decimal, encoding=args.encoding, day_first=args.day_first
-    )
+    return ReadOptions(args.delimiter, args.decimal, args.encoding, args.day_first, args.header)
+
+
+def kept_names(keep: Sequence[str], header: Sequence[str]) -> list[str]:
+    """What to call the columns of --keep, so that none hides one of the output's own."""
+    for name in (name for name in keep if name in header):
+        say(f"The output has a column {name!r} of its own, so the kept one is named 'kept_{name}'.")
+    return [f"kept_{name}" if name in header else name for name in keep]
 
 
 def check_output(out: Path, *inputs: Path) -> None:
     """Refuse now what would fail, or destroy an input, once the work is done."""
-    if out.is_dir():
-        raise ValueError(f"--out names the folder {out}. Give the name of a file to write.")
-    if out.is_file() and any(path.exists() and out.samefile(path) for path in inputs):
-        raise ValueError(f"--out would overwrite the input {out}. Give another name.")
-    if not next(parent for parent in out.absolute().parents if parent.exists()).is_dir():
-        raise ValueError(f"Cannot write {out}, because a part of that path is a file and not a folder.")
+    try:
+        target = out.resolve()  # which is where the file is written
+        if target.is_dir():
+            raise ValueError(f"--out names the folder {out}. Give the name of a file to write.")
+        if target.is_file() and any(_is_read(target, path) for path in inputs):
+            raise ValueError(f"--out would overwrite the input {out}. Give another name.")
+        _try_writing(target)
+    except (OSError, RuntimeError) as error:  # the second is for a loop of links
+        why = getattr(error, "strerror", None) or error
+        raise ValueError(f"Cannot write {out} ({why}). Give another --out.") from None
+
+
+def _is_read(file: Path, data: Path) -> bool:
+    if str(data) == "-":
+        data = Path("/dev/stdin")
+    if data.is_dir():
+        return file.is_relative_to(data.resolve()) and is_images(file)
+    return any(file.samefile(path) for path in expand(data))
+
+
+def _try_writing(target: Path) -> None:
+    """Write a file of the same name in a scratch folder, as near to the real place as exists."""
+    if target.exists() and not os.access(target, os.W_OK):
+        raise PermissionError("it is read-only")
+    if target.exists() and not target.is_file():  # a pipe or a device
+        return
+    folder = next(parent for parent in target.parents if parent.exists())
+    if not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file and not a folder")
+    with (
+        TemporaryDirectory(prefix=".", dir=folder) as trial,
+        atomic_path(trial / target.relative_to(folder)) as scratch,
+    ):
+        scratch.touch()
 
 
 def format_score(name: str, value: float, digits: int = 4) -> str:

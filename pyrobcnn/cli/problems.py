@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset
 
-from pyrobcnn.cli.console import read_options, say, say_unlabelled
+from pyrobcnn.cli.console import counted, read_options, say, say_unlabelled
 from pyrobcnn.data.images import ImageEncoder, open_images
 from pyrobcnn.data.kinds import is_images
 from pyrobcnn.data.tables import read_training_table
@@ -41,15 +41,23 @@ class TableProblem(Problem):
     def __init__(self, args: Namespace) -> None:
         if args.arch or args.image_size:
             raise ValueError(f"--arch and --image-size are for images, but {args.data} is a table.")
-        table = read_training_table(args.data, target=args.target, task=args.task, options=read_options(args))
-        schema, self.x, self.y = table.schema, table.x, torch.from_numpy(table.y)
-        self.classes = schema.classes if schema.task == "classification" else None
-        self.metadata = {"table": schema.to_json()}
+        table = read_training_table(
+            args.data,
+            target=args.target,
+            task=args.task,
+            drop=args.drop,
+            categorical=args.categorical,
+            options=read_options(args),
+        )
+        encoder, self.x, self.y = table.encoder, table.x, torch.from_numpy(table.y)
+        self.classes = encoder.classes if encoder.task == "classification" else None
+        self.metadata = {"table": encoder.to_json()}
         self.options = {"epochs": args.epochs, "random_state": args.seed, "device": args.device}
-        say(f"Read {len(self.x):,} rows, to predict {schema.target!r} from {len(schema.columns)} column(s).")
+        rows, columns = counted(len(self.x), "row"), counted(len(encoder.columns), "column")
+        say(f"Read {rows}, to predict {encoder.target!r} from {columns}.")
         say_unlabelled(table.num_unlabelled)
         say(
-            f"The task is {schema.task} because {table.task_reason}."
+            f"The task is {encoder.task} because {table.task_reason}."
             + ("" if args.task else " --task changes it.")
         )
 
@@ -63,8 +71,11 @@ class TableProblem(Problem):
 
 class ImageProblem(Problem):
     def __init__(self, args: Namespace) -> None:
-        if args.target or args.task == "regression":
-            raise ValueError(f"--target and --task are for tables, but {args.data} holds images to classify.")
+        if args.target or args.task == "regression" or args.drop or args.categorical:
+            raise ValueError(
+                "--target, --task, --drop and --categorical are for tables, "
+                f"but {args.data} holds images to classify."
+            )
         source = open_images(args.data, split="train")
         if source.classes is None:
             raise ValueError(

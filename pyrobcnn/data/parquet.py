@@ -1,6 +1,6 @@
 """Parquet files, of tables or of images."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,24 +16,17 @@ def is_parquet(path: Path) -> bool:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[pq.ParquetFile]:
+def opened(path: Path) -> Iterator[pq.ParquetFile]:
     try:
         with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:  # not whole row groups
             yield file
     except (pa.ArrowException, OSError) as error:
-        raise ValueError(
-            f"{path} cannot be read as Parquet ({error}). Export or download it again."
-        ) from None
+        raise ValueError(f"{path} cannot be read as Parquet ({error}). Export or copy it again.") from None
 
 
 def read_schema(path: Path) -> pa.Schema:
-    with _opened(path) as file:
+    with opened(path) as file:
         return file.schema_arrow
-
-
-def read_batches(path: Path, columns: Sequence[str], num_rows: int) -> Iterator[pa.RecordBatch]:
-    with _opened(path) as file:
-        yield from file.iter_batches(num_rows, columns=list(columns), use_threads=False)
 
 
 def image_columns(schema: pa.Schema) -> list[str]:

@@ -80,6 +80,8 @@ def test_errors_name_their_cause(cli):
     assert "--arch must be" in cli("fit photos --arch vgg --out m").err
     assert "no labels" in cli("fit photos/dark --out m").err
     cli("fit photos --epochs 1 --out m")
+    assert "--keep is for tables" in cli("predict m photos --keep id").err
+    assert "overwrite" in cli("predict m photos --out photos/dark/0.png").err
     Path("t.csv").write_text("a,b\n1,2\n")
     assert "trained on images" in cli("predict m t.csv").err
     Path("photos/light/broken.png").write_text("not an image")

@@ -1,4 +1,6 @@
 import csv
+import errno
+import gzip
 import io
 import json
 import re
@@ -7,6 +9,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from pyrobcnn import Posterior
@@ -98,6 +101,12 @@ def test_labels_stay_text(cli):
         ("fit houses.csv --target cost --out new", "", "cost"),
         ("fit houses.csv --out houses.csv", "", "overwrite"),
         ("fit houses.csv --out houses.csv/new", "", "not a folder"),
+        ("fit houses.csv --out nodir/../houses.csv", "", "overwrite"),
+        ("predict m houses.csv --out nodir/../m", "", "overwrite"),
+        ("fit bad.csv --out new", "a,1,0.5\nb,2,1.5\nc,3,2\n", "no header.*--no-header"),
+        ("fit houses.csv --drop cost --out new", "", "no column 'cost'"),
+        ("fit houses.csv --drop price --target price --out new", "", "is in --drop"),
+        ("predict m houses.csv --keep id --out new", "", "no column 'id'"),
         ("fit houses.csv --arch nin --out new", "", "for images"),
         ("fit houses.csv --device tpu9 --out new", "", "no device"),
         ("fit sizes.csv --method exact --out new", "", "--task regression"),
@@ -150,6 +159,77 @@ def test_compare_ranks_on_the_same_splits_and_survives_a_failure(cli, monkeypatc
     assert "&lt;script&gt;boom" in page
     assert set(re.findall(r'(?:src|href)="(\w+):', page)) == {"data"}
     assert cli("compare a&b.csv --methods point").status == 1
+
+
+@pytest.mark.parametrize("out", ["m" * 300, "m" * 250, "new/" + "d" * 300 + "/m", "loop/m"], ids=len)
+@pytest.mark.skipif(sys.platform == "win32", reason="needs symbolic links")
+def test_an_impossible_output_is_refused_before_the_data_is_read(cli, out):
+    Path("loop").symlink_to("loop")
+    before = set(Path().iterdir())
+    status, _, err = cli(f"fit absent.csv --out {out}")
+    assert status == 1
+    assert err.startswith("pyrobcnn: error: Cannot write")
+    assert set(Path().iterdir()) == before
+
+
+def test_an_unwritable_folder_is_refused_before_the_data_is_read(cli, monkeypatch):
+    def refuse(*args, **kwargs):  # modes would not stop an administrator
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    monkeypatch.setattr("os.mkdir", refuse)
+    assert "Cannot write m (Permission denied)" in cli("fit absent.csv --out m").err
+
+
+def test_dropped_and_categorical_columns(cli):
+    Path("t.csv").write_text("id,ward,x,y\n" + "".join(f"{i},{i % 3},{i}.5,{i}.25\n" for i in range(12)))
+    err = cli(f"fit t.csv {QUICK} --drop id --drop x --categorical ward --out m").err
+    assert "Read 12 rows, to predict 'y' from 1 column." in err
+    Path("new.csv").write_text("ward\n2.0\n7\n")
+    assert "line 3, column 'ward': '7' was not in the training data" in cli("predict m new.csv").err
+
+
+def test_one_row_is_not_rows(cli):
+    Path("t.csv").write_text("x,y\n1,2.5\n")
+    assert "Read 1 row, " in cli(f"fit t.csv {QUICK} --task regression --out m").err
+
+
+@pytest.mark.parametrize("data", [f"houses.csv {QUICK}", "sizes.csv --epochs 1"])
+def test_kept_columns_come_last_exactly_as_typed(cli, data):
+    cli(f"fit {data} --out m")
+    ids = ["007", "1.10", "NA", "", " a ", "-x1", "1e3", "12345678901234567890", 'é,"b"']
+    with Path("new.csv").open("w", encoding="utf-8", newline="") as file:
+        rows = [["x", id, "50.50", "Bonn", "2024-01-05"] for id in ids]
+        csv.writer(file).writerows([["label", "id", "area", "town", "sold"], *rows])
+    plain, kept = read(cli("predict m new.csv").out), read(cli("predict m new.csv --keep id area").out)
+    assert list(kept[0]) == [*plain[0], "id", "area"]
+    assert kept == [row | {"id": id, "area": "50.50"} for row, id in zip(plain, ids, strict=True)]
+    last = list(read(cli("predict m new.csv --keep label").out)[0])[-1]
+    assert last == ("kept_label" if "label" in plain[0] else "label")
+
+
+def test_standard_input_gzip_and_excel_predict_as_the_plain_file(cli, monkeypatch):
+    def piping(data, line):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data)))
+        return cli(line).out
+
+    data = Path("houses.csv").read_bytes()
+    Path("houses.csv.gz").write_bytes(gzip.compress(data))
+    pd.read_csv("houses.csv", parse_dates=["sold"]).to_excel("houses.xlsx", index=False)
+    piping(data, f"fit - {QUICK} --out m")
+    expected = cli("predict m houses.csv").out
+    assert len(read(expected)) == 61
+    assert piping(data, "predict m -") == expected
+    assert cli("predict m houses.csv.gz").out == expected
+    assert cli("predict m houses.xlsx").out == expected
+
+
+def test_a_model_remembers_the_date_order_and_the_decimal_mark(cli):
+    Path("t.csv").write_text("x;day;y\n" + "".join(f"{i},5;{i}.01.2024;{i},25\n" for i in range(1, 20)))
+    Path("small.csv").write_text("x;day\n1.200;01.02.2024\n")
+    Path("clear.csv").write_text("x,day\n1200,2024-02-01\n")
+    cli("fit t.csv --method point --epochs 1 --out m")
+    status, out, _ = cli("predict m small.csv")
+    assert (status, out) == (0, cli("predict m clear.csv").out)
 
 
 def test_help_does_not_load_torch():

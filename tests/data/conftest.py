@@ -1,7 +1,6 @@
-import numpy as np
 import pytest
 
-from pyrobcnn.data.tables import ReadOptions, read_training_table, stream_table
+from pyrobcnn.data.tables import ReadOptions, read_training_table
 
 
 @pytest.fixture
@@ -18,8 +17,9 @@ def write(tmp_path):
 def train(write):
     """Read text as a training table."""
 
-    def train(text, *, target=None, task=None, **options):
-        return read_training_table(write(text), target=target, task=task, options=ReadOptions(**options))
+    def train(text, *, target=None, task=None, drop=(), categorical=(), **options):
+        choices = {"target": target, "task": task, "drop": drop, "categorical": categorical}
+        return read_training_table(write(text), **choices, options=ReadOptions(**options))
 
     return train
 
@@ -28,9 +28,8 @@ def train(write):
 def encode(write):
     """Read text for prediction, and return all of its inputs."""
 
-    def encode(text, schema, **options):
-        chunks = stream_table(write(text), schema, options=ReadOptions(**options))
-        return np.concatenate([chunk.x for chunk in chunks]).tolist()
+    def encode(text, encoder, **options):
+        return encoder.encode(write(text), ReadOptions(**options)).tolist()
 
     return encode
 

@@ -55,9 +55,9 @@ def test_ambiguous_dates_need_the_option(column):
 
 
 def test_proof_in_a_later_chunk_counts(column, encode, monkeypatch):
-    monkeypatch.setattr("pyrobcnn.data.tables.sheet._BLOCK_CELLS", 16)
+    monkeypatch.setattr("pyrobcnn.data.tables.encoder._CHUNK_VALUES", 16)
     text = "x\n" + "01/02/2024\n" * 40 + "13/02/2024\n"
-    assert encode(text, column("2024-01-01").schema)[0] == [JAN_31 + 1]
+    assert encode(text, column("2024-01-01").encoder)[0] == [JAN_31 + 1]
 
 
 @pytest.mark.parametrize(

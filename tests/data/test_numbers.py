@@ -75,12 +75,13 @@ def test_a_stray_value_is_named(column, stray):
 
 def test_codes_among_numbers_are_categories_with_a_warning(column):
     with pytest.warns(UserWarning, match=r"'3\+' is one of 3 cells of text among numbers"):
-        assert column(*["1", "2", "3+"] * 3).schema.columns[0].categories == ["1", "2", "3+"]
+        assert column(*["1", "2", "3+"] * 3).encoder.columns[0].categories == ["1", "2", "3+"]
 
 
 def test_units_at_prediction(column, encode):
-    kilos, percent = column("1 kg", "2 kg").schema, column("1%", "2%").schema
-    assert encode("x\n3 kg\n4\n", kilos) == [[3], [4]]
+    kilos, percent = column("1 kg", "2 kg").encoder, column("1%", "2%").encoder
+    with pytest.warns(UserWarning, match="line 3, column 'x': '4' has no kg sign"):
+        assert encode("x\n3 kg\n4\n", kilos) == [[3], [4]]
     with pytest.raises(ValueError, match="'3 lb' is not a finite number"):
         encode("x\n3 lb\n", kilos)
     with pytest.raises(ValueError, match="has no % sign"):

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
@@ -9,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pyrobcnn.data.tables import TableSchema, read_training_table, stream_table
+from pyrobcnn.data.tables import TableEncoder, read_training_table, stream_table
 
 TABLE = """\
 Size,Colour,Day,Kind
@@ -30,7 +31,7 @@ SAVED = {
     ],
     "target_unit": "",
 }
-SCHEMA = TableSchema.from_json(SAVED)
+SCHEMA = TableEncoder.from_json(SAVED)
 
 
 def targets(*labels):
@@ -39,7 +40,7 @@ def targets(*labels):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr("pyrobcnn.data.tables.sheet._BLOCK_CELLS", 16)
+    monkeypatch.setattr("pyrobcnn.data.tables.encoder._CHUNK_VALUES", 16)
 
 
 def test_training_table(train):
@@ -50,11 +51,11 @@ def test_training_table(train):
 
 
 def test_the_saved_format(train):
-    schema = train(TABLE).schema
-    assert json.loads(json.dumps(schema.to_json())) == SAVED
+    schema = train(TABLE).encoder
+    assert json.loads(json.dumps(schema.to_json())) == SAVED | {"labels": [], "conventions": []}
     assert schema == SCHEMA
     with pytest.raises(ValueError, match="newer version"):
-        TableSchema.from_json({**SAVED, "columns": [{"kind": "hologram"}]})
+        TableEncoder.from_json({**SAVED, "columns": [{"kind": "hologram"}]})
 
 
 def test_parquet_equals_csv(tmp_path):
@@ -67,7 +68,8 @@ def test_parquet_equals_csv(tmp_path):
     }
     pq.write_table(pa.table(columns), path := tmp_path / "table.pq")
     table = read_training_table(path)
-    assert (table.x.tolist(), table.schema, table.num_unlabelled) == (X, SCHEMA, 1)
+    assert (table.x.tolist(), table.num_unlabelled) == (X, 1)
+    assert table.encoder == replace(SCHEMA, labels=["cat", "dog"])
     assert next(stream_table(path, SCHEMA, with_target=True)).x.tolist() == X
 
 
@@ -81,7 +83,7 @@ def test_parquet_types(tmp_path):
     pq.write_table(pa.table(columns), path := tmp_path / "table.parquet")
     table = read_training_table(path)
     np.testing.assert_allclose(table.x, [[1.234, 0, 1.5, 1.5], [1.234, 1, 1.5, 2]], rtol=1e-7)
-    assert table.schema.classes == ["false", "true"]
+    assert table.encoder.classes == ["false", "true"]
     pq.write_table(pa.table({"list": [[1], [2]], **columns}), path)
     with pytest.raises(ValueError, match=r"Column 'list'.*holds list"):
         read_training_table(path)
@@ -105,28 +107,28 @@ def test_parquet_types(tmp_path):
 )
 def test_task(train, labels, task, classes, y):
     table = train(targets(*labels), task=task)
-    assert table.schema.task == ("classification" if classes else "regression")
-    assert (table.schema.classes, table.y.tolist()) == (classes, y)
+    assert table.encoder.task == ("classification" if classes else "regression")
+    assert (table.encoder.classes, table.y.tolist()) == (classes, y)
 
 
 def test_named_target(train):
     table = train("Y,x\n0.5,1\n1.5,2\n", target=" y")
-    assert (table.schema.target, table.x.tolist()) == ("Y", [[1], [2]])
+    assert (table.encoder.target, table.x.tolist()) == ("Y", [[1], [2]])
 
 
 def test_label_spellings_merge_with_a_warning(train):
     with pytest.warns(UserWarning, match="are one class, such as 'yes', 'YES'"):
-        assert train(targets("YES", "yes", "yes", "no")).schema.classes == ["no", "yes"]
+        assert train(targets("YES", "yes", "yes", "no")).encoder.classes == ["no", "yes"]
 
 
 def test_a_stray_full_stop_is_pointed_out(train):
     with pytest.warns(UserWarning, match=r"both 'yes' and 'yes\.'"):
-        assert train(targets("yes", "yes.", "no")).schema.classes == ["no", "yes", "yes."]
+        assert train(targets("yes", "yes.", "no")).encoder.classes == ["no", "yes", "yes."]
 
 
 def test_a_label_that_means_missing_is_pointed_out(train):
     with pytest.warns(UserWarning, match="'NA' is read as no label"):
-        assert train(targets("EU", "NA", "AS")).num_unlabelled == 1
+        assert train(targets("Europe", "NA", "Asia")).num_unlabelled == 1
 
 
 @pytest.mark.parametrize(
@@ -151,7 +153,7 @@ def test_identifiers_and_empty_columns_are_left_out(train, encode):
     with pytest.warns(UserWarning, match="is left out") as caught:
         table = train("id,none,x,y\n" + "".join(f"user{i},,{i},{i}.5\n" for i in range(30)))
     assert [str(warning.message).split()[1] for warning in caught] == ["'id'", "'none'"]
-    assert encode("x\n1,5\n2\n", table.schema) == [[1.5], [2]]
+    assert encode("x\n1,5\n2\n", table.encoder) == [[1.5], [2]]
 
 
 def test_limits(train):
@@ -175,7 +177,7 @@ def test_missing_column_and_file(write, tmp_path):
 
 
 def test_names_that_differ_only_in_case(train, encode):
-    schema = train("x,X,y\n1,2,0.5\n").schema
+    schema = train("x,X,y\n1,2,0.5\n").encoder
     assert encode("X,x\n4,3\n", schema) == [[3, 4]]
     with pytest.raises(ValueError, match="no column 'X'"):
         encode("x\n3\n", schema)
@@ -189,7 +191,7 @@ def test_unseen_categories_warn_once(encode):
 
 
 def test_empty_rows_keep_their_place(train, encode):
-    schema = train("a,b,y\n1,2,0.5\n,,1.5\n").schema
+    schema = train("a,b,y\n1,2,0.5\n,,1.5\n").encoder
     empty = [1, 1, 2, 1]
     with pytest.warns(UserWarning, match="empty rows below the data, from line 7 on"):
         assert encode("a,b\n,\n3,4\n\n,\n5,6\n,\n,\n", schema) == [empty, [3, 0, 4, 0], empty, [5, 0, 6, 0]]
@@ -197,14 +199,14 @@ def test_empty_rows_keep_their_place(train, encode):
 
 def test_a_blank_line_is_a_row_of_a_single_column(column, encode):
     with pytest.warns(UserWarning, match="line 3.*read as the training median"):
-        assert encode("x\n7\n\n8\n\n", column(1, 3).schema) == [[7], [2], [8]]
-    assert encode('x\n1,5\nNA\n2,5\n""\n', column(1, "").schema) == [[1.5, 0], [1, 1], [2.5, 0], [1, 1]]
+        assert encode("x\n7\n\n8\n\n", column(1, 3).encoder) == [[7], [2], [8]]
+    assert encode('x\n1,5\nNA\n2,5\n""\n', column(1, "").encoder) == [[1.5, 0], [1, 1], [2.5, 0], [1, 1]]
 
 
 @pytest.mark.usefixtures("small_chunks")
 def test_streaming_with_targets(train, write):
     labels = [""] * 20 + [0, "1.0", ""] * 10 + [""] * 40
-    schema = train(targets(0, 1)).schema
+    schema = train(targets(0, 1)).encoder
     chunks = list(stream_table(write(targets(*labels)), schema, with_target=True))
     assert all(0 < len(chunk.x) <= 16 for chunk in chunks)
     assert np.concatenate([chunk.y for chunk in chunks]).tolist() == [0, 1] * 10
@@ -218,17 +220,15 @@ def test_streaming_with_targets(train, write):
     ("label", "message"), [("fox", "'fox' is not one of the model's classes"), ("", "No row")]
 )
 def test_bad_labels_when_streaming(train, write, label, message):
-    schema = train(targets("cat", "dog")).schema
+    schema = train(targets("cat", "dog")).encoder
     with pytest.raises(ValueError, match=message):
         list(stream_table(write(targets(label)), schema, with_target=True))
 
 
-def test_the_first_chunk_comes_before_the_rest_is_read(column, write, small_chunks):
-    schema = column(1, 2).schema
-    chunks = stream_table(write("x,z\n" + "1,2\n" * 300 + "1,2,3\n"), schema)
-    assert len(next(chunks).x) == 16
+def test_a_bad_row_is_found_before_any_is_encoded(column, write, small_chunks):
+    encoder = column(1, 2).encoder
     with pytest.raises(ValueError, match="line 302"):
-        list(chunks)
+        stream_table(write("x,z\n" + "1,2\n" * 300 + "1,2,3\n"), encoder)
 
 
 def test_tables_do_not_need_torch():

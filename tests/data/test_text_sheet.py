@@ -33,26 +33,38 @@ def test_same_table_however_saved(train, name):
     table = train(SAVED[name])
     assert table.x.tolist() == X
     assert table.y.tolist() == [10.25, 1200.5, 7]
-    assert [column.name for column in table.schema.columns] == ["size", "colour"]
+    assert [column.name for column in table.encoder.columns] == ["size", "colour"]
     assert table.num_unlabelled == 0
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_unicode_encodings(write, encoding):
-    size, colour = read_training_table(write(CLEAN, encoding)).schema.columns
+    size, colour = read_training_table(write(CLEAN, encoding)).encoder.columns
     assert (size.name, colour.categories) == ("size", ["café", "red"])
 
 
-@pytest.mark.parametrize(
-    ("word", "encoding"), [("café", "cp1252"), ("“é”", "cp1252"), ("красный цвет машины", "cp1251")]
-)
+@pytest.mark.parametrize(("word", "encoding"), [("café", "cp1252"), ("“é”", "cp1252")])
 def test_a_guessed_code_page_is_stated(write, word, encoding):
     path = write(CLEAN.replace("café", word), encoding)
     with pytest.warns(UserWarning, match=f"read as {encoding}.*encoding="):
-        assert word in read_training_table(path).schema.columns[1].categories
+        assert word in read_training_table(path).encoder.columns[1].categories
     assert (
-        word in read_training_table(path, options=ReadOptions(encoding=encoding)).schema.columns[1].categories
+        word
+        in read_training_table(path, options=ReadOptions(encoding=encoding)).encoder.columns[1].categories
     )
+
+
+@pytest.mark.parametrize("word", ["−3", "1,5\xa0€", "£5", "ñ", "東京"])
+def test_utf8_is_never_taken_for_a_code_page(column, word):
+    assert column(f"{word} a {word}").encoder.columns[0].categories == [f"{word} a {word}"]
+
+
+def test_another_code_page_is_questioned_and_can_be_named(write):
+    path = write(CLEAN.replace("café", "красный"), "cp1251")
+    with pytest.warns(UserWarning, match="êðàñíûé.*look wrong.*encoding="):
+        read_training_table(path)
+    encoder = read_training_table(path, options=ReadOptions(encoding="cp1251")).encoder
+    assert encoder.columns[1].categories == ["red", "красный"]
 
 
 def test_wrong_encoding(write):
@@ -70,7 +82,7 @@ def test_an_index_column_is_left_out(train):
 
 
 def test_numbered_columns_are_a_header(train):
-    assert train("0,1\n5,0.5\n6,1.5\n").schema.target == "1"
+    assert train("0,1\n5,0.5\n6,1.5\n").encoder.target == "1"
 
 
 def test_a_row_of_totals_is_pointed_out(train):

@@ -1,7 +1,6 @@
 """Images for training and for prediction."""
 
-from pyrobcnn.data.images.dataset import ImageDataset
-from pyrobcnn.data.images.encoder import ImageEncoder
+from pyrobcnn.data.images.encoder import ImageDataset, ImageEncoder
 from pyrobcnn.data.images.format import ImageFormat
 from pyrobcnn.data.images.reading import Images, open_images
 from pyrobcnn.data.images.source import ImageSource

@@ -11,8 +11,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from pyrobcnn.data.images.decode import channels_last
-from pyrobcnn.data.images.source import ImageSource, choose_split, code_labels, split_of
-from pyrobcnn.data.images.spool import spool
+from pyrobcnn.data.images.source import ImageSource, choose_split, code_labels, split_of, spool
 from pyrobcnn.data.limits import MAX_PIXELS, check_limit
 from pyrobcnn.data.names import Label, listing
 
@@ -59,14 +58,10 @@ def label_list(origin: Path | str, labels: np.ndarray, count: int) -> list[Label
         return [label.item() if isinstance(label, np.generic) else label for label in labels.ravel()]
     if labels.shape[:-1] == (count,) and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
         return labels.argmax(1).tolist()
-    raise ValueError(
-        f"{origin} has {count:,} images, but labels of shape {list(labels.shape)}. Give each image one label."
-    )
+    raise ValueError(f"{origin} has {count:,} images, but labels of shape {labels.shape}. Give each one.")
 
 
-def _find_members(
-    path: Path, members: Sequence[str], wanted: str | None
-) -> tuple[str, str | None, str | None]:
+def _find_members(path: Path, members: Sequence[str], wanted: str | None) -> list[str | None]:
     """The arrays of images, of labels and of class names."""
     keys = {member: member.removesuffix(".npy") for member in members if member.endswith(".npy")}
     if splits := {split for key in keys.values() if (split := split_of(key))}:
@@ -78,10 +73,8 @@ def _find_members(
         for usual in (_IMAGE_KEYS, _LABEL_KEYS, _NAME_KEYS)
     )
     if images is None and len(keys) != 1:
-        raise ValueError(
-            f"{path} has the arrays [{listing(list(keys.values()))}]. Name the images x, and any labels y."
-        )
-    return images or next(iter(keys)), labels, names
+        raise ValueError(f"{path} holds [{listing([*keys.values()])}]. Name the images x, and any labels y.")
+    return [images or next(iter(keys)), labels, names]
 
 
 def _read(archive: zipfile.ZipFile, member: str) -> np.ndarray:

@@ -1,7 +1,6 @@
 """One image, in any form, as grey or RGB pixels."""
 
 import io
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +8,7 @@ from PIL import Image, ImageOps
 
 from pyrobcnn.data.kinds import IMAGE_FORMATS
 from pyrobcnn.data.limits import MAX_PIXELS
+from pyrobcnn.messages import warn
 
 Picture = Path | Image.Image | np.ndarray  # an array is pixels or, with one axis, the bytes of a file
 
@@ -47,7 +47,7 @@ def _upright(image: Image.Image, name: str) -> Image.Image:
     try:
         ImageOps.exif_transpose(image, in_place=True)
     except Exception:  # the pixels are sound, whatever is wrong with the tags
-        warnings.warn(f"{name} has a damaged EXIF block, so it may not be upright.", stacklevel=2)
+        warn(f"{name} has a damaged EXIF block, so it may not be upright.")
     return image
 
 

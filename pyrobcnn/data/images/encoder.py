@@ -1,17 +1,83 @@
 """Everything that turns images into a model's inputs, and its classes back into labels."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
+from torch.utils.data import Dataset
 
-from pyrobcnn.data.images.dataset import ImageDataset, match_labels
 from pyrobcnn.data.images.format import ImageFormat
 from pyrobcnn.data.images.reading import Images, open_images
 from pyrobcnn.data.images.source import ImageSource
-from pyrobcnn.data.names import Label
+from pyrobcnn.data.names import Label, NameIndex, listing
 from pyrobcnn.data.saved import restore
+from pyrobcnn.messages import warn
+
+_CACHE_BYTES = 768 << 20
+
+
+class ImageDataset(Dataset[torch.Tensor | tuple[torch.Tensor, int]]):
+    """With `classes`, (float32 [C, H, W], label) for each labelled image. Without, every image alone.
+
+    Labelled images are kept once decoded, if they all fit in 768 MiB. For one pass, turn `cache` off.
+    """
+
+    def __init__(
+        self,
+        source: ImageSource,
+        format: ImageFormat,
+        classes: Sequence[str] | None = None,
+        *,
+        cache: bool = True,
+    ) -> None:
+        self.source, self.format, self._labelled = source, format, classes is not None
+        self._rows = np.flatnonzero(source.labels >= 0) if self._labelled else range(len(source))
+        if classes is not None:
+            self.labels = _match_labels(source, classes)
+        size = 4 * len(self._rows) * format.channels * format.height * format.width
+        self._caches = cache and self._labelled and size <= _CACHE_BYTES
+        self._cache: dict[int, np.ndarray] = {}
+        if source.scale and format.scale and source.scale != format.scale:
+            warn(
+                f"The pixels in {source.origin} seem to run to {source.scale:g}, but are scaled like "
+                f"the training arrays, where white was {format.scale:g}. If the ranges differ, rescale them."
+            )
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> torch.Tensor | tuple[torch.Tensor, int]:
+        row = int(self._rows[index])
+        pixels = self._cache[row] if row in self._cache else self.format.load(self.source, row)
+        if self._caches:
+            self._cache[row] = pixels
+        return (torch.tensor(pixels), int(self.labels[index])) if self._labelled else torch.from_numpy(pixels)
+
+
+def _match_labels(source: ImageSource, classes: Sequence[str]) -> np.ndarray:
+    """The position in `classes` of each labelled image's class."""
+    if source.classes is None:
+        raise ValueError(
+            f"The images in {source.origin} have no labels. Put each class in a subfolder of its own, "
+            "or add a 'label' column (Parquet), a 'y' array (.npz), or labels (Python)."
+        )
+    if len(classes) < 2:
+        raise ValueError(
+            f"{source.origin} has a single class, {listing(classes)}, so there is nothing to learn. "
+            "Add images of another class. In a folder, each subfolder is a class."
+        )
+    index = NameIndex(classes)
+    same = source.classes == list(classes)  # then even two classes of one name are told apart
+    codes = [code if same else index.find(name) for code, name in enumerate(source.classes)]
+    own = source.labels[source.labels >= 0]
+    if unknown := [source.classes[label] for label in np.unique(own) if codes[label] < 0]:
+        raise ValueError(
+            f"{source.origin} has classes that the model does not: {listing(unknown)}. "
+            f"The model's are {listing(classes)}. Rename or remove the others."
+        )
+    return np.array(codes, dtype=np.int64)[own]
 
 
 @dataclass(frozen=True)
@@ -23,7 +89,7 @@ class ImageEncoder:
     @classmethod
     def fit(cls, source: ImageSource, format: ImageFormat | None = None) -> "ImageEncoder":
         """From labelled images. By default the format is the one that suits them."""
-        match_labels(source, source.classes or [])
+        _match_labels(source, source.classes or [])
         return cls(format or ImageFormat.infer(source), source.classes or [], source.own_labels)
 
     def dataset(self, source: ImageSource, *, labelled: bool, cache: bool = True) -> ImageDataset:

@@ -1,6 +1,7 @@
 """Opening images: paths, folders, PIL images, arrays, .npz files and Parquet."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -11,13 +12,15 @@ from PIL import Image
 
 from pyrobcnn.data.images.arrays import label_list, open_archive, white_of
 from pyrobcnn.data.images.decode import Picture
-from pyrobcnn.data.images.files import open_files, open_folder, visible
 from pyrobcnn.data.images.shards import open_shards
-from pyrobcnn.data.images.source import ImageSource, choose_split, distinct_labels, split_of
+from pyrobcnn.data.images.source import ImageSource, choose_split, code_labels, distinct_labels, split_of
 from pyrobcnn.data.kinds import IMAGE_SUFFIXES, expand
+from pyrobcnn.data.names import listing
 from pyrobcnn.data.parquet import is_parquet
+from pyrobcnn.messages import warn
 
 Images = str | PathLike[str] | Image.Image | np.ndarray | Iterable[str | PathLike[str] | Picture]
+_SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini")
 
 
 def open_images(images: Images, labels: ArrayLike | None = None, *, split: str | None = None) -> ImageSource:
@@ -64,16 +67,58 @@ def _open_path(path: Path, split: str | None) -> ImageSource:
     if files == [path] and path.suffix.lower() == ".npz":
         return open_archive(path, split)
     if all(file.suffix.lower() in IMAGE_SUFFIXES for file in files):
-        return open_files(path.parent, [file.name for file in files])
+        return _open_files(path.parent, [file.name for file in files])
     raise ValueError(f"{path} is not images. Name a folder, an image file, an .npz file or Parquet shards.")
 
 
 def _open_folder(folder: Path, split: str | None) -> ImageSource:
-    entries = visible(folder)
+    entries = _visible(folder)
     if shards := [folder / entry.name for entry in entries if entry.name.lower().endswith(".parquet")]:
         return open_shards(folder, shards, split)
     splits = {key: entry.name for entry in entries if entry.is_dir() and (key := split_of(entry.name))}
     if "train" in splits and len(splits) > 1:  # alone, "train" may well be a class of vehicle
         chosen = choose_split(folder, splits, split, f"Name one of them, such as {folder / splits['train']}.")
         return _open_folder(folder / splits[chosen], split)
-    return open_folder(folder)
+    return _open_class_folders(folder)
+
+
+def _open_files(folder: Path, names: Sequence[str]) -> ImageSource:
+    """Files named relative to `folder`. The first subfolder in a name is its class."""
+    labels = [name.partition("/")[0] if "/" in name else None for name in names]
+    return ImageSource(folder, [folder / name for name in names], names, *code_labels(folder, labels))
+
+
+def _open_class_folders(folder: Path) -> ImageSource:
+    images: list[str] = []
+    others: list[str] = []
+    for name in _walk(folder, "", frozenset()):
+        (images if Path(name).suffix.lower() in IMAGE_SUFFIXES else others).append(name)
+    if others and not images:
+        raise ValueError(
+            f"{folder} holds no images, only {listing(others, 3)}. "
+            "To read a table or arrays, name the file itself."
+        )
+    source = _open_files(folder, images)
+    if others:
+        warn(f"Left out of {folder} for not being image files: {listing(others, 3)}.")
+    subfolders = {entry.name for entry in _visible(folder) if entry.is_dir()}
+    if empty := sorted(subfolders.difference(source.classes or [])):
+        warn(f"Subfolders of {folder} with no images are not classes: {listing(empty)}.")
+    return source
+
+
+def _visible(folder: Path) -> list[os.DirEntry[str]]:
+    """A folder's entries in order of name, without the ones that operating systems add."""
+    with os.scandir(folder) as entries:
+        kept = [each for each in entries if each.name[0] != "." and each.name.lower() not in _SYSTEM_FILES]
+    return sorted(kept, key=lambda entry: entry.name)
+
+
+def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
+    if (real := folder.resolve()) in above:  # a link back to a parent
+        return
+    for entry in _visible(folder):
+        if entry.is_dir():
+            yield from _walk(Path(entry.path), f"{prefix}{entry.name}/", above | {real})
+        else:
+            yield prefix + entry.name

@@ -7,10 +7,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from pyrobcnn.data.images.source import ImageSource, choose_split, code_labels, split_of
-from pyrobcnn.data.images.spool import spool
+from pyrobcnn.data.images.source import ImageSource, choose_split, code_labels, split_of, spool
 from pyrobcnn.data.names import Label, fold, listing
-from pyrobcnn.data.parquet import image_columns, read_batches, read_schema
+from pyrobcnn.data.parquet import image_columns, opened, read_schema
 
 _LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target")
 
@@ -40,9 +39,8 @@ def _one_split(path: Path, shards: Sequence[Path], wanted: str | None) -> list[P
         return list(shards)
     named = [split or shard.stem.partition("-")[0] for split, shard in zip(splits, shards, strict=True)]
     pattern = shards[-1].with_name(shards[-1].stem.partition("-")[0] + "*")
-    chosen = choose_split(
-        path, set(named), wanted, f"Name one file, or a pattern in quotes, such as '{pattern}'."
-    )
+    fix = f"Name one file, or a pattern in quotes, such as '{pattern}'."
+    chosen = choose_split(path, set(named), wanted, fix)
     return [shard for shard, split in zip(shards, named, strict=True) if split == chosen]
 
 
@@ -59,9 +57,7 @@ def _layout(shard: Path) -> tuple[str, str | None, list[str] | None]:
     usual = [name for wanted in _LABEL_COLUMNS for name in schema.names if fold(name) == wanted]
     label = next(iter([*usual, *class_names]), None)
     if label and pa.types.is_nested(schema.field(label).type):
-        raise ValueError(
-            f"Column {label!r} of {shard} holds several labels for each image. Give each image one."
-        )
+        raise ValueError(f"Column {label!r} of {shard} holds several labels for each image. Keep one.")
     return images[0], label, class_names.get(label or "")
 
 
@@ -75,13 +71,15 @@ def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
 
 
 def _names_and_files(shard: Path, column: str) -> Iterator[tuple[str, bytes]]:
-    cells = (cell for batch in read_batches(shard, [column], 32) for cell in batch.column(0).to_pylist())
-    for row, cell in enumerate(cells):
-        name = f"{shard.name}[{row}]"
-        if not cell or not cell["bytes"]:
-            raise ValueError(f"{name} holds no image. Remove the row, or embed the image's bytes.")
-        yield cell.get("path") or name, cell["bytes"]
+    with opened(shard) as file:
+        batches = file.iter_batches(32, columns=[column], use_threads=False)
+        for row, cell in enumerate(cell for batch in batches for cell in batch.column(0).to_pylist()):
+            name = f"{shard.name}[{row}]"
+            if not cell or not cell["bytes"]:
+                raise ValueError(f"{name} holds no image. Remove the row, or embed the image's bytes.")
+            yield cell.get("path") or name, cell["bytes"]
 
 
 def _labels(shard: Path, column: str) -> list[Label | None]:
-    return [label for batch in read_batches(shard, [column], 65_536) for label in batch.column(0).to_pylist()]
+    with opened(shard) as file:
+        return file.read([column]).column(0).to_pylist()

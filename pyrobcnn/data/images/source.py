@@ -1,8 +1,8 @@
 """A collection of images, and its labels."""
 
 import re
-import warnings
-from collections.abc import Collection, Sequence
+import tempfile
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import numpy as np
 from pyrobcnn.data.images.decode import Picture, decode
 from pyrobcnn.data.limits import MAX_CLASSES, check_limit
 from pyrobcnn.data.names import Label, listing
+from pyrobcnn.messages import warn
 
 _SPLIT = re.compile(r"(?<![a-z])(?:(train)(?:ing)?|(test)(?:ing)?|(val)(?:id|idation)?)(?![a-z])")
 
@@ -57,9 +58,7 @@ def code_labels(
     distinct = distinct_labels(labels)
     numbers = [label for label in distinct if not isinstance(label, str)]
     if any(number % 1 for number in numbers):
-        raise ValueError(
-            f"The labels in {path} are not whole numbers. Images are classified, so give each a class."
-        )
+        raise ValueError(f"The labels in {path} are not whole numbers. Give each image a class.")
     codes: dict[Label | None, int]
     if names is None or len(numbers) < len(distinct):
         if distinct == [-1] or distinct[:2] == [-1, 0]:  # the usual mark of no label, but not in ±1
@@ -67,9 +66,7 @@ def code_labels(
         classes = [label if isinstance(label, str) else str(int(label)) for label in distinct]
         codes = {label: code for code, label in enumerate(distinct)}
     elif numbers and numbers[-1] >= len(names):
-        raise ValueError(
-            f"{path} has the label {numbers[-1]}, but names {len(names)} classes. Name them all."
-        )
+        raise ValueError(f"{path} has the label {numbers[-1]}, but names {len(names)} classes. Name all.")
     else:
         classes, codes = list(names), {number: int(number) for number in numbers if number >= 0}
     return classes, np.array([codes.get(label, -1) for label in labels], dtype=np.int64)
@@ -87,5 +84,13 @@ def choose_split(path: Path, found: Collection[str], wanted: str | None, fix: st
         return next(iter(found))
     if wanted is None or wanted not in found:
         raise ValueError(f"{path} holds the splits {listing(sorted(found))}, which must not be mixed. {fix}")
-    warnings.warn(f"{path} holds the splits {listing(sorted(found))}. Only {wanted!r} is read.", stacklevel=2)
+    warn(f"{path} holds the splits {listing(sorted(found))}. Only {wanted!r} is read.")
     return wanted
+
+
+def spool(chunks: Iterable[bytes]) -> np.ndarray:
+    """Random access to bytes that come in order, mapped from a temporary file that has no name."""
+    with tempfile.TemporaryFile() as file:
+        file.writelines(chunks)
+        file.flush()
+        return np.asarray(np.memmap(file, mode="r")) if file.tell() else np.zeros(0, np.uint8)

@@ -1,7 +1,10 @@
-"""Tables for training and for prediction."""
+"""Tables for training and for prediction: CSV, Excel, Parquet and DataFrames."""
 
+from pyrobcnn.data.tables.encoder import TableEncoder, stream_table
 from pyrobcnn.data.tables.options import ReadOptions
-from pyrobcnn.data.tables.reading import Chunk, TrainingTable, read_training_table, stream_table
-from pyrobcnn.data.tables.schema import TableSchema
+from pyrobcnn.data.tables.reading import Table
+from pyrobcnn.data.tables.training import read_training_table
 
-__all__ = ["Chunk", "ReadOptions", "TableSchema", "TrainingTable", "read_training_table", "stream_table"]
+TableSchema = TableEncoder
+
+__all__ = ["ReadOptions", "Table", "TableEncoder", "TableSchema", "read_training_table", "stream_table"]

@@ -1,15 +1,23 @@
-"""How each kind of input column becomes numbers. The fields of these classes are saved with a model."""
+"""How each kind of input column becomes numbers. The fields of these classes are saved with a model.
 
-from dataclasses import dataclass
-from functools import cached_property
+`read` gives one number for each cell, with NaN for an empty one. `expand` turns those into [N, width].
+"""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
 from pyrobcnn.data.names import NameIndex
 from pyrobcnn.data.tables.dates import read_dates
-from pyrobcnn.data.tables.numbers import read_numbers
+from pyrobcnn.data.tables.numbers import is_number, read_numbers
 from pyrobcnn.data.tables.sheet import Cells
+
+_EXACT = re.compile(r"-?[0-9]{1,15}(\.[0-9]+)?")  # numbers that a float tells apart
+_NEWLY_EMPTY = "is an empty cell, and the training data had none in this column. Such cells are read as "
 
 
 @dataclass(frozen=True)
@@ -26,12 +34,13 @@ class Quantity:
     def width(self) -> int:
         return 1 + self.indicator
 
-    def encode(self, cells: Cells, out: np.ndarray) -> None:
-        """Write the cells into `out`, zeros of shape [N, width]."""
+    def read(self, cells: Cells) -> np.ndarray:
         values = read_dates(cells) if self.kind == "date" else read_numbers(cells, self.unit)
-        empty = np.isnan(values)
-        out[:, 0] = np.where(empty, self.fill, values)
-        _mark_empty(self, cells, empty, out, "the training median")
+        cells.warn(np.isnan(values) & (not self.indicator), _NEWLY_EMPTY + "the training median.")
+        return values
+
+    def expand(self, values: np.ndarray) -> np.ndarray:
+        return np.column_stack([np.nan_to_num(values, nan=self.fill), np.isnan(values)])[:, : self.width]
 
 
 @dataclass(frozen=True)
@@ -47,39 +56,27 @@ class Category:
     def width(self) -> int:
         return len(self.categories) + self.indicator
 
-    @cached_property
-    def _index(self) -> NameIndex:
-        return NameIndex(self.categories)
+    def read(self, cells: Cells) -> np.ndarray:
+        codes, empty = find_all(cells, self.categories), replace(cells, words=self.categories).no_word
+        unseen = "was not in the training data. Such values are read as none of the column's categories."
+        cells.warn((codes < 0) & ~empty, unseen)
+        cells.warn(empty & (not self.indicator), _NEWLY_EMPTY + "none of its categories.")
+        return np.where(empty, np.nan, codes)
 
-    def encode(self, cells: Cells, out: np.ndarray) -> None:
-        """Write the cells into `out`, zeros of shape [N, width]."""
-        codes = find_all(cells, self._index)
-        known = codes >= 0
-        out[np.flatnonzero(known), codes[known]] = 1
-        if (unseen := ~known & ~cells.no_word).any():
-            cells.sheet.warn(
-                f"unseen in {self.name}",
-                f"{cells.cite(unseen)} was not in the training data. "
-                "Unseen values in this column are read as none of its categories.",
-            )
-        _mark_empty(self, cells, cells.no_word, out, "none of its categories")
+    def expand(self, codes: np.ndarray) -> np.ndarray:
+        return np.nan_to_num(codes, nan=len(self.categories))[:, None] == np.arange(self.width)
 
 
 Column = Quantity | Category
 
 
-def find_all(cells: Cells, index: NameIndex) -> np.ndarray:
-    """Each cell's position in the index, or -1."""
-    texts, positions = cells.distinct
-    return np.array([index.find(text) for text in texts], dtype=np.int64)[positions]
-
-
-def _mark_empty(column: Column, cells: Cells, empty: np.ndarray, out: np.ndarray, stand_in: str) -> None:
-    if column.indicator:
-        out[:, -1] = empty
-    elif empty.any():
-        cells.sheet.warn(
-            f"empty in {column.name}",
-            f"{cells.cite(empty)} is an empty cell, and the training data had none in this column. "
-            f"Such cells are read as {stand_in}.",
-        )
+def find_all(cells: Cells, names: Sequence[str]) -> np.ndarray:
+    """Each cell's position in `names`, or -1. Failing its text, a number is found by value: 1.0 is 1."""
+    index, (texts, positions) = NameIndex(names), cells.distinct
+    codes = np.array([index.find(text) for text in texts], dtype=np.int64)[positions]
+    values = {code: float(name) for code, name in enumerate(names) if _EXACT.fullmatch(name)}
+    counts = Counter(values.values())
+    if by_value := {value: code for code, value in values.items() if counts[value] == 1}:
+        rest = (codes < 0) & is_number(cells)
+        codes[rest] = [by_value.get(value, -1) for value in read_numbers(cells.where(rest))]
+    return codes

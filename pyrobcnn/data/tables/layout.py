@@ -1,15 +1,19 @@
-"""Finding the delimiter and the header among the first lines of a text table."""
+"""Finding the delimiter and the header among the first lines of a table."""
 
 import csv
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
+import numpy as np
+
 Row = list[str]
+Rows = Iterator[tuple[int, Row]]  # each with its line number
 
 _DELIMITERS = "\t;|,"  # the comma loses ties, because it is also a decimal mark
 _VALUE = re.compile(r"[-+.]?\d[-\d.,:/ T]*([eE][-+]?\d+)?")
+_PERIOD = re.compile(r"(19|20)\d\d(-\d.*)?|\d+[-/.]\d+[-/.]\d+")
 
 
 def find_delimiter(lines: Sequence[str]) -> str:
@@ -19,7 +23,7 @@ def find_delimiter(lines: Sequence[str]) -> str:
     filled = [line.strip() for line in lines if line.strip()]
     if _is_one_column(filled):
         return ";" if any("," in line for line in filled) else ","  # any commas are inside its numbers
-    agreement = {delimiter: _agreement(split(filled, delimiter)) for delimiter in _DELIMITERS}
+    agreement = {delimiter: _agreement(filled, delimiter) for delimiter in _DELIMITERS}
     return max(agreement, key=agreement.__getitem__) if any(agreement.values()) else ","
 
 
@@ -29,18 +33,12 @@ def _is_one_column(lines: Sequence[str]) -> bool:
     return delimited[:1] != lines[:1] and all(map(_VALUE.fullmatch, delimited))
 
 
-def split(lines: Sequence[str], delimiter: str) -> list[Row]:
-    rows = []
+def _agreement(lines: Sequence[str], delimiter: str) -> int:
+    widths = Counter[int]()
     with suppress(csv.Error):  # reported with its line when the table itself is read
-        for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True):
-            rows.append([cell.strip() for cell in row])
-    return rows
-
-
-def _agreement(rows: Sequence[Row]) -> int:
-    widths = Counter(map(len, rows))
+        widths.update(map(len, csv.reader(lines, delimiter=delimiter, skipinitialspace=True)))
     most = max((count for width, count in widths.items() if width > 1), default=0)
-    return most if most >= min(widths[1], len(rows) / 4) else 0
+    return most if most >= min(widths[1], widths.total() / 4) else 0
 
 
 def find_header(rows: Sequence[Row]) -> int | None:
@@ -50,9 +48,7 @@ def find_header(rows: Sequence[Row]) -> int | None:
         return None
     extents = Counter(_extent(rows[position]) for position in filled[len(filled) // 2 :])
     width = max(extents, key=lambda extent: (extents[extent], extent > 1, -extent))
-    candidates = [
-        position for position in filled if not _is_title(rows[position], width, len(rows[filled[-1]]))
-    ]
+    candidates = [at for at in filled if not _is_title(rows[at], width, len(rows[filled[-1]]))]
     first = candidates[0] if candidates else filled[0]
     return _below_details(rows, first) if width == 2 else first
 
@@ -80,9 +76,22 @@ def _below_details(rows: Sequence[Row], first: int) -> int:
 
 
 def looks_like_data(header: Row, below: Sequence[Row]) -> bool:
-    """Whether a supposed header holds only numbers, and words that come again in their columns."""
-    numbers = [cell for cell in header if _VALUE.fullmatch(cell)]
-    if not numbers or numbers == [str(position) for position in range(max(2, len(numbers)))]:
+    """Whether a supposed header is like the rows below it, with values above values and words above words."""
+    values = [cell for cell in header if _VALUE.fullmatch(cell)]
+    if values == [str(position) for position in range(max(2, len(values)))]:
         return False  # 0, 1, 2… are the names that pandas gives
-    words = [(position, cell) for position, cell in enumerate(header) if cell and not _VALUE.fullmatch(cell)]
-    return all(any(row[position : position + 1] == [word] for row in below) for position, word in words)
+    rows = [row for row in below if any(row) and row != header and len(row) >= len(header)]
+    columns = [(cell, [row[at] for row in rows]) for at, cell in enumerate(header) if cell]
+    words = [(cell, column) for cell, column in columns if not _VALUE.fullmatch(cell)]
+    if (values or len(words) > 1) and all(word in column for word, column in words):
+        return True
+    if not rows or any(word not in column and _mostly(_VALUE, column) for word, column in words):
+        return False
+    # Numbers are names when they are years or dates above other values, or a series such as wavelengths.
+    periods = all(_PERIOD.fullmatch(c) and not _mostly(_PERIOD, own) for c, own in columns if c in values)
+    steps = np.diff([float(value) for value in values if re.fullmatch(r"\d+\.?\d*", value)])
+    return not (periods or (len(steps) > 1 and min(steps) > 0 and (len(steps) > 6 or np.ptp(steps) < 1e-9)))
+
+
+def _mostly(pattern: re.Pattern[str], column: Row) -> bool:
+    return sum(bool(pattern.fullmatch(cell)) for cell in column) > sum(map(bool, column)) / 2

@@ -22,6 +22,7 @@ _UNIT = (
     r"[-+−\d.,'’ \x{a0}\x{202f}]*\d[ \x{a0}\x{202f}]?"
     r"(?P<after>[A-Za-zµμΩł%°\p{Sc}][A-Za-zł/²³]{0,7})?\)?$"  # kg, %, €, °C, m/s²
 )
+_SCALES = ("%", "k", "m", "mn", "mio", "b", "bn")  # without one of these, a number may mean either
 _SPELLINGS = [
     (r"[\x{a0}\x{2009}\x{202f}]", " "),
     ("[−–]", "-"),
@@ -52,27 +53,33 @@ def is_number(cells: Cells, unit: str = "") -> np.ndarray:
 
 def read_numbers(cells: Cells, unit: str = "") -> np.ndarray:
     """The cells as float64, with NaN for the empty ones. Anything else is an error."""
-    if unit == "%" and cells.is_text:
-        bare = ~cells.no_quantity & ~matching(cells.text, ".*%.*")
-        cells.refuse(bare, "has no % sign, unlike the training data, so its scale is unclear. Add the sign.")
-    numbers = _plain(cells)
+    numbers, given = _plain(cells), cells.sheet.options.decimal
     if numbers is None or not (cells.is_numeric or _decimal_mark(cells, cells.text) == "."):
-        numbers = _parse(cells, _tidy(cells.text, unit))
-    given = cells.sheet.options.decimal
-    reading = " with " + option("decimal", given) if given else ""
-    cells.refuse(
-        ~np.isfinite(numbers) & ~cells.no_quantity,
-        "is not a finite number"
-        + reading
-        + ". Correct it, empty the cell, or remove the line if it is not data.",
-    )
+        mark = _decimal_mark(cells, text := _tidy(cells.text, unit))
+        numbers, other = _with_mark(text, mark), _with_mark(text, given or ("," if mark == "." else "."))
+        numbers = np.where(np.isnan(numbers), other, numbers)
+    problem = "is not a finite number" + (" with " + option("decimal", given) if given else "")
+    fix = ". Correct it, empty the cell, or remove the line if it is not data."
+    cells.refuse(~np.isfinite(numbers) & ~cells.no_quantity, problem + fix)
+    if unit and cells.is_text:
+        bare = (np.abs(numbers) > 0) & ~matching(cells.text, f".*{re.escape(unit)}.*")
+        problem = f"has no {unit} sign, unlike other values of this column"
+        cells.refuse(bare & (unit.lower() in _SCALES), f"{problem}, so its scale is unclear. Add it.")
+        cells.warn(bare, f"{problem}. It is read as if it had.")
     return numbers
+
+
+def decimal_marks(cells: Cells) -> set[str]:
+    """The marks that a column was settled to have, for a model to remember."""
+    if not cells.is_text:
+        return set()
+    text = _tidy(cells.text.unique(), unit := find_unit(cells))
+    settled = cells.sheet.options.decimal or matching(text, _EITHER).any()
+    return {_decimal_mark(cells, _tidy(cells.text, unit))} if settled else _marks_shown(text)
 
 
 def _plain(cells: Cells) -> np.ndarray | None:
     """The common case, at a fraction of the cost: every cell is empty or written as a program would."""
-    if not (cells.is_numeric or cells.is_text):
-        return None
     try:
         return _floats(cells.values if cells.is_numeric else cells.text, ~cells.no_quantity)
     except pa.ArrowInvalid:
@@ -94,14 +101,6 @@ def _tidy(text: pa.Array, unit: str = "") -> pa.Array:
     return text
 
 
-def _parse(cells: Cells, text: pa.Array) -> np.ndarray:
-    mark = _decimal_mark(cells, text)
-    numbers = _with_mark(text, mark)
-    if cells.sheet.options.decimal:
-        return numbers
-    return np.where(np.isnan(numbers), _with_mark(text, "," if mark == "." else "."), numbers)
-
-
 def _with_mark(text: pa.Array, mark: str) -> np.ndarray:
     digits = pc.replace_substring_regex(text, rf"[^-+\deE{mark}]", "")
     return _floats(pc.replace_substring(digits, mark, "."), matching(text, _NUMBER[mark]))
@@ -115,20 +114,15 @@ def _decimal_mark(cells: Cells, text: pa.Array) -> str:
     unclear = matching(text, _EITHER)
     if not unclear.any():
         return "."
-    own, anywhere = _marks_shown(text[:500]), set[str]()  # nearly always enough, which saves reading ahead
-    if not own:
-        own, anywhere = sheet.conventions(_marks_shown, cells.position)
-        own = own or _marks_shown(text)
-    shown = own or anywhere
-    if sheet.expects_point and not own and not matching(text, ".*,.*").any():
-        shown = {"."} if anywhere != {","} else set()  # a stray "1,2" elsewhere must not multiply by 1000
+    if not (shown := _marks_shown(text)):
+        shown = sheet.shown(_marks_shown) or {".", ","}.intersection(sheet.remembered)
+        expects_point = sheet.expects_point or (len(sheet.names) == 1 and not shown)
+        if expects_point and not matching(text, ".*,.*").any():
+            shown = {"."} if shown != {","} else set()  # a stray "1,2" elsewhere must not multiply by 1000
+    doubt = "could have a decimal mark or a thousands separator, and the table does not settle which. Pass "
     if len(shown) != 1:
-        cells.refuse(
-            unclear,
-            "could have a decimal mark or a thousands separator, and the file does not settle which. "
-            "Pass " + option("decimal", ".") + " or " + option("decimal", ",") + " to name the decimal mark.",
-        )
-    return next(iter(shown))
+        cells.refuse(unclear, doubt + option("decimal", ".") + " or " + option("decimal", ",") + ".")
+    return min(shown)
 
 
 def _marks_shown(text: pa.Array) -> set[str]:

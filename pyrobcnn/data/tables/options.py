@@ -13,19 +13,19 @@ class ReadOptions:
     decimal: str | None = None
     encoding: str | None = None
     day_first: bool | None = None
+    header: bool | None = None
 
     def __post_init__(self) -> None:
         if self.delimiter in ("tab", r"\t"):  # a real tab is hard to type in a shell
             object.__setattr__(self, "delimiter", "\t")
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
-            raise ValueError(
-                option("delimiter") + f" takes one character, such as ';', or 'tab', not {self.delimiter!r}."
-            )
+            raise ValueError(option("delimiter") + f" takes one character or 'tab', not {self.delimiter!r}.")
         if self.decimal not in (None, ".", ","):
             raise ValueError(option("decimal") + f" takes '.' or ',', not {self.decimal!r}.")
         try:
             "a".encode(self.encoding or "utf-8")
         except LookupError:
-            raise ValueError(
-                option("encoding") + f" takes a name such as utf-8 or cp1252, not {self.encoding!r}."
-            ) from None
+            raise ValueError(option("encoding") + f" takes a name like gbk, not {self.encoding!r}.") from None
+
+
+AUTOMATIC = ReadOptions()

@@ -1,0 +1,106 @@
+"""Everything that turns a table's rows into a model's inputs, and its classes back into labels."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pyrobcnn.data.names import Label, listing, quote
+from pyrobcnn.data.saved import restore
+from pyrobcnn.data.tables.columns import Category, Column, Quantity, find_all
+from pyrobcnn.data.tables.numbers import is_number, read_numbers
+from pyrobcnn.data.tables.options import AUTOMATIC, ReadOptions
+from pyrobcnn.data.tables.reading import Table, open_sheet
+from pyrobcnn.data.tables.sheet import Cells
+
+Task = Literal["regression", "classification"]
+TASKS: dict[str, Task] = {"regression": "regression", "classification": "classification"}
+
+_KINDS = {"number": Quantity, "date": Quantity, "category": Category}
+_CHUNK_VALUES = 200_000
+
+
+@dataclass(frozen=True)
+class TableEncoder:
+    """The preprocessing of a table, from `read_training_table`. `classes` is empty for regression."""
+
+    target: str
+    task: Task
+    classes: list[str]
+    columns: list[Column]
+    target_unit: str = ""
+    labels: list[Label] = field(default_factory=list)  # the classes, where they came with a type
+    conventions: list[str] = field(default_factory=list)  # the decimal mark and the order of dates
+
+    @property
+    def width(self) -> int:
+        """The number of inputs, Q."""
+        return sum(column.width for column in self.columns)
+
+    def encode(self, table: Table, options: ReadOptions = AUTOMATIC) -> np.ndarray:
+        """float64 [N, Q], with a row for each of the table's."""
+        return np.concatenate([chunk.x for chunk in stream_table(table, self, options=options)])
+
+    def decode(self, indices: ArrayLike) -> np.ndarray:
+        """The user's labels for class indices."""
+        return np.array(self.labels or self.classes)[np.asarray(indices)]
+
+    def to_json(self) -> dict[str, object]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, object]) -> "TableEncoder":
+        columns = restore(lambda columns, **_: [_KINDS[each["kind"]](**each) for each in columns], saved)
+        return restore(lambda task, **rest: cls(task=TASKS[task], **rest), {**saved, "columns": columns})
+
+    def expand(self, values: Sequence[np.ndarray], rows: slice = slice(None)) -> np.ndarray:
+        """[N, Q], from what each of `columns` has read."""
+        parts = [column.expand(own[rows]) for column, own in zip(self.columns, values, strict=True)]
+        return np.hstack(parts, dtype=np.float64)
+
+    def read_target(self, cells: Cells) -> tuple[np.ndarray, np.ndarray]:
+        """Which rows have a target, and their values or class indices."""
+        if self.task == "regression":
+            return ~cells.no_quantity, read_numbers(cells, self.target_unit)[~cells.no_quantity]
+        codes = find_all(cells, self.classes)
+        labelled = (codes >= 0) | ~(cells.no_quantity if is_number(cells).any() else cells.no_word)
+        problem = f"is not one of the model's classes ({listing(self.classes)}). Correct or remove it."
+        cells.refuse(labelled & (codes < 0), problem)
+        return labelled, codes[labelled]
+
+
+class Chunk(NamedTuple):
+    """Consecutive rows of a table. The first chunk counts all that were left out for having no target."""
+
+    x: np.ndarray
+    y: np.ndarray | None
+    num_unlabelled: int
+    kept: list[list[str]]  # the cells of each column in `keep`, exactly as typed
+
+
+def stream_table(
+    table: Table,
+    encoder: TableEncoder,
+    *,
+    with_target: bool = False,
+    keep: Sequence[str] = (),
+    options: ReadOptions = AUTOMATIC,
+) -> Iterator[Chunk]:
+    """Check a whole table, then encode it in chunks. `with_target` leaves out the rows that have none."""
+    sheet = open_sheet(table, options, keep_empty=not with_target)
+    sheet.remembered = encoder.conventions
+    positions = sheet.locate([column.name for column in encoder.columns] + [encoder.target] * with_target)
+    used, y = encoder.read_target(sheet.cells(positions.pop())) if with_target else (sheet.lines >= 0, None)
+    if not used.any():
+        raise ValueError(f"No row of {sheet.origin} has a value for {quote(encoder.target)}. Fill it in.")
+    kept = [sheet.cells(at).where(used).verbatim for at in sheet.locate(keep)]
+    values = [c.read(sheet.cells(at).where(used)) for c, at in zip(encoder.columns, positions, strict=True)]
+
+    def chunk(rows: slice) -> Chunk:
+        left_out, texts = 0 if rows.start else int((~used).sum()), [text[rows].to_pylist() for text in kept]
+        return Chunk(encoder.expand(values, rows), None if y is None else y[rows], left_out, texts)
+
+    step = max(16, _CHUNK_VALUES // encoder.width)
+    return (chunk(slice(start, start + step)) for start in range(0, used.sum(), step))
