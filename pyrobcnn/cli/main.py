@@ -1,9 +1,13 @@
 """The entry point: run a command, and turn its errors and warnings into plain messages."""
 
+import io
 import os
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 
 from pyrobcnn.cli.arguments import parser
@@ -12,7 +16,9 @@ from pyrobcnn.messages import for_command_line
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parser().parse_args(argv)
-    with warnings.catch_warnings():
+    if isinstance(sys.stdout, io.TextIOWrapper):  # results are UTF-8, whatever the console's code page
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    with warnings.catch_warnings(), _stopping_cleanly():
         warnings.simplefilter("default", UserWarning)
         warnings.showwarning = _show_warning
         try:
@@ -28,6 +34,19 @@ def main(argv: Sequence[str] | None = None) -> int:
             print("pyrobcnn: interrupted", file=sys.stderr)
             return 130
     return 0
+
+
+@contextmanager
+def _stopping_cleanly() -> Iterator[None]:
+    """Treat `kill` as Ctrl-C, so that scratch files are removed on the way out."""
+    if threading.current_thread() is not threading.main_thread():  # only that one gets signals
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _show_warning(message: Warning | str, *args: object, **kwargs: object) -> None:

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -230,6 +231,21 @@ def test_a_model_remembers_the_date_order_and_the_decimal_mark(cli):
     cli("fit t.csv --method point --epochs 1 --out m")
     status, out, _ = cli("predict m small.csv")
     assert (status, out) == (0, cli("predict m clear.csv").out)
+
+
+def test_a_terminated_command_leaves_no_scratch_file(cli, monkeypatch):
+    cli(f"fit houses.csv {QUICK} --out m")
+    before = set(Path().iterdir())
+    monkeypatch.setattr("pyrobcnn.cli.predict.write_rows", lambda *_: signal.raise_signal(signal.SIGTERM))
+    assert cli("predict m houses.csv --out new").status == 130
+    assert set(Path().iterdir()) == before
+
+
+def test_results_are_utf8_on_any_console(cli, monkeypatch):
+    cli(f"fit houses.csv {QUICK} --out m")
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii"))
+    assert cli("predict m houses.csv --keep town").status == 0
+    assert read(written.getvalue().decode())[0]["town"] == "Köln"
 
 
 def test_help_does_not_load_torch():
