@@ -106,7 +106,7 @@ def test_a_column_with_no_values_is_empty_whatever_its_type():
     frame = pd.DataFrame({"n": [1, None], "c": ["a", None], "d": [date(1970, 1, 2), None]})
     table = read_training_table(frame, [0.5, 1.5])
     for empty in (None, np.nan, pd.NA, pd.NaT):
-        assert table.encoder.encode(pd.DataFrame(dict.fromkeys("ncd", [empty]))).tolist() == [
+        assert table.encoder.encode(pd.DataFrame([[empty] * 3], columns=list("ncd"))).tolist() == [
             table.x[1].tolist()
         ]
 

@@ -73,9 +73,12 @@ def decimal_marks(cells: Cells) -> set[str]:
     """The marks that a column was settled to have, for a model to remember."""
     if not cells.is_text:
         return set()
-    text = _tidy(cells.text.unique(), unit := find_unit(cells))
-    settled = cells.sheet.options.decimal or matching(text, _EITHER).any()
-    return {_decimal_mark(cells, _tidy(cells.text, unit))} if settled else _marks_shown(text)
+    if given := cells.sheet.options.decimal:
+        return {given}
+    if shown := _marks_shown(cells.text[:500]):  # nearly always enough
+        return shown
+    text = _tidy(cells.text, find_unit(cells))
+    return {_decimal_mark(cells, text)} if matching(text, _EITHER).any() else _marks_shown(text)
 
 
 def _plain(cells: Cells) -> np.ndarray | None:
