@@ -58,6 +58,10 @@ def test_numbers_can_be_names(train, header):
     assert (table.encoder.target, len(table.x)) == (header.split(",")[-1], 2)
 
 
+def test_a_word_above_a_few_labels_shows_a_header(train):
+    assert train("10,20,50,class\n" + "1,2,3,a\n4,5,6,b\n" * 5).encoder.target == "class"
+
+
 def test_a_doubtful_header_can_be_confirmed(train):
     assert train("9,4\n5,0.5\n6,1.5\n", header=True).encoder.target == "4"
 

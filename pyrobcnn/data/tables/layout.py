@@ -85,12 +85,17 @@ def looks_like_data(header: Row, below: Sequence[Row]) -> bool:
     words = [(cell, column) for cell, column in columns if not _VALUE.fullmatch(cell)]
     if (values or len(words) > 1) and all(word in column for word, column in words):
         return True
-    if not rows or any(word not in column and _mostly(_VALUE, column) for word, column in words):
+    if not rows or any(word not in column and _is_predictable(column) for word, column in words):
         return False
     # Numbers are names when they are years or dates above other values, or a series such as wavelengths.
     periods = all(_PERIOD.fullmatch(c) and not _mostly(_PERIOD, own) for c, own in columns if c in values)
     steps = np.diff([float(value) for value in values if re.fullmatch(r"\d+\.?\d*", value)])
     return not (periods or (len(steps) > 1 and min(steps) > 0 and (len(steps) > 6 or np.ptp(steps) < 1e-9)))
+
+
+def _is_predictable(column: Row) -> bool:
+    """Whether a new word would be a surprise: among values, or among words that all come several times."""
+    return _mostly(_VALUE, column) or (len(column) >= 10 and min(Counter(column).values()) > 2)
 
 
 def _mostly(pattern: re.Pattern[str], column: Row) -> bool:
