@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from experiments import datasets, draws, images
+from experiments import datasets, images
 from experiments.harness import Experiment
 from pyrobcnn import Muon, fit
 from pyrobcnn.evaluation import scores
@@ -56,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     standard = posterior.predict_at_mean(data.x_test)
     posterior.calibrate(own.x_test, own.y_test, num_samples=num_draws)
     mc = posterior.predict(data.x_test, num_draws, seed=run.seed, return_samples=True)
-    untempered = draws.averaged(mc, draws.probabilities(posterior, mc))
+    untempered = model.likelihood.predict(mc.samples)
     run.save(
         {
             "mc_error": 100 * scores.error(mc, data.y_test),

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from experiments import datasets, draws
+from experiments import datasets
 from experiments.harness import Experiment
 from pyrobcnn import fit
 from pyrobcnn.evaluation import scores
@@ -46,7 +46,7 @@ def one_method(run: Experiment, method: str, data: datasets.Split, unfamiliar: T
     (make_guide, members), own = METHODS[method], data.validation(run.size(1 / 30, 0.25))
     num_draws = 1 if make_guide is PointGuide else run.size(run.settings.draws, 2)
     x, rows = torch.cat([data.x_test, unfamiliar]), len(data.x_test)
-    probs: dict[str, list[Tensor]] = {"plain": [], "with_temperature": []}
+    logits: dict[str, list[Tensor]] = {"plain": [], "with_temperature": []}
     costs: dict[str, Any] = {"parameters": 0, "train_seconds": 0, "predict_seconds": 0}
     for member in range(members):
         torch.manual_seed(run.seed + member)
@@ -63,16 +63,15 @@ def one_method(run: Experiment, method: str, data: datasets.Split, unfamiliar: T
         costs["train_seconds"] += posterior.history.seconds[-1]
         costs["parameters"] += sum(p.numel() for p in posterior.guide.parameters())
         temperature = posterior.calibrate(own.x_test, own.y_test, num_samples=num_draws).calibration
-        probs["plain"].append(draws.probabilities(posterior, prediction))
-        probs["with_temperature"].append(draws.probabilities(posterior, prediction, temperature))
+        logits["plain"].append(prediction.samples)
+        logits["with_temperature"].append(prediction.samples / temperature)
 
     def judged(each: Tensor) -> dict[str, float]:
-        entropy = torch.special.entr(each.mean(0)).sum(-1)
-        summary = scores.summary(draws.averaged(prediction, each[:, :rows]), data.y_test)
-        return summary | {"auroc": scores.auroc(entropy[:rows], entropy[rows:])}
+        test, others = (model.likelihood.predict(part) for part in each.tensor_split([rows], dim=1))
+        return scores.summary(test, data.y_test) | {"auroc": scores.auroc(test.entropy, others.entropy)}
 
     rates = {"drop_probs": posterior.guide.drop_probs} if make_guide is ConcreteGuide else {}
-    return {name: judged(torch.cat(parts)) for name, parts in probs.items()} | costs | rates
+    return {name: judged(torch.cat(parts)) for name, parts in logits.items()} | costs | rates
 
 
 def main(argv: Sequence[str] | None = None) -> None:

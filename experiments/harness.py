@@ -5,17 +5,19 @@ import dataclasses
 import json
 import platform
 import re
-import resource
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
 
+import psutil
 import torch
 from matplotlib.figure import Figure
 
 from pyrobcnn.evaluation import plots
+from pyrobcnn.inference.ranks import resolve_device
+from pyrobcnn.storage.atomic import atomic_path
 
 
 class Experiment:
@@ -48,7 +50,7 @@ class Experiment:
         self.bfloat16 = bool(presets and args.bfloat16)
         self.settings: Any = presets[args.preset] if presets else None
         self.name = name + "_paper" * (self.preset == "paper")
-        self.device = args.device if args.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+        self.device = str(resolve_device(args.device))
         length = "smoke" if args.smoke else "full"
         self.runs = args.runs / (f"{self.name}-{length}-{args.seed}" + "-bfloat16" * self.bfloat16)
         self.out = args.out or (self.runs if args.smoke else results)
@@ -95,10 +97,13 @@ def mean_and_spread(runs: Sequence[dict[str, float]]) -> dict[str, list[float]]:
 
 
 def peak_megabytes() -> float:
-    """The most resident memory that this process has had. On Linux, getrusage counts its parent's too."""
+    """The most resident memory that this process has had."""
     if (status := Path("/proc/self/status")).exists():
         return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6  # macOS counts in bytes
+    memory = psutil.Process().memory_info()
+    return (
+        getattr(memory, "peak_wset", memory.rss) / 1e6
+    )  # macOS keeps no peak, so there it is the current one
 
 
 def hardware(device: str) -> str:
@@ -115,6 +120,5 @@ def _write_json(path: Path, value: Any) -> None:
     rounded = json.loads(json.dumps(value), parse_float=lambda text: float(f"{float(text):.5g}"))
     # A list of numbers stays on one line.
     text = re.sub(r"\[[^][{}\"]*]", lambda match: "".join(match[0].split()), json.dumps(rounded, indent=1))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.with_suffix(".part").write_text(text + "\n")
-    path.with_suffix(".part").replace(path)
+    with atomic_path(path) as scratch:
+        scratch.write_text(text + "\n", "utf-8")

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import torch
+
 from experiments import datasets, draws, images, recipes
 from experiments.harness import Experiment
 from pyrobcnn import Posterior, fit
@@ -48,6 +50,7 @@ PRESETS = {
 def train(run: Experiment, key: str, variant: str, data: datasets.Split, settings: Training) -> dict:
     """The talk's recipe for one LeNet. Returns its scores, and its test error as it trained."""
     shape, widths = data.x.shape[1:], run.size(settings.widths, (2, 2, 4))
+    torch.manual_seed(run.seed)  # so that its first weights do not depend on what ran before
     net = LeNet(shape, widths=widths, padding=2 if shape[0] == 3 else 0)
     model = recipes.with_decay(net, "categorical", 5e-4, len(data.x)).to(run.device)
     guide = BernoulliGuide(model, 0.5, layers=MASKED[variant]) if MASKED[variant] else PointGuide(model)
@@ -83,7 +86,7 @@ def train(run: Experiment, key: str, variant: str, data: datasets.Split, setting
         "standard": scores.summary(posterior.predict_at_mean(data.x_test), data.y_test),
         "mc": scores.summary(mc, data.y_test),
         "mc_on_training_images": scores.summary(seen, data.y[:1000]),
-        "error_by_draws": draws.error_by_draws(draws.probabilities(posterior, mc), data.y_test),
+        "error_by_draws": draws.error_by_draws(posterior, mc.samples, data.y_test),
         "curve": {name: [point[name] for point in points] for name in points[0]},
         "train_minutes": posterior.history.seconds[-1] / 60,
     }

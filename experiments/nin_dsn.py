@@ -94,9 +94,7 @@ def one_network(run: Experiment, name: str, data: datasets.Split) -> dict:
     repetitions = []
     for repetition in range(run.size(5, 2)):
         mc = posterior.predict(x, run.size(100, 2), seed=run.seed + repetition, return_samples=True)
-        repetitions.append(
-            (scores.summary(mc, y), draws.error_by_draws(draws.probabilities(posterior, mc), y))
-        )
+        repetitions.append((scores.summary(mc, y), draws.error_by_draws(posterior, mc.samples, y)))
     summaries, by_draws = map(mean_and_spread, zip(*repetitions, strict=True))
     return {
         "standard": scores.summary(posterior.predict_at_mean(x), y),

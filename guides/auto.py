@@ -13,8 +13,10 @@ from torch import Tensor, nn
 from pyrobcnn.guides.base import Draws, Guide
 from pyrobcnn.guides.sampled import SiteGuide
 from pyrobcnn.models.base import Model
+from pyrobcnn.passes.wrappers import forget_pass
 from pyrobcnn.rows import Inputs
 from pyrobcnn.seeding import TURN, seeded
+from pyrobcnn.sites import expose
 
 AnyGuide = Guide | AutoGuide | AutoMessenger
 
@@ -61,7 +63,8 @@ class PyroGuide(SiteGuide):
 
     def forward(self, x: Inputs, y: Tensor | None = None, weights: Tensor | None = None) -> None:
         self.take_model(trains=y is not None and torch.is_grad_enabled())
-        with TURN, pyro.get_param_store().scope():
+        expose("guide", self.named_parameters())
+        with TURN, poutine.block(hide_types=["param"]), pyro.get_param_store().scope():
             self.auto(None)
 
     def values(self, draws: Draws) -> dict[str, Tensor]:
@@ -95,8 +98,19 @@ class PyroGuide(SiteGuide):
             "options": options,
         }
 
+    def load_state_dict(  # type: ignore[override]
+        self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False
+    ) -> object:
+        """Pyro's Laplace approximation has buffers where a new guide of its class has parameters."""
+        for name in [name for name in self.auto._pyro_params if f"auto.{name}" in state_dict]:
+            with _apart():
+                delattr(self.auto, name)
+            self.auto.register_buffer(name, state_dict[f"auto.{name}"].clone())
+        return super().load_state_dict(state_dict, strict, assign)
+
     def __getstate__(self) -> dict[str, object]:
         """Copying an autoguide makes the original forget its model. So a twin is copied in its place."""
+        forget_pass(self.auto)
         return super().__getstate__() | {"_modules": {"auto": _twin(self.auto)}}
 
     def __setstate__(self, state: dict[str, object]) -> None:

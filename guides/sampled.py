@@ -5,14 +5,13 @@ from typing import Self
 
 import pyro
 import torch
-from pyro.distributions import Delta
+from pyro.distributions import Categorical, Delta
 from torch import Tensor
 
 from pyrobcnn import checks
 from pyrobcnn.guides.base import Draws, Guide, Recipe
 from pyrobcnn.models.base import Footprint, Model
 from pyrobcnn.rows import Inputs, as_tensor
-from pyrobcnn.sites import outer_plates
 
 
 class SiteGuide(Guide):
@@ -62,8 +61,9 @@ class SampledGuide(SiteGuide):
         return guide
 
     def forward(self, x: Inputs, y: Tensor | None = None, weights: Tensor | None = None) -> None:
-        outer = outer_plates()
-        index = torch.randint(self.size, (*outer, 1) if outer else ())
+        index = pyro.sample(
+            "draw", Categorical(self.model.anchor.new_ones(self.size)), infer={"is_auxiliary": True}
+        )
         for site, shape in self.model.latents().items():
             pyro.sample(site, Delta(self.get_buffer(_key(site))[index], event_dim=len(shape)))
 

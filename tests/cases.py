@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+from pyro.distributions import Exponential
 from torch import nn
 
 from pyrobcnn import fit
@@ -14,7 +15,7 @@ from pyrobcnn.guides import (
     PointGuide,
     VSSGPGuide,
 )
-from pyrobcnn.models import MLP, BayesianNetwork, SpectralGP
+from pyrobcnn.models import MLP, BayesianNetwork, Likelihood, SpectralGP
 
 quiet_fit = partial(fit, progress=False, device="cpu")
 
@@ -27,6 +28,11 @@ NETWORK_GUIDES = {
     "tempered": partial(MeanFieldGuide, init_scale=0.1, kl_weight=0.1),
     "point": PointGuide,
 }
+
+
+class Waiting(Likelihood):
+    def forward(self, f):
+        return Exponential((-f).exp()).to_event(1)
 
 
 def convnet():

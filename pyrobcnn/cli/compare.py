@@ -15,6 +15,7 @@ from pyrobcnn.estimators.holdout import fold_of_each_row
 from pyrobcnn.estimators.methods import NETWORK_METHODS
 from pyrobcnn.evaluation.comparison import Result, ranked
 from pyrobcnn.likelihoods.prediction import Prediction
+from pyrobcnn.messages import for_command_line
 from pyrobcnn.storage.atomic import atomic_path
 
 _FEWEST_ROWS = 10
@@ -39,7 +40,7 @@ def run(args: Namespace) -> None:
         try:
             report.results = ranked([*report.results, _result(problem, method, tests, tested)])
         except Exception as error:  # whatever stops one method, the others' results stand
-            report.failures[method] = str(error) or type(error).__name__
+            report.failures[method] = for_command_line(error) or type(error).__name__
             say(f"pyrobcnn: warning: {method} failed: {report.failures[method]}")
         if report.results:  # after each method, so that Ctrl-C loses only the one that is running
             _write(numbers, json.dumps(report.to_json(), indent=1))

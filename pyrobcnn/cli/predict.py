@@ -4,15 +4,11 @@ import shutil
 import sys
 import tempfile
 from argparse import Namespace
-from collections.abc import Iterator
-from typing import Any
-
-import torch
+from collections.abc import Iterator, Sequence
 
 from pyrobcnn.cli.console import check_output, kept_names, say
 from pyrobcnn.cli.saved import SavedModel
 from pyrobcnn.data.output import write_rows
-from pyrobcnn.inference.prediction import RegressionPrediction
 from pyrobcnn.storage.atomic import atomic_path
 
 
@@ -20,11 +16,8 @@ def run(args: Namespace) -> None:
     if args.out is not None:
         check_output(args.out, args.data, args.model)
     model = SavedModel(args)
-    header = ["mean", "std", "epistemic_std", "lower", "upper"]
-    if model.classes is not None:
-        header = ["label", "confidence", "entropy", "mutual_information", *(f"p_{c}" for c in model.classes)]
-    header, rows = ["file"] * model.takes_images + header, _rows(model, args.level)
-    header += kept_names(model.keep, header)
+    lines = _lines(model, args.level)
+    header, rows = [str(name) for name in next(lines)], lines
 
     if args.out is not None:
         with (
@@ -41,15 +34,10 @@ def run(args: Namespace) -> None:
         shutil.copyfileobj(file, sys.stdout)
 
 
-def _rows(model: SavedModel, level: float) -> Iterator[list[Any]]:
-    classes = model.classes or []
-    for p, _, names, kept in model.blocks(labelled=False):
-        if isinstance(p, RegressionPrediction):
-            numbers = torch.cat([p.mean, p.std, p.epistemic_std, *p.interval(level)], 1).tolist()
-            for row, *cells in zip(numbers, *kept, strict=True):
-                yield [*(float(f"{value:.12g}") for value in row), *cells]
-            continue
-        numbers = torch.column_stack([p.confidence, p.entropy, p.mutual_information, p.probs]).tolist()
-        for index, (label, row, *cells) in enumerate(zip(p.labels.tolist(), numbers, *kept, strict=True)):
-            first = [] if names is None else [names[index]]
-            yield [*first, classes[label], *(float(f"{value + 0.0:.7g}") for value in row), *cells]
+def _lines(model: SavedModel, level: float) -> Iterator[Sequence[str | float]]:
+    """The header, then a line for each row."""
+    for index, (prediction, _, names, kept) in enumerate(model.blocks(labelled=False)):
+        columns = ({} if names is None else {"file": names}) | prediction.columns(level, model.classes or [])
+        if index == 0:
+            yield [*columns, *kept_names(model.keep, list(columns))]
+        yield from zip(*columns.values(), *kept, strict=True)

@@ -5,7 +5,6 @@ import io
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from html import escape
-from typing import Any
 
 from matplotlib.figure import Figure
 from torch import Tensor
@@ -58,7 +57,7 @@ class Report:
             yield "* Within two standard errors of the best, compared row by row."
         yield from (f"{method} failed: {reason}" for method, reason in self.failures.items())
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         return {
             "format_version": 1,
             "data": self.name,

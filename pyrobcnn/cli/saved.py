@@ -2,7 +2,8 @@
 
 from argparse import Namespace
 from collections.abc import Iterator
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -14,7 +15,8 @@ from pyrobcnn.data.images import ImageEncoder, open_images
 from pyrobcnn.data.kinds import is_images
 from pyrobcnn.data.tables import TableEncoder, stream_table
 from pyrobcnn.inference.loading import load
-from pyrobcnn import ClassPrediction, RegressionPrediction
+from pyrobcnn.likelihoods.class_prediction import ClassPrediction
+from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
 
 _Batch = tuple[Tensor, Tensor | None, list[str] | None, list[list[str]]]  # inputs, then as in Block
 
@@ -29,7 +31,7 @@ class Block(NamedTuple):
 class SavedModel:
     def __init__(self, args: Namespace) -> None:
         self.args, self.posterior = args, load(args.model, device=args.device)
-        metadata = self.posterior.metadata
+        metadata = cast(dict[str, dict[str, object]], self.posterior.metadata)
         self.takes_images = "images" in metadata
         if not self.takes_images and "table" not in metadata:
             raise ValueError(
@@ -53,11 +55,11 @@ class SavedModel:
 
     def blocks(self, *, labelled: bool) -> Iterator[Block]:
         """All rows meet the same draws, so a row's result does not depend on its place in the file."""
-        options = {"seed": self.args.seed, "joint": True, "progress": False}
+        predict = partial(self.posterior.predict, seed=self.args.seed, joint=True, progress=False)
         with tqdm(desc="predict", unit="row", delay=2) as bar:
             batches = self._images(labelled, bar) if self.takes_images else self._table(labelled)
             for x, y, names, kept in batches:
-                yield Block(self.posterior.predict(x, self.args.samples, **options), y, names, kept)
+                yield Block(predict(x, self.args.samples), y, names, kept)
                 bar.update(len(x))
         if labelled:
             say_unlabelled(self.num_unlabelled)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pyrobcnn.estimators.methods import GP_METHODS
-from pyrobcnn.estimators.tabular import Task, train
+from pyrobcnn.estimators.tabular import TableTask, train
 from pyrobcnn.inference.fit import fit
 from pyrobcnn.inference.posterior import Posterior
 
@@ -19,14 +19,14 @@ class Choice(NamedTuple):
     reason: str
 
 
-def candidates(task: Task) -> list[str]:
+def candidates(task: TableTask) -> list[str]:
     """The first is the favourite."""
     if task.num_classes is not None:
         return ["bernoulli", "meanfield"]
     return ["exact" if len(task.x) <= _MOST_FOR_EXACT else "fvssgp", "concrete"]
 
 
-def choose(task: Task) -> Choice:
+def choose(task: TableTask) -> Choice:
     favourite, rival = candidates(task)
     if len(task.x) < _FEWEST_TO_CHOOSE:
         reason = f"{len(task.x)} rows are too few to compare methods on"
@@ -53,7 +53,7 @@ def choose(task: Task) -> Choice:
     return Choice(method, _on_all_rows(method, trained[method], task), scores, reason)
 
 
-def _on_all_rows(method: str, posterior: Posterior, task: Task) -> Posterior:
+def _on_all_rows(method: str, posterior: Posterior, task: TableTask) -> Posterior:
     """A GP carries on briefly with the held-out rows too. A network needs them for its calibration."""
     if method not in GP_METHODS:
         return posterior

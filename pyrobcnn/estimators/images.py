@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TypedDict, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,11 +13,12 @@ from pyrobcnn import checks
 from pyrobcnn.data.images import ImageDataset, ImageFormat, ImageSource
 from pyrobcnn.estimators.holdout import hold_out
 from pyrobcnn.estimators.methods import CLASSIFIER_METHODS
-from pyrobcnn.estimators.networks import fit_calibrated, network_guide
+from pyrobcnn.estimators.networks import FitOptions, fit_calibrated, network_guide
 from pyrobcnn.guides.base import Guide
 from pyrobcnn.inference.muon import Muon
 from pyrobcnn.inference.posterior import Posterior
 from pyrobcnn.inference.ranks import resolve_device
+from pyrobcnn.messages import option
 from pyrobcnn.models import DSN, MLP, NIN, Backbone, BayesianNetwork, FastNet, LeNet
 from pyrobcnn.passes.layers import RUNNING_NORMS
 from pyrobcnn.seeding import seeded
@@ -25,6 +26,15 @@ from pyrobcnn.seeding import seeded
 _BUILT_IN = ("lenet", "fast", "nin", "dsn", "mlp")
 _WHITENING_PIXELS = 2_000_000
 _SMALL = 64  # images below this side go to a backbone at this side, and not at its own
+
+
+class _Pretraining(TypedDict, total=False):
+    """What timm records of a backbone's images."""
+
+    input_size: tuple[int, int, int]
+    fixed_input_size: bool
+    mean: list[float]
+    std: list[float]
 
 
 @dataclass
@@ -51,9 +61,11 @@ class ImageTask:
                 )
             elif arch.startswith("timm/"):
                 net = Backbone(arch, len(classes))
-                image_format = _backbone_format(net.body.pretrained_cfg, source, size)
+                image_format = _backbone_format(cast(_Pretraining, net.body.pretrained_cfg), source, size)
             else:
-                raise ValueError(f"--arch must be {', '.join(_BUILT_IN)}, or 'timm/NAME', but is {arch!r}.")
+                raise ValueError(
+                    option("arch") + f" must be {', '.join(_BUILT_IN)}, or 'timm/NAME', but is {arch!r}."
+                )
         dataset = ImageDataset(source, image_format, classes)
         if len(set(dataset.labels.tolist())) < 2:
             raise ValueError("All the images have the same label. A classifier needs two classes or more.")
@@ -74,7 +86,7 @@ class ImageTask:
         guide = self._guide(method, kept)
         fine_tunes, steps = isinstance(self.net, Backbone), math.ceil(len(kept) / 64)
         epochs = min(max(200 // steps, 3), 15) if fine_tunes else min(max(1000 // steps, 8), 60)
-        options: dict[str, Any] = {"batch_size": 64, "seed": self.seed, "device": self.device}
+        options: FitOptions = {"batch_size": 64, "seed": self.seed, "device": self.device}
         if fine_tunes:
             options["optimizer"] = self._fine_tuner(guide)
         elif isinstance(self.net, FastNet):
@@ -103,14 +115,14 @@ class ImageTask:
         """The pretrained body learns more slowly than the new head."""
         device = resolve_device(self.device)
         body = [p for _, p in guide.model.to(device).point_parameters() if p.requires_grad]
-        groups: Any = [
+        groups: list[dict[str, object]] = [
             {"params": body, "lr": 1e-4},
             {"params": list(guide.to(device).parameters()), "lr": 1e-2},
         ]
         return torch.optim.Adam(groups, fused=True)
 
 
-def _muon_options(num_rows: int) -> dict[str, Any]:
+def _muon_options(num_rows: int) -> FitOptions:
     """A small set needs smaller batches than Muon's default of 1,000, and rates to match."""
     batch_size = min(max(num_rows // 50, 64), 1000)
     share = batch_size / 1000
@@ -118,13 +130,13 @@ def _muon_options(num_rows: int) -> dict[str, Any]:
     return {"optimizer": optimizer, "schedule": "linear", "batch_size": batch_size, "micro_batch_size": 100}
 
 
-def _built_in(arch: str, shape: tuple[int, int, int], num_classes: int) -> Any:
+def _built_in(arch: str, shape: tuple[int, int, int], num_classes: int) -> nn.Module:
     if arch == "lenet":
         return LeNet(shape, num_classes, padding=2 if min(shape[1:]) < 28 else 0)
     return {"fast": FastNet, "nin": NIN, "dsn": DSN, "mlp": MLP}[arch](shape, num_classes)
 
 
-def _backbone_format(config: dict[str, Any], source: ImageSource, size: int | None) -> ImageFormat:
+def _backbone_format(config: _Pretraining, source: ImageSource, size: int | None) -> ImageFormat:
     channels, _, native = config["input_size"]
     if size is None:
         typical = ImageFormat.infer(source)

@@ -1,15 +1,35 @@
 """Training a network by the name of its guide, with early stopping and calibration."""
 
-from typing import Any
+from typing import TypedDict, Unpack
 
 from pyrobcnn.guides import BernoulliGuide, ConcreteGuide, MeanFieldGuide, PointGuide
 from pyrobcnn.guides.base import Guide
 from pyrobcnn.inference.fit import fit
+from pyrobcnn.inference.inputs import Labelled
+from pyrobcnn.inference.optimisers import OptimizerLike
 from pyrobcnn.inference.posterior import Posterior
 from pyrobcnn.models import BayesianNetwork
 
 
-def network_guide(method: str, model: BayesianNetwork, drop_prob: float, **masks: Any) -> Guide:
+class MaskOptions(TypedDict, total=False):
+    layers: list[str]
+    by: str
+    on: str
+
+
+class FitOptions(TypedDict, total=False):
+    seed: int
+    device: str
+    progress: bool
+    batch_size: int
+    micro_batch_size: int
+    optimizer: OptimizerLike
+    schedule: str
+
+
+def network_guide(
+    method: str, model: BayesianNetwork, drop_prob: float, **masks: Unpack[MaskOptions]
+) -> Guide:
     if method == "bernoulli":
         return BernoulliGuide(model, drop_prob, **masks)
     if method == "concrete":
@@ -17,9 +37,19 @@ def network_guide(method: str, model: BayesianNetwork, drop_prob: float, **masks
     return MeanFieldGuide(model) if method == "meanfield" else PointGuide(model)
 
 
-def fit_calibrated(guide: Guide, train: Any, held: Any, *, epochs: int, **options: Any) -> Posterior:
+def fit_calibrated(
+    guide: Guide,
+    train: Labelled,
+    held: Labelled | None,
+    *,
+    epochs: int,
+    lr: float | None = None,
+    **options: Unpack[FitOptions],
+) -> Posterior:
     """Keep the epoch that does best on `held`, and calibrate on it. `held` may be None."""
     if held is None:
-        return fit(guide.model, guide, train, epochs=epochs, **options)
-    posterior = fit(guide.model, guide, train, epochs=epochs, validation=held, patience=epochs, **options)
+        return fit(guide.model, guide, train, epochs=epochs, lr=lr, **options)
+    posterior = fit(
+        guide.model, guide, train, epochs=epochs, lr=lr, validation=held, patience=epochs, **options
+    )
     return posterior.calibrate(held, seed=options["seed"])

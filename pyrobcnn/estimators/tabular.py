@@ -3,27 +3,27 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from pyrobcnn.estimators.holdout import hold_out
 from pyrobcnn.estimators.methods import GP_METHODS
-from pyrobcnn.estimators.networks import fit_calibrated, network_guide
+from pyrobcnn.estimators.networks import FitOptions, fit_calibrated, network_guide
 from pyrobcnn.guides import BaselineGuide, FactorisedGuide, VSSGPGuide
 from pyrobcnn.guides.base import Guide
 from pyrobcnn.inference.fit import fit
 from pyrobcnn.inference.posterior import Posterior
 from pyrobcnn.inference.units import Units
 from pyrobcnn.models import MLP, SGPR, SVGP, BayesianNetwork, ExactGP, SpectralGP
+from pyrobcnn.models.baseline import Options
 from pyrobcnn.seeding import seeded
 
 _EXACT_FIT_ROWS = 1000  # enough to learn hyperparameters, in seconds
 
 
 @dataclass(frozen=True)
-class Task:
+class TableTask:
     """A table, and the estimator's settings."""
 
     x: Tensor
@@ -42,19 +42,19 @@ class Task:
     def split(self) -> tuple[Tensor, Tensor]:
         return hold_out(self.y, self.seed, stratify=self.num_classes is not None)
 
-    def fit_options(self) -> dict[str, Any]:
+    def fit_options(self) -> FitOptions:
         return {"seed": self.seed, "device": self.device, "progress": self.progress}
 
     def num_epochs(self, steps: float, batch_size: int) -> int:
         return self.epochs or max(2, round(steps / math.ceil(len(self.x) / batch_size)))
 
 
-def train(method: str, task: Task) -> Posterior:
+def train(method: str, task: TableTask) -> Posterior:
     """A posterior that takes and returns the user's units."""
     return _train_gp(method, task) if method in GP_METHODS else _train_network(method, task)
 
 
-def _train_network(method: str, task: Task) -> Posterior:
+def _train_network(method: str, task: TableTask) -> Posterior:
     regresses = task.num_classes is None
     units = Units.of(task.x, task.y if regresses else None)
     x, y = units.inputs(task.x), units.targets(task.y)
@@ -74,9 +74,8 @@ def _train_network(method: str, task: Task) -> Posterior:
         (x[kept], y[kept]),
         (x[held], y[held]) if len(held) else None,
         epochs=task.num_epochs(steps, batch_size),
-        batch_size=batch_size,
         lr=0.01,
-        **task.fit_options(),
+        **task.fit_options() | {"batch_size": batch_size},
     )
     posterior.units = units
     # In float64, a row's prediction does not depend on which rows it is batched with.
@@ -84,7 +83,7 @@ def _train_network(method: str, task: Task) -> Posterior:
     return posterior
 
 
-def _train_gp(method: str, task: Task) -> Posterior:
+def _train_gp(method: str, task: TableTask) -> Posterior:
     with seeded(task.seed, torch.device("cpu")):
         guide, epochs = _gp_guide(method, task), task.epochs
     if method == "fvssgp":
@@ -92,10 +91,10 @@ def _train_gp(method: str, task: Task) -> Posterior:
     return fit(guide.model, guide, (task.x, task.y), epochs=epochs, **task.fit_options())
 
 
-def _gp_guide(method: str, task: Task) -> Guide:
+def _gp_guide(method: str, task: TableTask) -> Guide:
     rows, sizes = len(task.x), (task.x.shape[1], task.y[0].numel())
     if method in ("exact", "sgpr", "svgp"):
-        options: dict[str, Any] = {"kernel": task.kernel or "matern52"}
+        options: Options = {"kernel": task.kernel or "matern52"}
         if method == "exact":
             return BaselineGuide(ExactGP(*sizes, max_fit_rows=_EXACT_FIT_ROWS, **options))
         points = (

@@ -89,7 +89,8 @@ class Posterior(Predictor):
             return {**pack(self.family), **own, **super().contents()}
 
     def kind(self, x: Inputs) -> str:
-        return self.model.likelihood.summary(self.model.example_output(self._inputs(x)), 1.0).kind
+        f = self.model.example_output(self._inputs(x))
+        return self.model.likelihood.summary(f, 1.0).describe(f)
 
     def predict_block(self, x: Inputs, first_row: int, request: Request, calibration: float) -> Prediction:
         x = self._inputs(x)

@@ -96,16 +96,16 @@ class Widened(Belief):
     def log_prob(self, y: Tensor) -> Tensor:
         log_prob, upper = self.base.log_prob_of_each(y), self.base.cdf(y)
         lower = self.base.cdf(y - 1) if self.is_discrete else upper
-        resolved = (upper > _RESOLVED) & (lower < 1 - _RESOLVED) & log_prob.isfinite()
+        resolved = (upper > _RESOLVED) & (lower < 1 - _RESOLVED)
+        # Beyond what the cdf resolves, the tail holds about the density times a standard deviation.
+        depth = -(log_prob + self.base.moments.variance.log().nan_to_num(0, 0, 0) / 2).clamp(-1e300, -1)
+        far = (2 * depth - (4 * math.pi * depth).log()).clamp_min(NormalDist().inv_cdf(_RESOLVED) ** 2)
+        squares = torch.where(resolved, ndtri(upper.clamp(_RESOLVED, 1 - _RESOLVED)) ** 2, far)
+        widened = log_prob + squares * (1 - self.factor**-2) / 2 - math.log(self.factor)
         if self.is_discrete:
-            exact = (self._spread(upper) - self._spread(lower)).clamp_min(1e-300).log()
-            far = log_prob / self.factor**2
-        else:
-            z = ndtri(upper.clamp(_RESOLVED, 1 - _RESOLVED))
-            exact = log_prob + (z**2 - (z / self.factor) ** 2) / 2 - math.log(self.factor)
-            log_std = self.base.moments.variance.log().nan_to_num(0, 0, 0) / 2
-            far = (log_prob + log_std) / self.factor**2 - log_std - math.log(self.factor)
-        return torch.where(resolved, exact, far).flatten(1).sum(1)  # far out, −log p is about z² / 2
+            mass = (self._spread(upper) - self._spread(lower)).clamp_min(1e-300)
+            widened = torch.where(resolved & log_prob.isfinite(), mass.log(), widened)
+        return widened.flatten(1).sum(1)
 
     def cdf(self, y: Tensor) -> Tensor:
         return self._spread(self.base.cdf(y))

@@ -63,8 +63,8 @@ class Likelihood(nn.Module):
         depends_on_f = any(isinstance(bound, Tensor) for bound in vars(marginals.support(d)).values())
         if not depends_on_f and not (inside := marginals.support(d).check(y.double())).all():
             raise ValueError(
-                f"y holds {y[~inside].flatten()[0].item():g}, which a {type(core).__name__} distribution cannot "
-                f"give: its support is {marginals.support(d)}. Correct y, or choose another likelihood."
+                f"y holds {y[~inside].flatten()[0].item():g}, outside the support of a "
+                f"{type(core).__name__}: {marginals.support(d)}. Correct y, or choose another likelihood."
             )
         return None
 
@@ -76,9 +76,9 @@ class Likelihood(nn.Module):
         d = self.distribution(f)
         if isinstance(marginals.elementwise(d), Categorical):
             return ClassSummary(self.class_logits, calibration, f.dtype)
-        support = marginals.support(d)
-        kind = "counts" if support.is_discrete else "real numbers"
-        return NumberSummary(self, calibration, kind, support is constraints.real, self.gaussian_noise())
+        return NumberSummary(
+            self, calibration, marginals.support(d) is constraints.real, self.gaussian_noise()
+        )
 
     def predict(self, draws: Array) -> Prediction:
         """The prediction that draws of f from any model give. They have shape [T, N, ...]."""

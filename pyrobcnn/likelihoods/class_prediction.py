@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from pyrobcnn.likelihoods.prediction import Errors, Prediction, Reliability, matching, shaped
+from pyrobcnn.likelihoods.prediction import Errors, Prediction, Reliability, matching, rounded, shaped
 from pyrobcnn.rows import Array, as_tensor
 
 LABEL_FIX = "For one-hot labels pass y.argmax(1); for regression use likelihood='gaussian'."
@@ -71,6 +71,12 @@ class ClassPrediction(Prediction):
         counted = self._counts(self.targets(y))
         terms = self.probs.new_zeros(counted.shape).masked_scatter(counted, self.log_scores(y))
         return terms.reshape(len(terms), -1).sum(1)
+
+    def columns(self, level: float, classes: Sequence[str]) -> dict[str, Sequence[str | float]]:
+        numbers = {name: getattr(self, name) for name in ("confidence", "entropy", "mutual_information")}
+        numbers |= {f"p_{name}": probs for name, probs in zip(classes, self.probs.T, strict=True)}
+        labels = [classes[label] for label in self.labels.tolist()]
+        return {"label": labels, **{name: rounded(values, 7) for name, values in numbers.items()}}
 
     def reliability(self, y: Array, bins: int) -> Reliability:
         wrong, doubt, _ = self.errors(y)

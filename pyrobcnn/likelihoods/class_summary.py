@@ -27,7 +27,8 @@ class ClassSummary(Summary):
     class_dim: int | None = 1  # where `probs` has its classes. None keeps only the probability of a yes
     ignore_index: int | None = None
 
-    kind = "classes"
+    def describe(self, f: Tensor) -> str:
+        return f"probabilities of shape {list(self._prediction(self._sums([f[None]])).probs.shape[1:])}"
 
     def predict(self, draws: Iterable[Tensor]) -> Prediction:
         return self._prediction(self._sums(draws))

@@ -16,7 +16,8 @@ from torch.distributions import Distribution, biject_to, constraints
 
 from pyrobcnn.seeding import seeded
 
-_NODES = 64
+_NODES = np.polynomial.legendre.leggauss(64)
+_AT_ONCE = 2**20  # values of the density
 _REACH = 3.3  # sinh(sinh(3.3)) is 400,000 spreads
 _LOST_MASS = 1e-3  # quadrature that misses more than this has met an atom or a narrow peak
 _MOST_TERMS = 4096
@@ -64,8 +65,12 @@ def moments(d: Distribution, like: Tensor) -> tuple[Tensor, Tensor]:
     except NotImplementedError:
         d = elementwise(d)
     if not d.event_shape and not support(d).is_discrete:
-        centre = _typical(d)
-        terms = (torch.stack([w, w * (y - centre), w * (y - centre) ** 2]) for y, w in _nodes(d, None))
+        centre = _draws(d, 16).detach().median(0).values
+        terms = (
+            torch.stack([w, w * (y - centre), w * (y - centre) ** 2]).sum(1)
+            for side in (-1, 1)
+            for y, w in _nodes(d, centre, side)
+        )
         mass, first, second = sum(terms, like.new_zeros(()))
         if _is_whole(mass):
             return centre + first / mass, second / mass - (first / mass) ** 2
@@ -110,23 +115,22 @@ def _summed_cdf(d: Distribution, y: Tensor) -> Tensor:
 
 
 def _integrated_cdf(d: Distribution, y: Tensor) -> Tensor:
-    left, right = (sum((w for _, w in _nodes(d, y, side)), torch.zeros_like(y)) for side in (-1, 1))
+    left, right = (sum((w.sum(0) for _, w in _nodes(d, y, side)), torch.zeros_like(y)) for side in (-1, 1))
     return left / (left + right) if _is_whole(left + right) else _sampled_cdf(d, y)
 
 
-def _nodes(d: Distribution, start: Tensor | None, side: int = 1) -> Iterator[tuple[Tensor, Tensor]]:
-    """Gauss–Legendre points and their masses, on one side of `start` or over the whole support.
+def _nodes(d: Distribution, start: Tensor, side: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Gauss–Legendre points and their masses, [some, ...], on one side of `start`.
 
     The support is stretched onto the real line, which sinh(sinh(·)) then covers with few points in the tails.
     """
     onto = biject_to(support(d))
     draws = onto.inv(_draws(d, 16).detach()).nan_to_num(0, 700, -700).sort(0).values
     centre, spread = draws[8], (draws[12] - draws[3]).clamp_min(1e-12)
-    first = torch.full_like(centre, -_REACH)
-    if start is not None:
-        first = ((onto.inv(start) - centre) / spread).asinh().asinh().clamp(-_REACH, _REACH)
+    first = ((onto.inv(start) - centre) / spread).asinh().asinh().clamp(-_REACH, _REACH)
     half = (side * _REACH - first) / 2
-    for node, weight in zip(*np.polynomial.legendre.leggauss(_NODES), strict=True):
+    rule = start.new_tensor(np.stack(_NODES)).reshape(2, -1, *[1] * start.ndim)
+    for node, weight in rule.split(max(1, _AT_ONCE // start.numel()), dim=1):
         t = first + half * (1 + node)
         u = centre + spread * t.sinh().sinh()
         y = onto(u).clamp(-1e100, 1e100)

@@ -46,6 +46,10 @@ class Prediction:
         """The terms that the log-likelihood is a mean of."""
         return self.log_prob(y)
 
+    def columns(self, level: float, classes: Sequence[str]) -> dict[str, Sequence[str | float]]:
+        """The columns of `pyrobcnn predict`, for one target a row."""
+        raise NotImplementedError
+
     def reliability(self, y: Array, bins: int) -> Reliability:
         raise NotImplementedError
 
@@ -108,3 +112,7 @@ def shaped(
         wanted = ", ".join(map(str, ["rows", *shape]))
         raise ValueError(f"For this model y must have shape [{wanted}], but it has {list(y.shape)}. {fix}")
     return y.reshape(len(y), *shape)
+
+
+def rounded(values: Tensor, digits: int) -> list[float]:
+    return [float(f"{value + 0.0:.{digits}g}") for value in values.flatten().tolist()]

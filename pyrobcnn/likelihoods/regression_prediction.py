@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pyrobcnn.likelihoods.belief import Belief, Blend, Gaussian, Joined, Rescaled
-from pyrobcnn.likelihoods.prediction import Errors, Prediction, Reliability, matching, shaped
+from pyrobcnn.likelihoods.prediction import Errors, Prediction, Reliability, matching, rounded, shaped
 from pyrobcnn.rows import Array, as_tensor
 
 
@@ -89,6 +89,11 @@ class RegressionPrediction(_WithBelief, Prediction):
 
     def targets(self, y: Array) -> Tensor:
         return shaped(matching(y, self.mean), self.mean.shape[1:])
+
+    def columns(self, level: float, classes: Sequence[str]) -> dict[str, Sequence[str | float]]:
+        names = ("mean", "std", "epistemic_std", "lower", "upper")
+        values = (self.mean, self.std, self.epistemic_std, *self.interval(level))
+        return {name: rounded(column, 12) for name, column in zip(names, values, strict=True)}
 
     def reliability(self, y: Array, bins: int) -> Reliability:
         levels = (torch.arange(bins, dtype=torch.float64) + 0.5) / bins

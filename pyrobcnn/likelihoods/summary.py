@@ -20,9 +20,12 @@ Redraw = Callable[[Tensor, range], Iterable[Iterable[Tensor]]]
 class Summary:
     """What a likelihood makes of draws, under one calibration."""
 
-    kind: str  # what it predicts. Only predictions of one kind can be mixed
     is_unbounded = False  # whether the targets may be any real number
     takes_moments = False  # whether the mean and variance of f are all that it needs
+
+    def describe(self, f: Tensor) -> str:
+        """What it predicts from rows like `f`. Only predictions that are described alike can be mixed."""
+        raise NotImplementedError
 
     def predict(self, draws: Iterable[Tensor]) -> Prediction:
         raise NotImplementedError
@@ -47,13 +50,17 @@ class NumberSummary(Summary):
 
     likelihood: nn.Module
     calibration: float
-    kind: str
     is_unbounded: bool = field()
     gaussian_noise: Tensor | None
 
     def __post_init__(self) -> None:
         self.takes_moments = self.gaussian_noise is not None
         self.likelihood = copy.deepcopy(self.likelihood).double().eval().requires_grad_(False)
+
+    def describe(self, f: Tensor) -> str:
+        belief = Averaged(self.likelihood, f[None])
+        kind = "counts" if belief.is_discrete else "real numbers"
+        return f"{kind} of shape {list(belief.moments.mean.shape[1:])}"
 
     def predict(self, draws: Iterable[Tensor]) -> Prediction:
         belief = Averaged(self.likelihood, torch.cat(list(draws)))

@@ -82,10 +82,12 @@ class Runner:
         def one_pass(drawn: Weights) -> Tensor:
             return self.run(x, {**fixed, **drawn}, noise, train=train)
 
-        if train and next(self.net.buffers(), None) is not None:  # each pass may move them
-            return in_sequence(one_pass, stacked, num_draws)
+        # Under vmap, a recurrent layer either fails or gives every draw the same inner dropout.
         is_recurrent = any(isinstance(m, nn.RNNBase | nn.RNNCellBase) for m in self.net.modules())
+        moves_buffers = train and next(self.net.buffers(), None) is not None
         with TURN:
+            if moves_buffers or (is_recurrent and (train or (noise.inner_dropout and self._inner_dropout))):
+                return in_sequence(one_pass, stacked, num_draws)
             return in_parallel(one_pass, stacked, num_draws, warn=not is_recurrent)
 
     def _pass(self, x: Inputs, weights: Weights, noise: Noise, found: Survey) -> Tensor:

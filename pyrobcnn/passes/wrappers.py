@@ -36,10 +36,12 @@ def forget_pass(net: nn.Module) -> None:
     """Cut the tensors that a pass left in attributes from their graph and from `vmap`, so that they copy."""
     for module in net.modules():
         for name, value in vars(module).items():
-            if isinstance(value, Tensor) and (plain := _outside_pass(value)) is not value:
-                vars(module)[name] = plain
-        if isinstance(module, nn.RNNBase):
-            module._init_flat_weights()
+            if isinstance(value, Tensor):
+                vars(module)[name] = _outside_pass(value)
+            elif type(value) in (list, tuple) and any(isinstance(item, Tensor) for item in value):
+                vars(module)[name] = type(value)(
+                    _outside_pass(v) if isinstance(v, Tensor) else v for v in value
+                )
 
 
 def _outside_pass(tensor: Tensor) -> Tensor:
@@ -59,8 +61,7 @@ def _inside(module: nn.Module) -> nn.Module:
     """The module within DataParallel, DistributedDataParallel or `torch.compile`."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return _inside(module.module)
-    compiled = module._modules.get("_orig_mod")
-    return module if compiled is None else _inside(compiled)
+    return _inside(module.get_submodule("_orig_mod")) if "_orig_mod" in module._modules else module
 
 
 def _fault(module: nn.Module) -> str | None:

@@ -19,6 +19,7 @@ from PIL import Image
 from experiments import datasets, images
 from experiments.report.figures import every_figure
 from experiments.report.talk import TABLES
+from pyrobcnn.inference.step import Stepper
 
 RNG = np.random.default_rng(0)
 COLOUR = RNG.integers(0, 256, (8, 32, 32, 3), dtype=np.uint8)
@@ -79,6 +80,7 @@ def data(tmp_path_factory):
 @pytest.mark.parametrize(
     ("script", "key"),
     [
+        ("experiments.against_nuts", "sets"),
         ("experiments.co2", "methods"),
         ("experiments.gp_scaling", "steps"),
         ("experiments.gp_to_network", "distance_to_gp"),
@@ -124,10 +126,28 @@ def test_a_bfloat16_run_is_named_in_its_command_and_resumes_no_other(data, tmp_p
     assert "--bfloat16" not in TABLES["small_sets"]({"small_sets": plain})
 
 
-def test_a_stopped_script_carries_on_to_the_same_result(data, tmp_path):
-    first = result_of("experiments.small_sets", data, tmp_path)
-    next(tmp_path.glob("*/32-lenet-all.json")).unlink()
-    assert result_of("experiments.small_sets", data, tmp_path)["sets"] == first["sets"]
+def test_a_stopped_script_carries_on_to_the_same_result(data, tmp_path, monkeypatch):
+    steps, take_step = [], Stepper.__call__
+
+    def counted(stepper, batch):
+        if len(steps) == stop_at:
+            raise KeyboardInterrupt
+        steps.append(batch)
+        return take_step(stepper, batch)
+
+    monkeypatch.setattr(Stepper, "__call__", counted)
+    stop_at = None
+    whole = result_of("experiments.small_sets", data, tmp_path / "whole")
+    total, stop_at = len(steps), len(steps) - 3  # between two epochs of a later network
+    steps.clear()
+    with pytest.raises(KeyboardInterrupt):
+        result_of("experiments.small_sets", data, tmp_path / "broken")
+    stop_at = None
+    resumed = result_of("experiments.small_sets", data, tmp_path / "broken")
+    assert len(steps) == total  # no step was taken twice
+    for share, networks in whole["sets"].items():
+        for name, result in networks.items():
+            assert resumed["sets"][share][name] | {"train_minutes": 0} == result | {"train_minutes": 0}
 
 
 def test_cifar10_is_the_same_from_parquet_and_from_torchvision(data, tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from pyrobcnn import Posterior
 from pyrobcnn.guides import MeanFieldGuide
 from pyrobcnn.inference.elbo import elbo_terms
 from pyrobcnn.models import BayesianNetwork, GaussianLikelihood
-from tests.cases import assert_same_moments, classifier, images, quiet_fit
+from tests.cases import assert_same_mean, assert_same_moments, classifier, images, quiet_fit
 
 
 class Awkward(nn.Module):
@@ -56,19 +56,17 @@ def test_equal_rows_get_different_noise_in_training(use):
 
 @pytest.mark.parametrize("batch_size", [10, 103])
 def test_conjugate_regression_gives_the_closed_form_posterior(batch_size):
-    x = torch.randn(103, 3)
+    """The outputs are replicas of one problem, each with its own noise. They give the standard error."""
+    x, replicas = torch.randn(103, 3), 40
     y = x @ torch.tensor([1.0, -2.0, 0.5]) + 2 * torch.randn(103)
     likelihood = GaussianLikelihood(noise=2.0, learn=False)
-    model = BayesianNetwork(nn.Linear(3, 1, bias=False), likelihood, prior_scale=0.3)
-    guide = MeanFieldGuide(model, init_scale=0.05)
-    quiet_fit(model, guide, (x, y), batch_size=batch_size, epochs=18 * batch_size, lr=0.015, seed=0)
+    model = BayesianNetwork(nn.Linear(3, replicas, bias=False), likelihood, prior_scale=0.3)
+    guide, data = MeanFieldGuide(model, init_scale=0.05), (x, y[:, None].expand(-1, replicas))
+    quiet_fit(model, guide, data, batch_size=batch_size, epochs=18 * batch_size, lr=0.015, seed=0)
 
     precision = x.T @ x / 4 + torch.eye(3) / 0.3**2
-    torch.testing.assert_close(
-        guide.mean_weights()["weight"][0], precision.inverse() @ x.T @ y / 4, atol=0.03, rtol=0
-    )
-    # At batch 10 the last steps' noise leaves a standard error of about 4%.
-    torch.testing.assert_close(guide.scales()["weight"][0], precision.diag().rsqrt(), atol=0, rtol=0.15)
+    assert_same_mean(guide.mean_weights()["weight"], (precision.inverse() @ x.T @ y / 4).expand(2, 3))
+    assert_same_mean(guide.scales()["weight"], precision.diag().rsqrt().expand(2, 3))
 
 
 def test_kl_weight_multiplies_the_kl():

@@ -8,7 +8,9 @@ import torch
 from torch.optim.lr_scheduler import MultiStepLR, OneCycleLR
 from torch.utils.data import DataLoader, Dataset
 
-from pyrobcnn import load
+from pyrobcnn import Muon, load
+from pyrobcnn.guides import BernoulliGuide
+from pyrobcnn.models import BayesianNetwork
 from tests.cases import assert_same_state, classifier, convnet, images, quiet_fit
 
 
@@ -64,6 +66,20 @@ def test_an_interrupted_run_resumes_exactly(tmp_path, seconds, wrap, options):
     assert (resumed.history.nll, resumed.history.kl) == (whole.history.nll, whole.history.kl)
 
 
+@pytest.mark.parametrize(
+    "optimizer", [None, partial(torch.optim.SGD, lr=0.01, momentum=0.9, fused=True), Muon]
+)
+def test_a_channels_last_network_resumes_exactly(tmp_path, optimizer):
+    def run(epochs, **options):
+        torch.manual_seed(0)
+        model = BayesianNetwork(convnet().to(memory_format=torch.channels_last))
+        options |= {"epochs": epochs, "optimizer": optimizer, "schedule": "constant", "seed": 0}
+        return quiet_fit(model, BernoulliGuide(model), images(), **options)
+
+    run(2, checkpoint=tmp_path / "c")
+    assert_same_state(run(4, checkpoint=tmp_path / "c"), run(4))
+
+
 def test_four_epochs_equal_two_and_two_more(tmp_path):
     run(images(), epochs=2, schedule="constant", checkpoint=tmp_path / "c")
     assert_same_state(
@@ -98,6 +114,7 @@ def test_a_non_finite_loss_stops_and_keeps_the_last_good_checkpoint(tmp_path, se
         ({"batch_size": 4}, "batch size"),
         ({"lr": 0.5}, "learning rate"),
         ({"epochs": 1}, "epochs"),
+        ({"sample_weight": torch.arange(24)}, "row weights"),
         ({"data": (images()[0], images()[1].flip(0))}, "data set"),
     ],
 )

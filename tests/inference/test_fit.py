@@ -46,8 +46,10 @@ def test_a_later_fit_leaves_an_earlier_posterior_unchanged():
     second = quiet_fit(*regressor(), (X, -2 * X), epochs=100)
     quiet_fit(model, MeanFieldGuide(model), (X, -2 * X), epochs=5)  # the same model, so the same noise
     torch.testing.assert_close(vars(first.predict(X, seed=0)), vars(before), rtol=0, atol=0)
-    assert before.mean[-1] > 2
-    assert second.predict(X).mean[-1] < -2
+    for posterior, slope in ((first, 2), (second, -2)):  # each has its own slope, within its own error bars
+        prediction = posterior.predict(X)
+        assert ((prediction.mean - slope * X).abs() < 4.5 * prediction.std).all()
+        assert ((prediction.mean + slope * X).abs() > 4.5 * prediction.std)[[0, -1]].all()
 
 
 def test_a_seed_repeats_a_run_and_leaves_the_random_stream_alone():

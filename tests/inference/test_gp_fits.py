@@ -5,11 +5,12 @@ import math
 import pytest
 import torch
 
+from pyrobcnn import Posterior
 from pyrobcnn.evaluation import scores
 from pyrobcnn.guides import BaselineGuide, FactorisedGuide, VSSGPGuide
 from pyrobcnn.models import SGPR, ExactGP, SpectralGP
 from pyrobcnn.models.periodogram import find_peaks
-from tests.cases import assert_same_state, quiet_fit
+from tests.cases import assert_same_mean, assert_same_state, quiet_fit
 
 METHODS = {
     "exact": (lambda: ExactGP(1), BaselineGuide, 2),
@@ -66,16 +67,34 @@ def test_repeated_rows_and_exact_targets_give_finite_positive_variances(method, 
 
 
 def test_the_spread_in_a_gap_against_the_exact_gps():
-    """Many fixed features come nearer to it than learned frequencies do, as docs/gps.md warns."""
-    x = torch.cat([torch.linspace(-4, -1, 100), torch.linspace(1, 4, 100)]).double()
-    covariance = torch.exp(-0.5 * ((x[:, None] - x) / 0.5) ** 2) + 0.01 * torch.eye(200)
-    y = torch.linalg.cholesky(covariance) @ torch.randn(200).double()
-    exact, many, learned = (
-        fitted(m, x, y, restarts=2).predict([0.0, 2.5]).std for m in ("exact", "rff", "vssgp")
-    )
+    """Fixed features come nearer to it than learned frequencies do, as docs/gps.md warns."""
+    x = torch.cat([torch.linspace(-4, -1, 40), torch.linspace(1, 4, 40)]).double()
+    covariance = torch.exp(-0.5 * ((x[:, None] - x) / 0.5) ** 2) + 0.01 * torch.eye(80)
+    y = torch.linalg.cholesky(covariance) @ torch.randn(80).double()
+
+    def spread(model, guide):
+        guide.start(x, y)
+        return Posterior(model, guide).predict([0.0, 2.5]).epistemic_std[:, 0]
+
+    known = {"lengthscale": 0.5, "noise": 0.1}
+    exact = spread(model := ExactGP(1, **known), BaselineGuide(model))
     assert exact[0] > 5 * exact[1]
-    assert 0.15 * exact[0] < learned[0] < many[0] < 1.2 * exact[0]
-    assert many[0] > 0.4 * exact[0]
+    few, many = (
+        torch.stack(
+            [
+                spread(m := SpectralGP(1, num_features=k, **known), VSSGPGuide(m, frequencies="fixed"))
+                for _ in range(12)
+            ]
+        )
+        for k in (200, 1000)
+    )
+    # K random features fall short by a multiple of 1/K, which this sum of two values of K cancels.
+    assert_same_mean((5 * many - few) / 4, exact.expand(2, 2))
+    learned = torch.stack(
+        [fitted("vssgp", x, y, seed=seed).predict([0.0]).epistemic_std[0, 0] for seed in range(4)]
+    )
+    assert learned.min() > 0
+    assert few[:, 0].mean() - learned.mean() > 4.5 * (few[:, 0].var() / 12 + learned.var() / 4).sqrt()
 
 
 @pytest.mark.parametrize("seed", range(5))

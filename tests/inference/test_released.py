@@ -10,6 +10,8 @@ import torch
 from pyrobcnn import load
 from pyrobcnn.cli.main import main
 from pyrobcnn.storage import container
+from tests.cases import quiet_fit
+from tests.inference.released import own_code
 from tests.inference.released.write import checkpointed
 
 RELEASED = Path(__file__).parent / "released"
@@ -48,3 +50,16 @@ def test_the_command_line_predicts_what_it_did(path, tmp_path):
     data = path.parent / ("table.csv" if "table" in path.name else "images")
     main(["predict", str(path), str(data), "--out", str(tmp_path / "now.csv")])
     assert numbers(tmp_path / "now.csv") == pytest.approx(numbers(path.with_suffix(".csv")), abs=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:torch.vmap cannot run")
+@files("own_*.safetensors")
+def test_a_model_with_the_users_code_draws_what_it_did(path):
+    posterior = load(path, net=own_code.net(), classes=[own_code.OneScaleGuide])
+    prediction = posterior.predict(posterior.metadata["x"], 5, seed=0)
+    torch.testing.assert_close(vars(prediction), posterior.metadata["expected"], rtol=1e-3, atol=1e-5)
+
+
+def test_a_version_1_model_counts_the_rows_of_its_next_fit():
+    posterior, x = load(RELEASED / "v1/model_meanfield.safetensors"), torch.randn(9, 2)
+    assert quiet_fit(posterior.model, posterior.guide, (x, x[:, 0]), epochs=1).model.num_data == 9
