@@ -5,6 +5,7 @@ from typing import ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
+from pyrobcnn.arguments import RemembersArguments
 from pyrobcnn.models.base import Footprint, Model
 from pyrobcnn.models.ledger import Claim, Ledger
 from pyrobcnn.precision import FullPrecision
@@ -29,13 +30,13 @@ class Draws(NamedTuple):
     joint: bool  # whether each must be one function across rows, which the seed alone decides
 
 
-class Guide(FullPrecision):
+class Guide(FullPrecision, RemembersArguments):
     """A variational family for one model. It holds its parameters itself, not in Pyro's store.
 
     `fit` takes every guide through one life cycle. A family overrides the stages that it needs:
 
     1. `build()` makes the parameters that `__init__` could not.
-    2. `starts(x, y)` starts it from the data, unless it has `started`.
+    2. `starts(x, y)` starts it from the data, unless it has `started` and does not doubt that start.
     3. `forward(x, y)`, the Pyro guide, runs in each step, and `condition(x, y)` after it.
     4. `finish(batches)` runs once, after the last step.
 
@@ -45,6 +46,7 @@ class Guide(FullPrecision):
     suits: ClassVar[type[Model]]
     model: Model
     started = True
+    start_rows = 256  # how many rows `starts` needs to see
 
     def __init__(self, model: Model) -> None:
         super().__init__()
@@ -63,6 +65,10 @@ class Guide(FullPrecision):
     def starts(self, x: Inputs, y: Tensor, weights: Tensor | None = None) -> Iterator[int]:
         """Put the model and guide at each candidate start in turn. Yields the number of candidates."""
         yield 1
+
+    def doubts_start(self, num_rows: int) -> bool:
+        """Whether a fit on that many rows should try fresh starts beside the values that it has."""
+        return False
 
     def start(self, x: Inputs, y: Tensor, weights: Tensor | None = None) -> None:
         """Take the first start. `fit` tries them all; call this before a training loop of your own."""
@@ -123,5 +129,5 @@ class Guide(FullPrecision):
         return Recipe(lr=self.model.likelihood.default_lr, batch_size=128, steps=1000, min_epochs=10)
 
     def settings(self) -> dict[str, object]:
-        """The constructor's arguments after the model, as JSON values."""
-        return {}
+        """The constructor's arguments after the model, which must be plain values or tensors."""
+        return {name: value for name, value in self.arguments().items() if not isinstance(value, Model)}

@@ -10,7 +10,7 @@ from pyrobcnn.models.base import Footprint
 from pyrobcnn.models.network import BayesianNetwork
 from pyrobcnn.passes.layers import running_order
 from pyrobcnn.passes.noise import Noise
-from pyrobcnn.passes.own_dropout import OwnDropout, may_have_dropout
+from pyrobcnn.passes.own_dropout import OwnDropout, dropout_rates, may_have_dropout
 from pyrobcnn.passes.trial import DROPOUT
 from pyrobcnn.rows import Inputs
 
@@ -55,11 +55,16 @@ class AdoptedDropoutGuide(BernoulliGuide):
     """Masks where the network's own dropout is. The KL counts each towards the next layer's input.
 
     Without `inner`, dropout that runs only in training mode, as inside attention, is off in prediction.
+    `rates` are those that a saved model had, which the network must have too.
     """
 
-    def __init__(self, model: BayesianNetwork, *, inner: bool = True) -> None:
+    def __init__(
+        self, model: BayesianNetwork, *, inner: bool = True, rates: list[float] | None = None
+    ) -> None:
         super().__init__(model, {}, on="input")
-        self.inner = inner
+        self.inner, self.rates = inner, dropout_rates(model.net)
+        if rates not in (None, self.rates):
+            raise ValueError(f"its dropout had the rates {rates}, and not {self.rates}")
         if not may_have_dropout(model.net):
             raise ValueError(
                 "The network has no nn.Dropout layer or F.dropout call with a positive rate to adopt. "
@@ -94,4 +99,4 @@ class AdoptedDropoutGuide(BernoulliGuide):
         return super().footprint(x, joint=joint)
 
     def settings(self) -> dict[str, object]:
-        return {"inner": self.inner}
+        return {"inner": self.inner, "rates": self.rates}

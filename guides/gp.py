@@ -1,6 +1,6 @@
 """What the guides of GPs share: a start from the data."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -10,14 +10,18 @@ from pyrobcnn.guides.base import Guide
 from pyrobcnn.models.gp import GaussianProcess
 from pyrobcnn.rows import Inputs
 
+_FEW_ROWS = 200
+
 
 class GPGuide(Guide):
     model: GaussianProcess
+    start_rows = 20_000  # for the units and the centres
 
     def __init__(self, model: GaussianProcess, restarts: int | None) -> None:
         super().__init__(model)
         checks.optional_counts(restarts=restarts)
         self.restarts, self.started = restarts, False
+        self._fitted_rows: int | None = None
 
     def starts(self, x: Inputs, y: Tensor, weights: Tensor | None = None) -> Iterator[int]:
         """Each sets the units, and the first guess of everything, from the data."""
@@ -28,6 +32,14 @@ class GPGuide(Guide):
                 self.reset(x, y, weights)
             self.started = True
             yield len(candidates)
+
+    def doubts_start(self, num_rows: int) -> bool:
+        """Hyperparameters that few rows drove to an extreme have no gradient to bring them back."""
+        before = self._fitted_rows or self.model.num_data or num_rows
+        return num_rows != before and (before < _FEW_ROWS or num_rows > 2 * before)
+
+    def finish(self, batches: Iterable[tuple[Inputs, ...]]) -> None:
+        self._fitted_rows = self.model.num_data
 
     def reset(self, x: Inputs, y: Tensor, weights: Tensor | None) -> None:
         """Start the variational parameters, once the model's hyperparameters are set."""

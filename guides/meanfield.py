@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import torch
 from pyro.distributions import Independent, Normal, TorchDistribution
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributions import kl_divergence
 
 from pyrobcnn import checks
@@ -34,10 +34,21 @@ class MeanFieldGuide(NetworkGuide):
         self.kl_weight = 0.0 if kl_weight == 0 else checks.positive("kl_weight", kl_weight)
         start = math.log(checks.positive("init_scale", init_scale))
         self.log_scale = NamedTensors({n: torch.full_like(w, start) for n, w in self.mean_weights().items()})
+        tables = {f"{n}.weight": m for n, m in model.net.named_modules() if isinstance(m, nn.Embedding)}
+        self._padding = {
+            name: table.padding_idx
+            for name, table in tables.items()
+            if name in model.weight_names and table.padding_idx is not None
+        }
 
     def scales(self) -> dict[str, Tensor]:
         """The standard deviation of each weight, under its name in the network."""
-        return {name: log_scale.exp() for name, log_scale in self.log_scale.by_name().items()}
+        scales = {name: log_scale.exp() for name, log_scale in self.log_scale.by_name().items()}
+        for name, row in self._padding.items():  # padding must add no noise, however much of it there is
+            scales[name] = scales[name].index_fill(
+                0, scales[name].new_full((1,), row, dtype=torch.long), 1e-9
+            )
+        return scales
 
     def distributions(self) -> dict[str, TorchDistribution]:
         scales = self.scales()

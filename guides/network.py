@@ -1,6 +1,6 @@
 """What the guides of a `BayesianNetwork` share."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import torch
 from pyro.distributions import Delta, TorchDistribution
@@ -40,6 +40,8 @@ class NetworkGuide(Guide):
     def __init__(self, model: BayesianNetwork) -> None:
         super().__init__(model)
         self.loc = NamedTensors({name: model.net.get_parameter(name) for name in model.weight_names})
+        if model.likelihood.shifts_start:
+            self.started = False
 
     def mean_weights(self) -> dict[str, Tensor]:
         """The mean of each weight, under its name in the network."""
@@ -80,6 +82,18 @@ class NetworkGuide(Guide):
     def noisy_layers(self) -> Collection[str]:
         """The layers at which randomness enters a pass, so that prediction can size its chunks."""
         return self.model.layer_names
+
+    def starts(self, x: Inputs, y: Tensor, weights: Tensor | None = None) -> Iterator[int]:
+        """Move the last bias to where the likelihood wants the output to start."""
+        bias = self.mean_weights().get(f"{self.model.survey(x).ending}.bias")
+        if (
+            self.model.likelihood.shifts_start
+            and bias is not None
+            and bias.shape == self.model.output_shape(x)
+        ):
+            with torch.no_grad():
+                bias += self.model.likelihood.starting_shift(self.at_mean(self.model.inputs(x)), y)
+        yield 1
 
     def forward(self, x: Inputs, y: Tensor | None = None, weights: Tensor | None = None) -> None:
         trains = y is not None and torch.is_grad_enabled()

@@ -120,8 +120,11 @@ class Model(FullPrecision):
         raise NotImplementedError
 
     @contextmanager
-    def rows(self, x: Inputs, y: Tensor | None) -> Iterator[None]:
-        """The plate of rows. It scales a batch's likelihood up to `num_data` rows."""
+    def rows(self, x: Inputs, y: Tensor | None, *, whole: bool = False) -> Iterator[None]:
+        """The plate of rows. It scales a batch's likelihood up to `num_data` rows.
+
+        A count that an earlier `fit` left does not apply to a larger batch, nor to one that is `whole`.
+        """
         first = rows.tensors(x)[0]
         if y is not None and self.num_data is None:
             raise ValueError(
@@ -132,7 +135,10 @@ class Model(FullPrecision):
             raise ValueError(
                 f"x has {len(first)} rows but y has shape {list(y.shape)}. Give one target a row."
             )
-        with pyro.plate("data", len(first) if y is None else self.num_data, subsample=first, dim=-1):
+        is_stale = self.counts_rows and (whole or len(first) > (self.num_data or 0))
+        with pyro.plate(
+            "data", len(first) if y is None or is_stale else self.num_data, subsample=first, dim=-1
+        ):
             yield
 
     def observe(

@@ -73,7 +73,7 @@ class BayesianNetwork(Model):
         # Only a training step may move BatchNorm's statistics: not Predictive, nor evaluate_loss.
         train = self.training and y is not None and torch.is_grad_enabled()
         f, *companions = self._run_particles(x, drawn, received.hint or self._offered_noise(), train)
-        with self.rows(x, y):
+        with self.rows(x, y, whole=received.conditioned):
             return self.observe(f, y, weights, companions)
 
     def prior(self, name: str) -> IsotropicNormal:

@@ -107,7 +107,7 @@ class SpectralGP(GaussianProcess):
             return None
         expose("model", self.point_parameters())
         outer = outer_plates()
-        with self.rows(x, y):
+        with self.rows(x, y, whole=received.conditioned):
             if received.hint is None or y is None:
                 values = {
                     site: _with_batch(drawn[site], shape, outer) for site, shape in self.latents().items()

@@ -41,8 +41,10 @@ class Received(Messenger, Generic[Hint]):
         super().__init__()
         self.kind = kind
         self.hint: Hint | None = None
+        self.conditioned = False  # whether a sampler such as NUTS gave the values, and not a guide
 
     def _pyro_post_sample(self, msg: Message) -> None:
+        self.conditioned = msg["is_observed"]
         if isinstance(hint := (msg["infer"] or {}).get(_HINT), self.kind):
             self.hint = hint
 

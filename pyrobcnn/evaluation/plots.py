@@ -100,6 +100,8 @@ def most_uncertain(
 
     `images` is an array or Dataset of [C, H, W] images, in the order that they were predicted.
     """
+    if prediction.entropy.ndim > 1:
+        raise ValueError("most_uncertain needs one class for each image. Show a row's `entropy` with imshow.")
     rows = prediction.entropy.argsort(descending=True)[:count].tolist()
     columns = min(len(rows), 6)
     lines = math.ceil(len(rows) / columns)

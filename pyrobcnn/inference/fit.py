@@ -100,6 +100,7 @@ def fit(
             reseed(seed, device)
             batches = Batches.of(data, sample_weight, batch_size or recipe.batch_size, family, ranks, seed)
             held_out = None if validation is None else Validation(validation, patience, family)
+            needs_start = not family.started or family.doubts_start(batches.num_rows)
             _count_rows(model, batches.num_rows)
             family.build()
             epochs = epochs or max(recipe.min_epochs, -(-recipe.steps // batches.num_steps))
@@ -113,19 +114,19 @@ def fit(
             )
             rates = make_schedule(schedule, stepper.optimizer, epochs * batches.num_steps)
             run = Run(posterior, batches, stepper, rates, epochs, held_out, checkpoints, callback)
-            _begin(run, progress and ranks.leads)
+            _begin(run, needs_start, progress and ranks.leads)
         run.train(progress and ranks.leads)
     warn_if_unscaled(posterior, *batches.example)
     return posterior.detached()
 
 
-def _begin(run: Run, progress: bool) -> None:
+def _begin(run: Run, needs_start: bool, progress: bool) -> None:
     """Resume from the checkpoint, carry on from where the guide stands, or start it."""
     guide = run.posterior.family
     guide.take_model(trains=True)
     if run.checkpoints.saved is not None:
         run.checkpoints.resume(run)
-    elif not guide.started:
+    elif needs_start:
         began = time.perf_counter()
         choose_start(guide, run.batches, progress)
         run.seconds += time.perf_counter() - began

@@ -20,6 +20,11 @@ _BLOCK = 2**24  # input elements that are converted and checked at a time
 def as_pair(data: object) -> tuple[Inputs, Tensor]:
     """Inputs and targets with equally many rows."""
     if not isinstance(data, tuple | list) or len(data) != 2:
+        if isinstance(data, Mapping):
+            raise ValueError(
+                "Expected a pair (x, y), but got a dict. Take the targets out of it, as with "
+                "collate_fn=lambda items: (batch := collate(items), batch.pop('labels'))."
+            )
         raise ValueError(
             f"Expected a pair (x, y), or a Dataset or DataLoader of pairs, but got a {type(data).__name__}"
             + (f" of {len(data)}." if isinstance(data, tuple | list) else ".")

@@ -13,20 +13,22 @@ from pyrobcnn.inference.ranks import Ranks
 from pyrobcnn.inference.step import Stepper
 from pyrobcnn.storage.state import restore, state
 
-_MEASURED_ROWS = 20_000  # for the units and the centres
 _TRIAL_ROWS = 1000
 _TRIAL_SHARE = 0.15  # of the guide's usual number of steps
 _MOST_TRIAL_STEPS = 100
 
 
 def choose_start(guide: Guide, batches: Batches, progress: bool) -> None:
-    data = batches.sample(_MEASURED_ROWS)
+    """A guide that has started is a candidate too, as it stands."""
+    data = batches.sample(guide.start_rows)
     some = torch.randperm(rows.count(data))[:_TRIAL_ROWS]
     few = Batch(tuple(rows.take(part, some) for part in data), 1.0)
     best_loss, best = math.inf, None
+    if guide.started and (loss := _trial(guide, few)) < best_loss:
+        best_loss, best = loss, state(guide)
     with tqdm(desc="restarts", delay=3, leave=False, disable=not progress) as bar:
         for bar.total in guide.starts(*data):  # type: ignore[arg-type]
-            if bar.total == 1:
+            if bar.total == 1 and best is None:
                 return
             if (loss := _trial(guide, few)) < best_loss:
                 best_loss, best = loss, state(guide)

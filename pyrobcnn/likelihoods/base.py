@@ -1,13 +1,11 @@
 """What every likelihood offers, worked out from its `forward` alone."""
 
-import inspect
-from typing import Self
-
 import torch
 from pyro.distributions import Independent
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, constraints
 
+from pyrobcnn.arguments import RemembersArguments
 from pyrobcnn.likelihoods import marginals
 from pyrobcnn.likelihoods.class_prediction import LABEL_FIX, check_labels
 from pyrobcnn.likelihoods.class_summary import ClassSummary
@@ -16,7 +14,7 @@ from pyrobcnn.likelihoods.summary import NumberSummary, Summary
 from pyrobcnn.rows import Array, as_tensor
 
 
-class Likelihood(nn.Module):
+class Likelihood(RemembersArguments):
     """How a model's output f explains the targets. A subclass needs only `forward`.
 
     Its parameters are learned as points. It is saved with the arguments that it was built from.
@@ -25,11 +23,7 @@ class Likelihood(nn.Module):
     default_drop_prob = 0.05  # of `BernoulliGuide`
     default_lr = 1e-2  # of `fit`
     is_additive = False  # whether y is f plus noise, so that a GP can standardise it
-
-    def __new__(cls, *args: object, **kwargs: object) -> Self:
-        likelihood = super().__new__(cls)
-        vars(likelihood)["_arguments"] = args, kwargs
-        return likelihood
+    shifts_start = False  # whether f can lie too far from 0 for training to get there
 
     def forward(self, f: Tensor) -> Distribution:
         """The distribution of the targets, given f of shape [rows, ...]."""
@@ -97,26 +91,16 @@ class Likelihood(nn.Module):
         """If y is f plus Gaussian noise, its standard deviation. GPs then have closed forms."""
         return None
 
+    def starting_shift(self, f: Tensor, y: Tensor) -> Tensor:
+        """If `shifts_start`, how far to shift each output of a network that now gives `f`."""
+        raise NotImplementedError
+
     def start_noise(self, noise: Tensor, floor: Tensor, *, given: bool) -> None:
         """A GP's first guess at additive noise, and its lower limit. `given` says that the user chose it."""
 
     def settings(self) -> dict[str, object]:
         """The constructor's arguments, for saving."""
-        if type(self).__init__ is nn.Module.__init__:
-            return {}
-        args, kwargs = vars(self)["_arguments"]
-        bound = inspect.signature(type(self).__init__).bind(self, *args, **kwargs)
-        bound.apply_defaults()
-        settings = {}
-        for name, value in list(bound.arguments.items())[1:]:
-            kind = bound.signature.parameters[name].kind
-            if kind is inspect.Parameter.VAR_KEYWORD:
-                settings.update(value)
-            elif kind is not inspect.Parameter.VAR_POSITIONAL:
-                settings[name] = value
-            elif value:
-                raise ValueError(f"{type(self).__name__} cannot be saved with *{name}. Pass them by name.")
-        return settings
+        return self.arguments()
 
 
 def targets_of(d: Distribution, y: Tensor) -> Tensor:

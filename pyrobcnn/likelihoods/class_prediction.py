@@ -10,7 +10,10 @@ from torch import Tensor
 from pyrobcnn.likelihoods.prediction import Errors, Prediction, Reliability, matching, rounded, shaped
 from pyrobcnn.rows import Array, as_tensor
 
-LABEL_FIX = "For one-hot labels pass y.argmax(1); for regression use likelihood='gaussian'."
+LABEL_FIX = (
+    "For one-hot labels pass y.argmax(1). For several labels a row use likelihood='binary', for regression "
+    "'gaussian', and if the output has its classes last CategoricalLikelihood(class_dim=-1)."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,8 +142,8 @@ def check_labels(labels: Tensor, num_classes: int) -> None:
     wrong = (labels < 0) | (labels.long() >= num_classes) | (labels != labels.long())
     if wrong.any():
         raise ValueError(
-            f"Label {labels[wrong][0].item()} is out of range. The model has {num_classes} classes, so "
-            f"labels must be whole numbers from 0 to {num_classes - 1}."
+            f"Label {labels[wrong][0].item()} is out of range. For this model each label must be a whole "
+            f"number from 0 to {num_classes - 1}."
         )
 
 

@@ -6,6 +6,7 @@ samples as a last resort.
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import singledispatch
 
 import numpy as np
@@ -35,6 +36,8 @@ def elementwise(d: Distribution) -> Distribution:
 
 def support(d: Distribution) -> constraints.Constraint:
     """Of each value."""
+    if isinstance(elementwise(d), dist.VonMises):  # torch calls it real, but its density repeats
+        return constraints.interval(-math.pi, math.pi)
     found = d.support or constraints.real
     while hasattr(found, "base_constraint"):
         found = found.base_constraint
@@ -60,10 +63,10 @@ def log_prob(d: Distribution, y: Tensor) -> Tensor:
 
 def moments(d: Distribution, like: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and the variance."""
-    try:
-        return d.mean, d.variance
-    except NotImplementedError:
-        d = elementwise(d)
+    if not isinstance(elementwise(d), dist.VonMises):  # whose own are circular
+        with suppress(NotImplementedError):
+            return d.mean, d.variance
+    d = elementwise(d)
     if not d.event_shape and not support(d).is_discrete:
         centre = _draws(d, 16).detach().median(0).values
         terms = (

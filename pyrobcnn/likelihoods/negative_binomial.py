@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from pyrobcnn import checks
-from pyrobcnn.likelihoods.base import Likelihood, check_width, independent
+from pyrobcnn.likelihoods.base import check_width, independent
 from pyrobcnn.likelihoods.marginals import cdf_inside, with_slope
-from pyrobcnn.likelihoods.poisson import MOST_LOG_MEAN
+from pyrobcnn.likelihoods.poisson import MOST_LOG_MEAN, CountLikelihood
 
 
-class NegativeBinomialLikelihood(Likelihood):
+class NegativeBinomialLikelihood(CountLikelihood):
     """f holds the logarithm of each count's mean μ, and the variance is μ + dispersion · μ².
 
     Each output learns its dispersion, unless `learn` is false.

@@ -1,5 +1,7 @@
 """Counts whose variance is their mean."""
 
+import math
+
 import torch
 from pyro.distributions import Poisson
 from torch import Tensor
@@ -11,7 +13,17 @@ from pyrobcnn.likelihoods.marginals import cdf_inside
 MOST_LOG_MEAN = 40.0  # beyond this a mean overflows, as it can under the prior
 
 
-class PoissonLikelihood(Likelihood):
+class CountLikelihood(Likelihood):
+    """Counts cannot be standardised, so a network starts from their mean."""
+
+    shifts_start = True
+
+    def starting_shift(self, f: Tensor, y: Tensor) -> Tensor:
+        gap = (y.reshape(f.shape).to(f).mean(0) + 1 / len(y)).log() - (f.logsumexp(0) - math.log(len(f)))
+        return gap * (gap.abs() > 2)  # a network that is nearer than that may have been trained
+
+
+class PoissonLikelihood(CountLikelihood):
     """f holds the logarithm of each count's mean."""
 
     def forward(self, f: Tensor) -> Distribution:

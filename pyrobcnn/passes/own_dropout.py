@@ -69,10 +69,15 @@ def _varying_dims(function: Function, ndim: int) -> range:
     return range(1 if (function, ndim) == (F.dropout1d, 2) or (function is F.dropout3d and ndim < 5) else 2)
 
 
+def dropout_rates(net: nn.Module) -> list[float]:
+    """Of the modules that drop."""
+    layers = (m for m in net.modules() if isinstance(m, _DROPPING_LAYERS))
+    return [float(getattr(layer, "p", 0) or getattr(layer, "dropout", 0)) for layer in layers]
+
+
 def may_have_dropout(net: nn.Module) -> bool:
     """False only if it is plain, without running the network, that it has none."""
-    layers = (m for m in net.modules() if isinstance(m, _DROPPING_LAYERS))
-    if any(getattr(layer, "p", 0) or getattr(layer, "dropout", 0) for layer in layers):
+    if any(dropout_rates(net)):
         return True
     nodes = traced(net, training=True)
     return not nodes or any(node.target in DROPOUT_FUNCTIONS | _KERNELS for node in nodes)

@@ -72,3 +72,9 @@ def test_conjugate_regression_gives_the_closed_form_posterior(batch_size):
 def test_kl_weight_multiplies_the_kl():
     plain, tempered = (elbo_terms(*classifier(name), *images())[1] for name in ("meanfield", "tempered"))
     torch.testing.assert_close(tempered, 0.1 * plain)
+
+
+def test_padding_adds_no_noise():
+    model = BayesianNetwork(nn.Sequential(nn.Embedding(3, 2, padding_idx=0), nn.Flatten()), "gaussian")
+    spread = Posterior(model, MeanFieldGuide(model)).predict(torch.tensor([[1, 0]])).epistemic_std[0]
+    assert spread[2:].max() < 1e-8 < 1e-3 < spread[:2].min()

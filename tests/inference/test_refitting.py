@@ -5,11 +5,13 @@ from functools import partial
 
 import pytest
 import torch
+from pyro import poutine
 from pyro.infer import SVI, Trace_ELBO
 from pyro.optim import Adam
 from torch import nn
 
 from pyrobcnn import Posterior, load
+from pyrobcnn.evaluation import scores
 from pyrobcnn.guides import (
     BaselineGuide,
     BernoulliGuide,
@@ -19,7 +21,7 @@ from pyrobcnn.guides import (
     VSSGPGuide,
 )
 from pyrobcnn.inference.elbo import elbo_terms
-from pyrobcnn.models import MLP, SGPR, SVGP, BayesianNetwork, ExactGP, SpectralGP
+from pyrobcnn.models import MLP, SGPR, SVGP, BayesianNetwork, ExactGP, GaussianLikelihood, SpectralGP
 from tests.cases import assert_same_state, classifier, images, quiet_fit, table
 
 X, Y = table(400)
@@ -62,10 +64,38 @@ def test_the_second_fit_is_the_posterior_of_its_rows():
         quiet_fit(model, guide, (X, Y)),
         quiet_fit(other := ExactGP(2), BaselineGuide(other, restarts=1), (X, Y)),
     )
-    # They differ only in the prior mean, which stays that of the first rows.
     first, second = again.predict(X[:50]), fresh.predict(X[:50])
     assert ((first.mean - second.mean).abs() < 0.2 * second.epistemic_std).all()
     torch.testing.assert_close(first.std, second.std, rtol=0.02, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:A not p.d.")
+def test_a_refit_escapes_a_length_scale_that_few_rows_drove_away():
+    model = ExactGP(2)
+    quiet_fit(model, guide := BaselineGuide(model, restarts=1), (X[:5], Y[:5]), epochs=1)
+    model.kernels[0].base_kernel.lengthscale = 1e30
+    assert scores.rmse(quiet_fit(model, guide, (X[:60], Y[:60])).predict(X[60:]), Y[60:]) < 0.5 * Y.std()
+
+
+@pytest.mark.parametrize("rows", [10, 100])
+def test_a_sampler_after_a_fit_weighs_its_own_rows(rows):
+    model, fresh = (
+        BayesianNetwork(nn.Linear(2, 1), GaussianLikelihood(learn=False), n) for n in (None, rows)
+    )
+    quiet_fit(model, PointGuide(model), (X[:30], Y[:30]), epochs=1)
+    values = {site: torch.ones(shape) for site, shape in model.latents().items()}
+    traces = [
+        poutine.trace(poutine.condition(m, values)).get_trace(X[:rows], Y[:rows]) for m in (model, fresh)
+    ]
+    torch.testing.assert_close(*(trace.log_prob_sum() for trace in traces))
+
+
+@pytest.mark.parametrize("likelihood", ["poisson", "negative_binomial"])
+def test_large_counts_are_fitted_at_once(likelihood):
+    model, y = BayesianNetwork(MLP(2, widths=[8]), likelihood), torch.poisson(2000 * (0.3 * X[:, 0]).exp())
+    assert (
+        scores.rmse(quiet_fit(model, PointGuide(model), (X, y), epochs=40).predict(X, 1), y) < 0.3 * y.std()
+    )
 
 
 def test_a_num_data_that_the_user_set_is_kept_through_saving(tmp_path):

@@ -190,6 +190,13 @@ def test_a_distribution_with_no_marginals_is_sampled():
     assert np.abs(reached - 0.8).max() < 4.5 * (0.8 * 0.2 / (100 * 256)) ** 0.5
 
 
+def test_an_angle_lies_on_one_turn():
+    p = Own(lambda f: dist.VonMises(f, 4.0)).predict(torch.zeros(1, 1, 1))
+    assert [p.std.item(), p.cdf(0.7).item()] == pytest.approx(
+        [stats.vonmises_line(4).std(), stats.vonmises(4).cdf(0.7)], rel=1e-3
+    )
+
+
 def test_targets_outside_the_support_have_no_density():
     p = Waiting().predict(torch.zeros(2, 2, 1))
     assert p.log_prob([-1.0, 1.0]).tolist() == [-np.inf, pytest.approx(-1)]

@@ -9,10 +9,10 @@ from torch import nn
 
 from pyrobcnn import Posterior, load
 from pyrobcnn.guides import PointGuide
-from pyrobcnn.models import BayesianNetwork
+from pyrobcnn.models import MLP, BayesianNetwork, Likelihood
 from pyrobcnn.storage import container
 from pyrobcnn.storage.atomic import atomic_path
-from tests.cases import classifier, quiet_fit, regressor
+from tests.cases import classifier, convnet, quiet_fit, regressor
 
 KEYS = st.text(max_size=3) | st.integers()
 TREES = st.recursive(
@@ -91,6 +91,37 @@ def test_your_own_guide_precision_frozen_layers_and_metadata(tmp_path):
     assert (loaded.metadata, loaded.model.prior_scale) == ({"columns": ["a", "b"]}, 0.3)
     assert not loaded.model.net[0].weight.requires_grad
     assert torch.equal(loaded.model.net[1].weight, posterior.guide.mean_weights()["1.weight"])
+
+
+def test_a_guide_and_a_likelihood_of_your_own_keep_their_arguments(tmp_path):
+    class Scaled(PointGuide):
+        def __init__(self, model, factor=1.0):
+            super().__init__(model)
+            self.factor = factor
+
+    class Trials(Likelihood):
+        def __init__(self, count, link=torch.sigmoid):
+            super().__init__()
+            self.count, self.link = count, link
+
+        def forward(self, f):
+            return torch.distributions.Binomial(self.count, self.link(f))
+
+    model = BayesianNetwork(MLP(1), Trials(7))
+    Posterior(model, Scaled(model, 10.0)).save(tmp_path / "m")
+    loaded = load(tmp_path / "m", classes=[Scaled, Trials])
+    assert (loaded.guide.factor, loaded.model.likelihood.count) == (10, 7)
+    model = BayesianNetwork(MLP(1), Trials(7, link=lambda f: f.exp()))
+    with pytest.raises(ValueError, match=r"Cannot save.*link"):
+        Posterior(model, PointGuide(model)).save(tmp_path / "m")
+
+
+def test_adopted_dropout_must_have_the_saved_rate(tmp_path):
+    Posterior(*classifier("adopted")).save(tmp_path / "m")
+    other = convnet()
+    other[6].p = 0.6
+    with pytest.raises(ValueError, match=r"rates \[0.3\], and not \[0.6\]"):
+        load(tmp_path / "m", net=other)
 
 
 def test_a_failed_write_keeps_the_old_file(saved):
