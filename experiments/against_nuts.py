@@ -24,7 +24,7 @@ from pyrobcnn.evaluation import plots, scores
 from pyrobcnn.guides import BernoulliGuide, ConcreteGuide, MeanFieldGuide, PointGuide
 from pyrobcnn.models import MLP, BayesianNetwork, GaussianLikelihood
 
-WIDTH, STEPS, RATES = 20, 4000, (0.003, 0.01, 0.03)
+WIDTH, STEPS, RATES = 20, 4000, (0.003, 0.01, 0.03, 0.1)
 WARMUP, DRAWS, CHAINS, TREE_DEPTH = 200, 250, 2, 9
 NOISE = {"gap": 0.1, "yacht": 0.05}  # of the standardised target
 GRID = torch.linspace(-3, 3, 121)[:, None]

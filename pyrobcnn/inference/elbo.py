@@ -29,8 +29,10 @@ def elbo_terms(model: nn.Module, guide: nn.Module, *batch: Inputs) -> tuple[Tens
         else:
             kl.append(_kl(guide_trace.nodes[name], site))
     for name, site in _scored(guide_trace):
-        if site["is_observed"] or name not in model_trace.nodes:
+        if site["is_observed"]:
             kl.append(_log_density(site))
+        elif name not in model_trace.nodes:
+            kl.append(_expected_log_density(site))
     nll = -sum(log_likelihood[1:], log_likelihood[0])
     return nll, sum(kl, torch.zeros_like(nll))
 
@@ -56,6 +58,14 @@ def _kl(in_guide: Message, in_model: Message) -> Tensor:
         return kl_divergence(q, p).sum()
     except NotImplementedError:
         return _log_density(in_guide) - _log_density(in_model)
+
+
+def _expected_log_density(site: Message) -> Tensor:
+    """Of an autoguide's latent. Under an ill-conditioned covariance, a draw's density can be far off."""
+    try:
+        return -cast(Distribution, site["fn"]).entropy().sum()
+    except NotImplementedError:
+        return _log_density(site)
 
 
 def _log_density(site: Message) -> Tensor:

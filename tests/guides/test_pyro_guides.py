@@ -90,11 +90,15 @@ def test_the_loss_of_fit_is_the_stock_loss_with_its_jacobians(make, make_model):
     model.num_data, guide = 30, make(model)
     family = Posterior(model, guide).family
     family.build()
-    torch.manual_seed(1)
-    ours = sum(elbo_terms(model, family, X, Y))
-    torch.manual_seed(1)
-    with pyro.get_param_store().scope():
-        torch.testing.assert_close(ours, Trace_ELBO().differentiable_loss(model, guide, X, Y))
+    gaps = []
+    for seed in range(30):  # one draw for both, so they differ only in how they estimate the entropy
+        torch.manual_seed(seed)
+        ours = sum(elbo_terms(model, family, X, Y))
+        torch.manual_seed(seed)
+        with pyro.get_param_store().scope():
+            gaps.append((ours - Trace_ELBO().differentiable_loss(model, guide, X, Y)).item())
+    assert_same_mean(torch.tensor(gaps), torch.zeros(2))
+    assert torch.tensor(gaps).std() < 5  # that of a log-density in 13 dimensions is 2.5
 
 
 def test_a_full_covariance_finds_the_conjugate_posterior():
