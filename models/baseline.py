@@ -1,5 +1,6 @@
 """GPyTorch's GPs as Pyro models, one independent GP for each output."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypedDict
@@ -7,6 +8,7 @@ from typing import TypedDict
 import gpytorch
 import torch
 from gpytorch.distributions import MultivariateNormal
+from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor, nn
 
 from pyrobcnn import checks, rows
@@ -130,6 +132,9 @@ class Baseline(GaussianProcess):
             self.gps.train(training)
         settings = gpytorch.settings
         with (
+            warnings.catch_warnings(
+                action="ignore", category=NumericalWarning
+            ),  # it has added jitter, as it should
             settings.max_cholesky_size(2**62),
             settings.max_eager_kernel_size(0),  # keeps a far row's distance from itself at exactly 0
             settings.fast_pred_var(),  # with Cholesky this is exact, and only caches the factor

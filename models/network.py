@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 import pyro
 import torch
+from pyro.distributions import TorchDistribution
 from torch import Tensor, nn
 
 from pyrobcnn import checks, rows
@@ -76,7 +77,7 @@ class BayesianNetwork(Model):
         with self.rows(x, y, whole=received.conditioned):
             return self.observe(f, y, weights, companions)
 
-    def prior(self, name: str) -> IsotropicNormal:
+    def prior(self, name: str) -> TorchDistribution:
         return IsotropicNormal(self.prior_scale, self.net.get_parameter(name))
 
     def run(self, x: Inputs, weights: Weights, noise: Noise, *, train: bool = False) -> Tensor:

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from pyrobcnn import evaluation as evaluation
     from pyrobcnn import guides as guides
     from pyrobcnn import models as models
+    from pyrobcnn.estimators.image_classifier import BayesianImageClassifier
     from pyrobcnn.estimators.scikit import BayesianClassifier, BayesianRegressor
     from pyrobcnn.inference.ensemble import Ensemble
     from pyrobcnn.inference.fit import fit
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BayesianClassifier",
+    "BayesianImageClassifier",
     "BayesianRegressor",
     "ClassPrediction",
     "Ensemble",
@@ -32,6 +34,7 @@ __version__ = "0.1.0"
 # Imported on first use, so that `pyrobcnn --help` need not wait for torch.
 _HOMES = {
     "BayesianClassifier": "estimators.scikit",
+    "BayesianImageClassifier": "estimators.image_classifier",
     "BayesianRegressor": "estimators.scikit",
     "ClassPrediction": "likelihoods.class_prediction",
     "Ensemble": "inference.ensemble",

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pyrobcnn import __version__
-from pyrobcnn.estimators.methods import GP_METHODS, NETWORK_METHODS, REGRESSOR_METHODS
+from pyrobcnn.estimators.methods import GP_METHODS, LIKELIHOODS, NETWORK_METHODS, REGRESSOR_METHODS
 
 _DATA = (
     "a table, as CSV, TSV, .csv.gz, .xlsx or Parquet, or - for standard input; or images, as a folder "
@@ -84,6 +84,14 @@ def _training(command: argparse.ArgumentParser) -> None:
     )
     _columns(tables, "--drop", "leave these columns out, such as identifiers")
     _columns(tables, "--categorical", "read these columns as categories, whatever they look like")
+    tables.add_argument("--weight", metavar="COLUMN", help="how much each row counts in training")
+    tables.add_argument(
+        "--likelihood",
+        choices=LIKELIHOODS,
+        default="auto",
+        metavar="NAME",
+        help=f"for regression: {', '.join(LIKELIHOODS)}",
+    )
     images = command.add_argument_group("images")
     images.add_argument(
         "--arch",

@@ -11,9 +11,11 @@ from torch import Tensor
 from pyrobcnn.cli.console import aligned, check_output, say
 from pyrobcnn.cli.problems import ImageProblem, Problem, open_problem
 from pyrobcnn.cli.report import Report
-from pyrobcnn.estimators.holdout import fold_of_each_row
+from pyrobcnn.estimators.folds import fold_of_each_row
 from pyrobcnn.estimators.methods import NETWORK_METHODS
 from pyrobcnn.evaluation.comparison import Result, ranked
+from pyrobcnn.evaluation.references import REFERENCES
+from pyrobcnn.inference.history import History
 from pyrobcnn.likelihoods.prediction import Prediction
 from pyrobcnn.messages import for_command_line
 from pyrobcnn.storage.atomic import atomic_path
@@ -28,7 +30,7 @@ def run(args: Namespace) -> None:
         check_output(path, args.data)
     problem = open_problem(args)
     methods = list(dict.fromkeys(args.methods or _default_methods(problem)))
-    folds = fold_of_each_row(problem.y, 5, args.seed, stratify=problem.classes is not None)
+    folds = fold_of_each_row(problem.x, problem.y, 5, args.seed, stratify=problem.classes is not None)
     if (folds >= 0).sum() < _FEWEST_ROWS:
         raise ValueError(f"There are too few rows to hold some out. Comparing needs {_FEWEST_ROWS} or more.")
     num_splits = args.splits or (1 if isinstance(problem, ImageProblem) else 3)
@@ -39,6 +41,8 @@ def run(args: Namespace) -> None:
     for method in methods:
         try:
             report.results = ranked([*report.results, _result(problem, method, tests, tested)])
+            if not report.references:
+                report.references = _references(problem, tests, tested, args.seed)
         except Exception as error:  # whatever stops one method, the others' results stand
             report.failures[method] = for_command_line(error) or type(error).__name__
             say(f"pyrobcnn: warning: {method} failed: {report.failures[method]}")
@@ -48,13 +52,19 @@ def run(args: Namespace) -> None:
     if not report.results:
         raise ValueError("Every method failed, for the reasons above.")
     print(aligned(report.table()), *report.notes(), sep="\n")
+    if problem.classes is not None:
+        print(
+            f"\nBy class, for {report.results[0].method}:",
+            aligned(report.class_table(report.results[0])),
+            sep="\n",
+        )
     say(f"Saved {page} and {numbers}")
 
 
 def _default_methods(problem: Problem) -> list[str]:
     if problem.classes is not None:
-        return list(NETWORK_METHODS)
-    return ["exact" if len(problem.y) <= _MOST_FOR_EXACT else "svgp", "fvssgp", *NETWORK_METHODS]
+        return ["auto"] * (problem.x is not None) + list(NETWORK_METHODS)
+    return ["auto", "exact" if len(problem.y) <= _MOST_FOR_EXACT else "svgp", "fvssgp", *NETWORK_METHODS]
 
 
 def _result(problem: Problem, method: str, tests: list[Tensor], tested: Tensor) -> Result:
@@ -63,14 +73,25 @@ def _result(problem: Problem, method: str, tests: list[Tensor], tested: Tensor) 
     parts: list[Prediction] = []
     for index, test in enumerate(tests, 1):
         say(f"{method}, split {index} of {len(tests)}")
-        posterior = problem.train(method, (~test).nonzero()[:, 0])
+        posterior = problem.train(method, (~test).nonzero()[:, 0]).posterior
         parts.append(posterior.predict(problem.inputs(test.nonzero()[:, 0]), seed=0))
         histories.append(posterior.history)
     seconds = (time.perf_counter() - began) / len(tests)
     prediction = parts[0].join(parts)
-    if not prediction.log_prob(problem.y[tested]).isfinite().all():
-        raise FloatingPointError("Some of its predictions are not finite.")
+    prediction.check_finite()
     return Result.of(method, prediction, problem.y[tested], histories[0], seconds)
+
+
+def _references(problem: Problem, tests: list[Tensor], tested: Tensor, seed: int) -> list[Result]:
+    """What the methods have to beat."""
+    results, y, num_classes = [], problem.y, len(problem.classes or ())
+    x = torch.empty(len(y), 0) if problem.x is None else problem.x
+    for name in REFERENCES if problem.x is not None else ["baseline"]:
+        began = time.perf_counter()
+        parts = [REFERENCES[name](x[~test], y[~test], x[test], num_classes, seed) for test in tests]
+        seconds = (time.perf_counter() - began) / len(tests)
+        results.append(Result.of(name, parts[0].join(parts), y[tested], History(), seconds))
+    return results
 
 
 def _write(path: Path, text: str) -> None:

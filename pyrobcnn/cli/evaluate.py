@@ -1,6 +1,7 @@
 """`pyrobcnn evaluate`."""
 
 import json
+import math
 from argparse import Namespace
 
 import torch
@@ -8,17 +9,29 @@ import torch
 from pyrobcnn.cli.console import SCORE_NAMES, aligned, format_score
 from pyrobcnn.cli.saved import SavedModel
 from pyrobcnn.evaluation import scores
-from pyrobcnn.likelihoods.prediction import Prediction
+from pyrobcnn.messages import warn
 
 
 def run(args: Namespace) -> None:
     model = SavedModel(args)
-    blocks = list(model.blocks(labelled=True))
-    parts: list[Prediction] = [block.prediction for block in blocks]
-    y = torch.cat([block.y for block in blocks if block.y is not None])
-    summary = scores.summary(parts[0].join(parts), y)
+    parts = [
+        scores.summary_terms(block.prediction, block.y)
+        for block in model.blocks(labelled=True)
+        if block.y is not None
+    ]
+    terms = {
+        name: first._replace(values=torch.cat([part[name].values for part in parts]))
+        for name, first in parts[0].items()
+    }
+    summary, rows = (
+        {name: of_score.score() for name, of_score in terms.items()},
+        len(next(iter(terms.values())).values),
+    )
+    if not all(map(math.isfinite, summary.values())):
+        warn("Some targets are impossible under the model, as a negative or a fraction is for counts.")
     if args.json:
-        print(json.dumps(summary | {"rows": len(y), "rows_without_target": model.num_unlabelled}, indent=1))
+        numbers = {name: value if math.isfinite(value) else None for name, value in summary.items()}
+        print(json.dumps(numbers | {"rows": rows, "rows_without_target": model.num_unlabelled}, indent=1))
     else:
         lines = [(SCORE_NAMES[name], format_score(name, value)) for name, value in summary.items()]
-        print(aligned([("rows", f"{len(y):,}"), *lines]))
+        print(aligned([("rows", f"{rows:,}"), *lines]))

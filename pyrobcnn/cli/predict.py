@@ -37,7 +37,9 @@ def run(args: Namespace) -> None:
 def _lines(model: SavedModel, level: float) -> Iterator[Sequence[str | float]]:
     """The header, then a line for each row."""
     for index, (prediction, _, names, kept) in enumerate(model.blocks(labelled=False)):
-        columns = ({} if names is None else {"file": names}) | prediction.columns(level, model.classes or [])
+        columns = ({} if names is None else {"file": names}) | prediction.columns(
+            level, model.encoder.classes
+        )
         if index == 0:
             yield [*columns, *kept_names(model.keep, list(columns))]
         yield from zip(*columns.values(), *kept, strict=True)

@@ -2,31 +2,31 @@
 
 from argparse import Namespace
 
-import numpy as np
 import torch
+from sklearn.utils import check_random_state
 from torch import Tensor
 from torch.utils.data import Subset
 
 from pyrobcnn.cli.console import counted, read_options, say, say_unlabelled
-from pyrobcnn.data.images import ImageEncoder, open_images
+from pyrobcnn.data.images import open_images
 from pyrobcnn.data.kinds import is_images
 from pyrobcnn.data.tables import read_training_table
 from pyrobcnn.estimators.images import ImageTask
 from pyrobcnn.estimators.methods import CLASSIFIER_METHODS
-from pyrobcnn.estimators.scikit import BayesianClassifier, BayesianRegressor
-from pyrobcnn.inference.posterior import Posterior
+from pyrobcnn.estimators.table_estimator import train
+from pyrobcnn.estimators.task import TableTask, Trained
 from pyrobcnn.inference.ranks import resolve_device
 
 
 class Problem:
+    x: Tensor | None = None  # of a table
     y: Tensor
     classes: list[str] | None  # None for regression
-    metadata: dict[str, object]  # all the preprocessing, to be saved with the model
 
-    def inputs(self, rows: Tensor) -> np.ndarray | Subset:
+    def inputs(self, rows: Tensor) -> Tensor | Subset:
         raise NotImplementedError
 
-    def train(self, method: str, rows: Tensor) -> Posterior:
+    def train(self, method: str, rows: Tensor) -> Trained:
         raise NotImplementedError
 
     def check_method(self, method: str) -> None:
@@ -45,14 +45,30 @@ class TableProblem(Problem):
             args.data,
             target=args.target,
             task=args.task,
+            weight=args.weight,
             drop=args.drop,
             categorical=args.categorical,
             options=read_options(args),
         )
-        encoder, self.x, self.y = table.encoder, table.x, torch.from_numpy(table.y)
-        self.classes = encoder.classes if encoder.task == "classification" else None
-        self.metadata = {"table": encoder.to_json()}
-        self.options = {"epochs": args.epochs, "random_state": args.seed, "device": args.device}
+        encoder, self.x, self.y = table.encoder, torch.from_numpy(table.x), torch.from_numpy(table.y)
+        self.classes, self.table = encoder.classes if encoder.task == "classification" else None, table
+        if self.classes is not None and args.likelihood != "auto":
+            raise ValueError(
+                "--likelihood is for regression. If the target is a quantity, pass --task regression."
+            )
+        self.task = TableTask(
+            self.x,
+            self.y[:, None] if self.classes is None else self.y,
+            None if table.weights is None else torch.from_numpy(table.weights),
+            None if self.classes is None else len(self.classes),
+            seed=int(
+                check_random_state(args.seed).randint(2**31 - 1)
+            ),  # as an estimator's random_state gives
+            device=args.device,
+            progress=True,
+            epochs=args.epochs,
+            likelihood=args.likelihood,
+        )
         rows, columns = counted(len(self.x), "row"), counted(len(encoder.columns), "column")
         say(f"Read {rows}, to predict {encoder.target!r} from {columns}.")
         say_unlabelled(table.num_unlabelled)
@@ -61,19 +77,27 @@ class TableProblem(Problem):
             + ("" if args.task else " --task changes it.")
         )
 
-    def inputs(self, rows: Tensor) -> np.ndarray:
-        return self.x[rows.numpy()]
+    def inputs(self, rows: Tensor) -> Tensor:
+        return self.task.x[rows]
 
-    def train(self, method: str, rows: Tensor) -> Posterior:
-        estimator = BayesianRegressor if self.classes is None else BayesianClassifier
-        return estimator(method, **self.options).fit(self.inputs(rows), self.y[rows].numpy()).posterior_
+    def train(self, method: str, rows: Tensor) -> Trained:
+        trained = train(method, self.task.of_rows(rows), [self.table.places[row] for row in rows.tolist()])
+        trained.posterior.encoder = self.table.encoder
+        return trained
 
 
 class ImageProblem(Problem):
     def __init__(self, args: Namespace) -> None:
-        if args.target or args.task == "regression" or args.drop or args.categorical:
+        if (
+            args.target
+            or args.task == "regression"
+            or args.drop
+            or args.categorical
+            or args.weight
+            or args.likelihood != "auto"
+        ):
             raise ValueError(
-                "--target, --task, --drop and --categorical are for tables, "
+                "--target, --task, --drop, --categorical, --weight and --likelihood are for tables, "
                 f"but {args.data} holds images to classify."
             )
         source = open_images(args.data, split="train")
@@ -84,15 +108,16 @@ class ImageProblem(Problem):
         self.task = ImageTask.of(
             source, args.arch or "lenet", args.image_size, args.seed, args.device, args.epochs
         )
-        self.y, self.classes, size = self.task.labels, source.classes, self.task.format
-        self.metadata = {"images": ImageEncoder(size, source.classes).to_json()}
-        say(f"Read {len(self.y):,} images of {len(self.classes)} classes, at {size.width} × {size.height}.")
+        self.y, self.classes, size = self.task.labels, source.classes, self.task.encoder.format
+        say(
+            f"Read {counted(len(self.y), 'image')} of {len(self.classes)} classes, at {size.width} × {size.height}."
+        )
         say_unlabelled(source.num_unlabelled)
 
     def inputs(self, rows: Tensor) -> Subset:
         return self.task.subset(rows)
 
-    def train(self, method: str, rows: Tensor) -> Posterior:
+    def train(self, method: str, rows: Tensor) -> Trained:
         return self.task.train(method, rows)
 
 

@@ -5,14 +5,17 @@ import io
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from html import escape
+from typing import cast
 
 from matplotlib.figure import Figure
+from PIL import Image
 from torch import Tensor
 
 from pyrobcnn.cli.console import SCORE_NAMES, format_score
 from pyrobcnn.cli.problems import ImageProblem, Problem
 from pyrobcnn.evaluation import plots
-from pyrobcnn.evaluation.comparison import Result
+from pyrobcnn.evaluation.comparison import ClassScores, Result, by_class
+from pyrobcnn.likelihoods.class_prediction import ClassPrediction
 
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c2330; background: #fff;
@@ -20,8 +23,10 @@ body { font: 16px/1.5 system-ui, sans-serif; color: #1c2330; background: #fff;
 .scroll { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; white-space: nowrap }
 th, td { padding: .35rem .8rem; text-align: left; border-bottom: 1px solid #d5dae1 }
-tbody tr:first-child { background: #eaf3fb; font-weight: 600 }
+h1 + .scroll tbody tr:first-child { background: #eaf3fb; font-weight: 600 }
 img { max-width: 100% }
+figure { display: inline-block; vertical-align: top; width: 9rem; margin: 0 1rem 1rem 0; font-size: .85rem }
+figure img { width: 100%; image-rendering: pixelated }
 h2 { margin: 2rem 0 .3rem; font-size: 1.2rem }
 """
 
@@ -34,18 +39,39 @@ class Report:
     num_splits: int
     seed: int
     results: list[Result] = field(default_factory=list)  # best first
+    references: list[Result] = field(default_factory=list)  # from outside the library, and not ranked
     failures: dict[str, str] = field(default_factory=dict)
 
     def table(self) -> list[list[str]]:
         best = self.results[0]
         table = [["rank", "method", *(SCORE_NAMES[name] for name in best.scores), "seconds"]]
-        for rank, result in enumerate(self.results, 1):
+        for rank, result in enumerate([*self.results, *self.references], 1):
             cells = (
                 f"{format_score(name, value)} ± {format_score(name, result.standard_errors[name], 2)}"
                 for name, value in result.scores.items()
             )
             tie = "*" if result is not best and result.ties_with(best) else ""
-            table.append([f"{rank}{tie}", result.method, *cells, f"{result.seconds:.1f}"])
+            table.append(
+                [
+                    f"{rank if rank <= len(self.results) else '-'}{tie}",
+                    result.method,
+                    *cells,
+                    f"{result.seconds:.1f}",
+                ]
+            )
+        return table
+
+    def class_table(self, result: Result) -> list[list[str]]:
+        table = [["class", "rows", "recall", "AUC"]]
+        for name, (rows, recall, auc) in self._by_class(result).items():
+            table.append(
+                [
+                    name,
+                    f"{rows:,}",
+                    "" if recall is None else f"{recall:.1%}",
+                    "" if auc is None else f"{auc:.3f}",
+                ]
+            )
         return table
 
     def notes(self) -> Iterator[str]:
@@ -53,8 +79,12 @@ class Report:
             f"Ranked by log-likelihood on {len(self.rows):,} held-out rows, from {self.num_splits} split(s). "
             "± is one standard error over those rows. Times are for one split."
         )
-        if any(result.ties_with(self.results[0]) for result in self.results[1:]):
-            yield "* Within two standard errors of the best, compared row by row."
+        if any(result.ties_with(self.results[0]) for result in [*self.results[1:], *self.references]):
+            yield "* Better than the best, or within two standard errors of it, compared row by row."
+        yield "The rows without a rank are for reference. The baseline ignores the inputs."
+        y = self.problem.y
+        if self.problem.classes is None and (y == 0).any() and any(r.method == "auto" for r in self.results):
+            yield "auto may give zeros a probability where the others give a density. CRPS compares them fairly."
         yield from (f"{method} failed: {reason}" for method, reason in self.failures.items())
 
     def to_json(self) -> dict[str, object]:
@@ -65,60 +95,103 @@ class Report:
             "test_rows": len(self.rows),
             "splits": self.num_splits,
             "seed": self.seed,
-            "results": [result.to_json(self.results[0]) for result in self.results],
+            "results": [self._json(result) for result in self.results],
+            "references": [self._json(result) for result in self.references],
             "failures": self.failures,
         }
 
     def to_html(self) -> str:
-        header, *body = self.table()
         title = escape(f"Methods compared on {self.name}")
         parts = [
             '<!doctype html><html lang="en"><meta charset="utf-8">',
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
             '<link rel="icon" href="data:,">',
             f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>",
-            f'<div class="scroll"><table><thead>{_row("th", header)}</thead><tbody>',
-            *(_row("td", cells) for cells in body),
-            "</tbody></table></div>",
+            _table(self.table()),
             *(f"<p>{escape(note)}</p>" for note in self.notes()),
-            *(
-                f"<h2>{escape(name)}</h2><p>{text}</p>{_image(name, figure)}"
-                for name, text, figure in self._figures()
-            ),
+            *(f"<h2>{escape(name)}</h2><p>{text}</p>{body}" for name, text, body in self._sections()),
         ]
         return "\n".join([*parts, "</html>\n"])
 
-    def _figures(self) -> Iterator[tuple[str, str, Figure]]:
+    def _by_class(self, result: Result) -> dict[str, ClassScores]:
+        if self.problem.classes is None:
+            return {}
+        found = by_class(cast(ClassPrediction, result.prediction), self.problem.y[self.rows])
+        return dict(zip(self.problem.classes, found, strict=True))
+
+    def _json(self, result: Result) -> dict[str, object]:
+        classes = {name: scores._asdict() for name, scores in self._by_class(result).items()}
+        return result.to_json(self.results[0]) | ({"classes": classes} if classes else {})
+
+    def _sections(self) -> Iterator[tuple[str, str, str]]:
+        """Each title, with its text and its HTML."""
         y, best = self.problem.y[self.rows], self.results[0]
         figure = Figure(figsize=(10, 4), layout="constrained")
         left, right = figure.subplots(1, 2)
-        for result in self.results:
+        for result in [*self.results, *self.references[:-1]]:
             plots.reliability(left, result.prediction, y, label=result.method, bins=10)
             plots.error_by_share_kept(right, result.prediction, y, label=result.method)
         text = (
             "On the left, an honest model follows the diagonal, and an overconfident one falls below it. "
             "On the right, useful uncertainty makes the error fall as the most doubtful rows are set aside."
         )
-        yield "Can the uncertainty be trusted?", text, figure
+        yield (
+            "Can the uncertainty be trusted?",
+            text,
+            _plot("Reliability, and error by the share kept", figure),
+        )
 
+        if self.problem.classes is not None:
+            text = (
+                "Recall is the share of a class's rows that get its label. AUC is against all other classes."
+            )
+            for result in (best, *self.references[:-1]):
+                yield f"Each class, for {result.method}", text, _table(self.class_table(result))
         if isinstance(self.problem, ImageProblem):
-            figure, prediction = Figure(figsize=(10, 4.2), layout="constrained"), best.prediction
-            images = self.problem.inputs(self.rows)
-            plots.most_uncertain(figure.subplots(), images, prediction, classes=self.problem.classes)  # type: ignore[arg-type]
-            yield f"The images that {best.method} doubts most", "Each has its two likeliest classes.", figure
+            yield (
+                f"The images that {best.method} doubts most",
+                "Each has its two likeliest classes.",
+                self._gallery(),
+            )
 
         figure = Figure(figsize=(10, 3), layout="constrained")
         plots.training_curves(figure.subplots(), best.history)
-        yield f"How {best.method} trained", "On the first split.", figure
+        yield f"How {best.method} trained", "On the first split.", _plot("The losses in each epoch", figure)
+
+    def _gallery(self) -> str:
+        """The captions are text, since a browser has fonts for scripts that matplotlib lacks."""
+        prediction, images = cast(ClassPrediction, self.results[0].prediction), self.problem.inputs(self.rows)
+        figures, classes = [], self.problem.classes or []
+        for row in prediction.entropy.argsort(descending=True)[:12].tolist():
+            png, (probs, codes) = io.BytesIO(), prediction.probs[row].topk(2)
+            Image.fromarray((255 * plots.picture(images[row])).byte().numpy()).save(png, "png")
+            lines = (
+                f"{escape(classes[c])}: {p:.0%}" for c, p in zip(codes.tolist(), probs.tolist(), strict=True)
+            )
+            figures.append(
+                f"<figure>{_image('A test image', png)}<figcaption>{'<br>'.join(lines)}</figcaption></figure>"
+            )
+        return "".join(figures)
+
+
+def _table(rows: list[list[str]]) -> str:
+    body = "".join(_row("td", cells) for cells in rows[1:])
+    return (
+        f'<div class="scroll"><table><thead>{_row("th", rows[0])}</thead><tbody>{body}</tbody></table></div>'
+    )
 
 
 def _row(tag: str, cells: list[str]) -> str:
     return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
 
-def _image(name: str, figure: Figure) -> str:
+def _plot(name: str, figure: Figure) -> str:
     png = io.BytesIO()
     figure.savefig(png, format="png", dpi=120, metadata={"Software": None})
+    return _image(name, png)
+
+
+def _image(name: str, png: io.BytesIO) -> str:
     return (
         f'<img alt="{escape(name)}" src="data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}">'
     )

@@ -1,4 +1,4 @@
-"""A model from `pyrobcnn fit`, run over new data a block at a time."""
+"""A saved model with an encoder, run over new data a block at a time."""
 
 from argparse import Namespace
 from collections.abc import Iterator
@@ -17,6 +17,7 @@ from pyrobcnn.data.tables import TableEncoder, stream_table
 from pyrobcnn.inference.loading import load
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
 from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
+from pyrobcnn.progress import progress_bar
 
 _Batch = tuple[Tensor, Tensor | None, list[str] | None, list[list[str]]]  # inputs, then as in Block
 
@@ -31,42 +32,40 @@ class Block(NamedTuple):
 class SavedModel:
     def __init__(self, args: Namespace) -> None:
         self.args, self.posterior = args, load(args.model, device=args.device)
-        metadata = cast(dict[str, dict[str, object]], self.posterior.metadata)
-        self.takes_images = "images" in metadata
-        if not self.takes_images and "table" not in metadata:
+        if (encoder := self.posterior.encoder) is None:
             raise ValueError(
-                f"{args.model} was saved from Python, so it does not say how to read a file. "
-                "Use pyrobcnn.load, or train with `pyrobcnn fit`."
+                f"{args.model} was saved from Python without an encoder, so it does not say how to read a file. "
+                "Use pyrobcnn.load, or train with an estimator or `pyrobcnn fit`."
             )
+        self.encoder, self.takes_images = encoder, isinstance(encoder, ImageEncoder)
         if (args.data.exists() or str(args.data) == "-") and is_images(args.data) != self.takes_images:
             kind = "images" if self.takes_images else "a table"
             raise ValueError(f"{args.model} was trained on {kind}, which {args.data} is not.")
         self.keep: list[str] = list(dict.fromkeys(getattr(args, "keep", [])))
         if self.keep and self.takes_images:
             raise ValueError(f"--keep is for tables, but {args.model} was trained on images.")
-        self.classes: list[str] | None
-        if self.takes_images:
-            self.images = ImageEncoder.from_json(metadata["images"])
-            self.classes = self.images.classes
-        else:
-            self.table = TableEncoder.from_json(metadata["table"])
-            self.classes = self.table.classes if self.table.task == "classification" else None
         self.num_unlabelled = 0
 
     def blocks(self, *, labelled: bool) -> Iterator[Block]:
         """All rows meet the same draws, so a row's result does not depend on its place in the file."""
         predict = partial(self.posterior.predict, seed=self.args.seed, joint=True, progress=False)
-        with tqdm(desc="predict", unit="row", delay=2) as bar:
+        with progress_bar("predict", unit="row", brief=True) as bar:
             batches = self._images(labelled, bar) if self.takes_images else self._table(labelled)
             for x, y, names, kept in batches:
-                yield Block(predict(x, self.args.samples), y, names, kept)
+                prediction = predict(x, self.args.samples)
+                prediction.check_finite()
+                yield Block(prediction, y, names, kept)
                 bar.update(len(x))
         if labelled:
             say_unlabelled(self.num_unlabelled)
 
     def _table(self, labelled: bool) -> Iterator[_Batch]:
         for chunk in stream_table(
-            self.args.data, self.table, with_target=labelled, keep=self.keep, options=read_options(self.args)
+            self.args.data,
+            cast(TableEncoder, self.encoder),
+            with_target=labelled,
+            keep=self.keep,
+            options=read_options(self.args),
         ):
             self.num_unlabelled += chunk.num_unlabelled
             yield (
@@ -78,7 +77,7 @@ class SavedModel:
 
     def _images(self, labelled: bool, bar: tqdm) -> Iterator[_Batch]:
         source = open_images(self.args.data, split="test")
-        dataset = self.images.dataset(source, labelled=labelled, cache=False)
+        dataset = cast(ImageEncoder, self.encoder).dataset(source, labelled=labelled, cache=False)
         bar.total, self.num_unlabelled, first = len(dataset), source.num_unlabelled, 0
         for batch in DataLoader(dataset, batch_size=128):
             if labelled:

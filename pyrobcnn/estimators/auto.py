@@ -1,64 +1,107 @@
-"""`method="auto"`: a few candidates that suit the table's size, judged by held-out likelihood."""
+"""`method="auto"`: a few models, mixed by how well each predicts the rows that it has not seen."""
 
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Sequence
 
-from pyrobcnn.estimators.methods import GP_METHODS
-from pyrobcnn.estimators.tabular import TableTask, train
-from pyrobcnn.inference.fit import fit
+import torch
+from torch import Tensor
+
+from pyrobcnn.estimators import fold_gps, sparse_linear, table_networks
+from pyrobcnn.estimators.candidate import Candidate
+from pyrobcnn.estimators.folds import Folds, deal
+from pyrobcnn.estimators.heads import head_of
+from pyrobcnn.estimators.task import TableTask, Trained
+from pyrobcnn.inference.ensemble import Ensemble
 from pyrobcnn.inference.posterior import Posterior
+from pyrobcnn.inference.sampling import Request
+from pyrobcnn.likelihoods.calibration import HeldOut
+from pyrobcnn.likelihoods.prediction import Prediction
+from pyrobcnn.seeding import seeded
 
-_FEWEST_TO_CHOOSE = 300  # with fewer rows, a held-out score is mostly luck
-_MOST_FOR_EXACT = 4000
-
-
-class Choice(NamedTuple):
-    method: str
-    posterior: Posterior
-    scores: dict[str, float]  # each candidate's mean held-out log-likelihood
-    reason: str
-
-
-def candidates(task: TableTask) -> list[str]:
-    """The first is the favourite."""
-    if task.num_classes is not None:
-        return ["bernoulli", "meanfield"]
-    return ["exact" if len(task.x) <= _MOST_FOR_EXACT else "fvssgp", "concrete"]
+_WORDS = {"networks": "five dropout networks", "linear": "a sparse linear model", "gp": "exact GPs"}
+_MOST_HELD = 600  # rows of each fold that are scored
+_PRIOR_ROWS = 0.3  # that each candidate is credited with
+_LEAST_WEIGHT = 0.05
 
 
-def choose(task: TableTask) -> Choice:
-    favourite, rival = candidates(task)
-    if len(task.x) < _FEWEST_TO_CHOOSE:
-        reason = f"{len(task.x)} rows are too few to compare methods on"
-        return Choice(favourite, train(favourite, task), {}, reason)
-
-    task = replace(task, noise="input")
-    kept, held = task.split()  # the same rows that a network holds out for itself
-    without_held = replace(task, x=task.x[kept], y=task.y[kept])
-    trained = {m: train(m, without_held if m in GP_METHODS else task) for m in (favourite, rival)}
-    log_probs = {
-        m: p.predict(task.x[held], seed=task.seed).log_prob(task.y[held]) for m, p in trained.items()
+def choose(task: TableTask) -> Trained:
+    folds = deal(task.x, task.y, task.weights, task.seed, stratify=task.num_classes is not None)
+    head = head_of(task.likelihood, folds.x, folds.y, folds.weights, task.num_classes)
+    candidates = {"networks": table_networks.train(task, folds, head)}
+    if task.num_classes is None and task.likelihood == "auto":
+        if sparse_linear.suits(folds):
+            candidates["linear"] = sparse_linear.train(folds, head.units, task.seed)
+        if fold_gps.suits(folds):
+            candidates["gp"] = fold_gps.train(task, folds, head.units)
+    held = {
+        fold: rows for fold in range(folds.held.shape[1]) if len(rows := folds.held_out(fold, _MOST_HELD))
     }
-    lead = log_probs[rival] - log_probs[favourite]
-    method = rival if lead.mean() > lead.std() / len(held) ** 0.5 else favourite
+    if not held:  # every class has one row
+        return Trained(candidates["networks"].whole, f"{_WORDS['networks']}.")
 
-    scores = {m: values.mean().item() for m, values in log_probs.items()}
-    reason = "held-out log-likelihood was " + " and ".join(
-        f"{score:.3f} for {m}" for m, score in scores.items()
+    counts = torch.cat([folds.weights[rows] * folds.held[rows, fold] for fold, rows in held.items()])
+    curves = {name: _held_out(candidate, folds, held, task.seed) for name, candidate in candidates.items()}
+    log_probs = {name: curve.log_probs(1.0).cpu() for name, curve in curves.items()}
+    weights = stacking_weights(log_probs, counts)
+    factor = _factor(
+        HeldOut.mix([curves[name] for name in weights], torch.tensor([*weights.values()])), counts
     )
-    if method == favourite and lead.mean() > 0:
-        reason += ", which is within a standard error"
-    elif method == rival and task.num_classes is None:
-        reason += ", a network with input-dependent noise"
-    return Choice(method, _on_all_rows(method, trained[method], task), scores, reason)
 
-
-def _on_all_rows(method: str, posterior: Posterior, task: TableTask) -> Posterior:
-    """A GP carries on briefly with the held-out rows too. A network needs them for its calibration."""
-    if method not in GP_METHODS:
-        return posterior
-    epochs = max(1, len(posterior.history.nll) // 5)
-    rate = 0.01 if method == "fvssgp" else None
-    return fit(
-        posterior.model, posterior.guide, (task.x, task.y), epochs=epochs, lr=rate, **task.fit_options()
+    parts = [_mixed([candidates[name].without[fold] for name in weights], weights, factor) for fold in held]
+    predictions: list[Prediction] = [
+        part.predict(folds.x[rows], _num_draws(folds), seed=task.seed, progress=False)
+        for part, rows in zip(parts, held.values(), strict=True)
+    ]
+    posterior = _mixed([candidates[name].whole.to(task.device) for name in weights], weights, factor)
+    shares = (_WORDS[name] + f" ({weight:.0%})" * (len(weights) > 1) for name, weight in weights.items())
+    return Trained(
+        posterior,
+        f"{', '.join(shares)}. {head.words}".strip(),
+        (predictions[0].join(predictions), folds.y[torch.cat([*held.values()])]),
+        {name: float(values @ counts / counts.sum()) for name, values in log_probs.items()},
+        weights,
     )
+
+
+def stacking_weights(log_probs: dict[str, Tensor], counts: Tensor) -> dict[str, float]:
+    """The mixture that gives the held-out rows the highest density, by EM. Slight members are left out."""
+    table = torch.stack([*log_probs.values()], 1).nan_to_num(-1e30, neginf=-1e30)
+    weights = torch.full((len(log_probs),), 1 / len(log_probs), dtype=torch.float64)
+    for _ in range(200):
+        weights = counts @ (table + weights.log()).softmax(1) + _PRIOR_ROWS
+        weights /= weights.sum()
+    weights = weights * (weights >= _LEAST_WEIGHT)
+    return {name: float(w / weights.sum()) for name, w in zip(log_probs, weights, strict=True) if w > 0}
+
+
+def _num_draws(folds: Folds) -> int:
+    return min(max(10_000 // len(folds.x), 10), 100)
+
+
+@torch.no_grad()
+def _held_out(candidate: Candidate, folds: Folds, held: dict[int, Tensor], seed: int) -> HeldOut:
+    parts = []
+    for fold, rows in held.items():
+        posterior = candidate.without[fold]
+        with seeded(seed, posterior.device):
+            parts.append(
+                posterior.held_out_block(folds.x[rows], folds.y[rows], Request(_num_draws(folds)), 1.0)
+            )
+    return HeldOut.join(parts)
+
+
+def _factor(curve: HeldOut, counts: Tensor) -> float:
+    """The members have learned their own noise, so the factor is near 1, unless many rows say otherwise."""
+    search = curve.search._replace(reach=min(curve.search.reach, 2.0), prior_scale=0.3)
+    return HeldOut(lambda factor: counts * curve.log_probs(factor), search).best_factor(warn=False)
+
+
+def _mixed(
+    members: Sequence[Posterior | Ensemble], weights: dict[str, float], factor: float
+) -> Posterior | Ensemble:
+    mixed = (
+        members[0]
+        if len(members) == 1
+        else Ensemble([m.to(members[0].device) for m in members], [*weights.values()])
+    )
+    mixed.calibration = factor
+    return mixed

@@ -10,21 +10,23 @@ from torch import Tensor, nn
 from torch.utils.data import Subset
 
 from pyrobcnn import checks
-from pyrobcnn.data.images import ImageDataset, ImageFormat, ImageSource
-from pyrobcnn.estimators.holdout import hold_out
+from pyrobcnn.data.images import ImageDataset, ImageEncoder, ImageFormat, ImageSource
+from pyrobcnn.estimators.folds import hold_out
 from pyrobcnn.estimators.methods import CLASSIFIER_METHODS
 from pyrobcnn.estimators.networks import FitOptions, fit_calibrated, network_guide
+from pyrobcnn.estimators.task import Trained
 from pyrobcnn.guides.base import Guide
 from pyrobcnn.inference.muon import Muon
-from pyrobcnn.inference.posterior import Posterior
 from pyrobcnn.inference.ranks import resolve_device
 from pyrobcnn.messages import option
 from pyrobcnn.models import DSN, MLP, NIN, Backbone, BayesianNetwork, FastNet, LeNet
+from pyrobcnn.passes.budget import Budget
 from pyrobcnn.passes.layers import RUNNING_NORMS
 from pyrobcnn.seeding import seeded
 
 _BUILT_IN = ("lenet", "fast", "nin", "dsn", "mlp")
 _WHITENING_PIXELS = 2_000_000
+_MOST_WEIGHTS = 200_000_000
 _SMALL = 64  # images below this side go to a backbone at this side, and not at its own
 
 
@@ -42,7 +44,7 @@ class ImageTask:
     """Labelled images, and a network for them that each method starts from."""
 
     dataset: ImageDataset
-    format: ImageFormat
+    encoder: ImageEncoder
     net: nn.Module
     seed: int
     device: str
@@ -56,9 +58,15 @@ class ImageTask:
         with seeded(seed, torch.device("cpu")):
             if arch in _BUILT_IN:
                 image_format = ImageFormat.infer(source, size=size)
-                net = _built_in(
-                    arch, (image_format.channels, image_format.height, image_format.width), len(classes)
+                too_large = (
+                    f"At that size, {arch} has over {_MOST_WEIGHTS:,} weights. Lower "
+                    + option("image_size")
+                    + "."
                 )
+                with Budget(_MOST_WEIGHTS, too_large):
+                    net = _built_in(
+                        arch, (image_format.channels, image_format.height, image_format.width), len(classes)
+                    )
             elif arch.startswith("timm/"):
                 net = Backbone(arch, len(classes))
                 image_format = _backbone_format(cast(_Pretraining, net.body.pretrained_cfg), source, size)
@@ -69,7 +77,7 @@ class ImageTask:
         dataset = ImageDataset(source, image_format, classes)
         if len(set(dataset.labels.tolist())) < 2:
             raise ValueError("All the images have the same label. A classifier needs two classes or more.")
-        return cls(dataset, image_format, net, seed, device, epochs)
+        return cls(dataset, ImageEncoder.fit(source, image_format), net, seed, device, epochs)
 
     @property
     def labels(self) -> Tensor:
@@ -78,15 +86,20 @@ class ImageTask:
     def subset(self, rows: Tensor) -> Subset:
         return Subset(self.dataset, rows.tolist())
 
-    def train(self, method: str, rows: Tensor) -> Posterior:
+    def train(self, method: str, rows: Tensor, *, progress: bool = True) -> Trained:
         """On those rows. For images, "auto" is "bernoulli"."""
         checks.choice("For images, the method", method, CLASSIFIER_METHODS)
         method = "bernoulli" if method == "auto" else method
-        kept, held = (rows[part] for part in hold_out(self.labels[rows], self.seed, stratify=True))
+        kept, held = (rows[part] for part in hold_out(None, self.labels[rows], self.seed, stratify=True))
         guide = self._guide(method, kept)
         fine_tunes, steps = isinstance(self.net, Backbone), math.ceil(len(kept) / 64)
         epochs = min(max(200 // steps, 3), 15) if fine_tunes else min(max(1000 // steps, 8), 60)
-        options: FitOptions = {"batch_size": 64, "seed": self.seed, "device": self.device}
+        options: FitOptions = {
+            "batch_size": 64,
+            "seed": self.seed,
+            "device": self.device,
+            "progress": progress,
+        }
         if fine_tunes:
             options["optimizer"] = self._fine_tuner(guide)
         elif isinstance(self.net, FastNet):
@@ -94,7 +107,15 @@ class ImageTask:
             if method in ("bernoulli", "point"):  # Muon would rescale the other guides' own parameters
                 options |= _muon_options(len(kept))
         held_out = self.subset(held) if len(held) else None
-        return fit_calibrated(guide, self.subset(kept), held_out, epochs=self.epochs or epochs, **options)
+        posterior = fit_calibrated(
+            guide, self.subset(kept), held_out, epochs=self.epochs or epochs, **options
+        )
+        posterior.encoder, chosen = self.encoder, f"{type(self.net).__name__} under the {method} guide."
+        if held_out is None:
+            return Trained(posterior, chosen)
+        return Trained(
+            posterior, chosen, (posterior.predict(held_out, 10, seed=self.seed), self.labels[held])
+        )
 
     def _guide(self, method: str, rows: Tensor) -> Guide:
         if isinstance(self.net, Backbone):
@@ -104,7 +125,11 @@ class ImageTask:
             return network_guide(method, model, 0.3)
         model = BayesianNetwork(self.net, "hinge" if isinstance(self.net, DSN) else "categorical")
         if isinstance(model.net, FastNet):
-            some = rows[:: math.ceil(len(rows) * self.format.height * self.format.width / _WHITENING_PIXELS)]
+            some = rows[
+                :: math.ceil(
+                    len(rows) * self.encoder.format.height * self.encoder.format.width / _WHITENING_PIXELS
+                )
+            ]
             model.net.whiten(torch.stack([self.dataset[row][0] for row in some.tolist()]))
             return network_guide(method, model, 0.05, layers=["blocks.2", "head"], by="channel", on="input")
         if isinstance(self.net, NIN | DSN):

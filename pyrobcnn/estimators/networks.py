@@ -2,6 +2,8 @@
 
 from typing import TypedDict, Unpack
 
+from torch import Tensor
+
 from pyrobcnn.guides import BernoulliGuide, ConcreteGuide, MeanFieldGuide, PointGuide
 from pyrobcnn.guides.base import Guide
 from pyrobcnn.inference.fit import fit
@@ -44,12 +46,20 @@ def fit_calibrated(
     *,
     epochs: int,
     lr: float | None = None,
+    weights: Tensor | None = None,
     **options: Unpack[FitOptions],
 ) -> Posterior:
     """Keep the epoch that does best on `held`, and calibrate on it. `held` may be None."""
-    if held is None:
-        return fit(guide.model, guide, train, epochs=epochs, lr=lr, **options)
+    patience = None if held is None else epochs
     posterior = fit(
-        guide.model, guide, train, epochs=epochs, lr=lr, validation=held, patience=epochs, **options
+        guide.model,
+        guide,
+        train,
+        sample_weight=weights,
+        epochs=epochs,
+        lr=lr,
+        validation=held,
+        patience=patience,
+        **options,
     )
-    return posterior.calibrate(held, seed=options["seed"])
+    return posterior if held is None else posterior.calibrate(held, seed=options["seed"])

@@ -1,97 +1,39 @@
 """Every model and guide as a scikit-learn estimator."""
 
-import sys
 from collections.abc import Sequence
-from typing import Generic, Self, TypeVar, cast
+from dataclasses import replace
+from typing import Self
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils import Tags, check_random_state
+from sklearn.base import RegressorMixin
+from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from pyrobcnn import checks
-from pyrobcnn.estimators import auto
-from pyrobcnn.estimators.methods import CLASSIFIER_METHODS, REGRESSOR_METHODS
-from pyrobcnn.estimators.tabular import TableTask, train
+from pyrobcnn.estimators.base import Classifier, Seed
+from pyrobcnn.estimators.methods import CLASSIFIER_METHODS, LIKELIHOODS, REGRESSOR_METHODS
+from pyrobcnn.estimators.table_estimator import TableEstimator
+from pyrobcnn.inference.predictor import Raw
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
 from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
-from pyrobcnn.rows import as_tensor
-
-Seed = int | np.random.RandomState | None
-Predicted = TypeVar("Predicted", ClassPrediction, RegressionPrediction)
 
 
-class _Bayesian(BaseEstimator, Generic[Predicted]):
-    """What the two estimators share."""
-
-    method: str
-    widths: Sequence[int]
-    drop_prob: float | None
-    epochs: int | None
-    num_samples: int
-    random_state: Seed
-    device: str
-    verbose: bool
-
-    def predict_distribution(self, X: ArrayLike) -> Predicted:
-        """The whole prediction, as `Posterior.predict` gives it, for the scores and plots."""
-        check_is_fitted(self)
-        X = validate_data(self, X, reset=False, dtype=np.float64)
-        prediction = self.posterior_.predict(
-            X, self.num_samples, seed=self.seed_, joint=True, progress=self.verbose
-        )
-        return cast(Predicted, prediction)
-
-    def _fit(
-        self,
-        X: NDArray,
-        y: NDArray,
-        num_classes: int | None,
-        noise: str = "constant",
-        num_features: int | None = None,
-        kernel: str | None = None,
-    ) -> Self:
-        checks.count("num_samples", self.num_samples)
-        checks.optional_counts(epochs=self.epochs)
-        self.seed_ = int(check_random_state(self.random_state).randint(2**31 - 1))
-        task = TableTask(
-            as_tensor("X", X).clone(),
-            as_tensor("y", y).clone(),
-            num_classes,
-            seed=self.seed_,
-            device=self.device,
-            progress=self.verbose,
-            epochs=self.epochs,
-            widths=self.widths,
-            drop_prob=self.drop_prob,
-            noise=noise,
-            num_features=num_features,
-            kernel=kernel,
-        )
-        self.selection_: dict[str, float] = {}
-        if self.method != "auto":
-            self.method_, self.posterior_ = self.method, train(self.method, task)
-            return self
-        self.method_, self.posterior_, self.selection_, reason = auto.choose(task)
-        if self.verbose:
-            print(f"auto chose {self.method_}: {reason}.", file=sys.stderr)
-        return self
-
-
-class BayesianRegressor(RegressorMixin, _Bayesian[RegressionPrediction]):
-    """Regression with error bars, in the units of y.
+class BayesianRegressor(RegressorMixin, TableEstimator[RegressionPrediction]):
+    """Regression with error bars, in the units of y. X is an array, or a raw pandas or Polars DataFrame.
 
     Args:
         method: "auto"; a network's guide: "bernoulli", "concrete", "meanfield" or "point"; or a GP:
             "exact", "sgpr", "svgp", "vssgp", "fvssgp", "ssgp" or "rff".
+        likelihood: Of "auto" or a network: "gaussian", "student_t", "heteroscedastic", "mixture", "poisson"
+            or "negative_binomial". By default "auto" fits one to the targets, and a network takes "gaussian".
         num_features: K, a sparse GP's number of features or inducing points.
         kernel: A GP's kernel. The default is "matern52", or for spectral GPs "squared_exponential".
         widths: A network's hidden layers.
         drop_prob: A network's drop probability, or where "concrete" starts it.
-        noise: A network's noise is "constant", or depends on the "input".
+        noise: "input" is `likelihood="heteroscedastic"`, for a network's method.
         epochs: Passes over the data. The default depends on the method and the number of rows.
         num_samples: The draws in a network's prediction.
         random_state: Repeats the fit.
@@ -100,17 +42,20 @@ class BayesianRegressor(RegressorMixin, _Bayesian[RegressionPrediction]):
 
     Attributes:
         method_: The method used.
+        chosen_: What was trained, in words.
         selection_: Under "auto", each candidate's held-out log-likelihood.
-        posterior_: The trained `Posterior`, which works in the user's units too.
+        weights_: Under "auto", the share of each candidate that was kept.
+        posterior_: The trained `Posterior` or `Ensemble`, which works in the user's units too.
     """
 
     def __init__(
         self,
         method: str = "auto",
         *,
+        likelihood: str = "auto",
         num_features: int | None = None,
         kernel: str | None = None,
-        widths: Sequence[int] = (100, 100),
+        widths: Sequence[int] | None = None,
         drop_prob: float | None = None,
         noise: str = "constant",
         epochs: int | None = None,
@@ -122,34 +67,43 @@ class BayesianRegressor(RegressorMixin, _Bayesian[RegressionPrediction]):
         self.method, self.num_features, self.kernel, self.noise = method, num_features, kernel, noise
         self.widths, self.drop_prob, self.epochs, self.num_samples = widths, drop_prob, epochs, num_samples
         self.random_state, self.device, self.verbose = random_state, device, verbose
+        self.likelihood = likelihood
 
-    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+    def fit(self, X: Raw, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         checks.choice("method", self.method, REGRESSOR_METHODS)
-        checks.choice("noise", self.noise, ("constant", "input"))
-        if self.noise == "input" and self.method not in CLASSIFIER_METHODS:
-            raise ValueError(f"A GP's noise is constant. For noise='input', use one of {CLASSIFIER_METHODS}.")
-        inputs, targets = validate_data(
-            self, X, y, dtype=np.float64, multi_output=True, y_numeric=True, ensure_min_samples=2
-        )
+        likelihood = checks.choice("likelihood", self.likelihood, LIKELIHOODS)
+        if checks.choice("noise", self.noise, ("constant", "input")) == "input" and self.method != "auto":
+            likelihood = "heteroscedastic" if likelihood == "auto" else likelihood
+        targets = validate_data(self, y=y, multi_output=True, y_numeric=True).astype(np.float64)
         self._target_shape = targets.shape[1:]
-        return self._fit(
-            inputs,
-            targets.astype(np.float64),
-            None,
-            noise=self.noise,
-            num_features=self.num_features,
-            kernel=self.kernel,
+        task = self._task(X, targets.reshape(len(targets), -1), sample_weight, None)
+        self._train(
+            replace(task, likelihood=likelihood, num_features=self.num_features, kernel=self.kernel), y
         )
+        return self
 
-    def predict(self, X: ArrayLike, return_std: bool = False) -> NDArray | tuple[NDArray, NDArray]:
+    def predict(self, X: Raw, return_std: bool = False) -> NDArray | tuple[NDArray, NDArray]:
         """The mean, and with `return_std` the standard deviation of a new observation too."""
         prediction = self.predict_distribution(X)
-        mean, std = (t.numpy().reshape(-1, *self._target_shape) for t in (prediction.mean, prediction.std))
+        mean, std = self._like_y(prediction.mean), self._like_y(prediction.std)
         return (mean, std) if return_std else mean
 
-    def log_likelihood(self, X: ArrayLike, y: ArrayLike) -> float:
-        """The mean log predictive density, in the units of y."""
-        return self.predict_distribution(X).log_prob(y).mean().item()
+    def predict_interval(self, X: Raw, level: float = 0.95) -> tuple[NDArray, NDArray]:
+        """The lower and upper ends of each row's central interval. After `conformalize`, they have its guarantee."""
+        check_is_fitted(self)
+        if self.posterior_.conformal is None:
+            lower, upper = self.predict_distribution(X).interval(level)
+        else:
+            lower, upper = self.posterior_.predict_interval(self._inputs(X), level)
+        return self._like_y(lower), self._like_y(upper)
+
+    def predict_quantiles(self, X: Raw, levels: ArrayLike) -> NDArray:
+        """Shaped as y, with one more dimension, last, for the levels."""
+        prediction = self.predict_distribution(X)
+        return np.stack([self._like_y(prediction.quantile(level)) for level in np.ravel(levels).tolist()], -1)
+
+    def _like_y(self, values: torch.Tensor) -> NDArray:
+        return values.numpy().reshape(-1, *self._target_shape)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -157,7 +111,7 @@ class BayesianRegressor(RegressorMixin, _Bayesian[RegressionPrediction]):
         return tags
 
 
-class BayesianClassifier(ClassifierMixin, _Bayesian[ClassPrediction]):
+class BayesianClassifier(Classifier, TableEstimator[ClassPrediction]):
     """Classification with calibrated probabilities.
 
     `method` is "auto", "bernoulli", "concrete", "meanfield" or "point". The other arguments and the
@@ -168,7 +122,7 @@ class BayesianClassifier(ClassifierMixin, _Bayesian[ClassPrediction]):
         self,
         method: str = "auto",
         *,
-        widths: Sequence[int] = (100, 100),
+        widths: Sequence[int] | None = None,
         drop_prob: float | None = None,
         epochs: int | None = None,
         num_samples: int = 100,
@@ -184,25 +138,15 @@ class BayesianClassifier(ClassifierMixin, _Bayesian[ClassPrediction]):
             verbose,
         )
 
-    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+    def fit(self, X: Raw, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         checks.choice("For classification, method", self.method, CLASSIFIER_METHODS)
-        inputs, y = validate_data(self, X, y, dtype=np.float64, ensure_min_samples=2)
-        check_classification_targets(y)
-        self.classes_, labels = np.unique(y, return_inverse=True)
-        if len(self.classes_) < 2:
-            raise ValueError(f"y holds only one class, {self.classes_[0]}. A classifier needs two or more.")
-        return self._fit(inputs, labels, len(self.classes_))
-
-    def predict_proba(self, X: ArrayLike) -> NDArray:
-        return self.predict_distribution(X).probs.numpy()
-
-    def predict(self, X: ArrayLike) -> NDArray:
-        labels = self.predict_distribution(X).labels.numpy()
-        return self.classes_[labels]
-
-    def log_likelihood(self, X: ArrayLike, y: ArrayLike) -> float:
-        """The mean log predictive probability of the labels."""
-        prediction, index = self.predict_distribution(X), {label: i for i, label in enumerate(self.classes_)}
-        if unknown := [label for label in np.ravel(y) if label not in index]:
-            raise ValueError(f"The label {unknown[0]} was not in the training data.")
-        return prediction.log_prob(torch.tensor([index[label] for label in np.ravel(y)])).mean().item()
+        labels = validate_data(self, y=y)
+        check_classification_targets(labels)
+        self.classes_, codes = np.unique(labels, return_inverse=True)
+        task = self._task(X, codes, sample_weight, len(self.classes_))
+        if len(present := (task.y if task.weights is None else task.y[task.weights > 0]).unique()) < 2:
+            raise ValueError(
+                f"y holds only one class, {self.classes_[present[0]]}. A classifier needs two or more."
+            )
+        self._train(task, y, self.classes_.tolist())
+        return self

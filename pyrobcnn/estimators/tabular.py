@@ -1,20 +1,18 @@
-"""Each method's model and defaults for a table."""
+"""Each named method's model and defaults for a table."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
-from pyrobcnn.estimators.holdout import hold_out
+from pyrobcnn.estimators.folds import hold_out
+from pyrobcnn.estimators.heads import head_of
 from pyrobcnn.estimators.methods import GP_METHODS
-from pyrobcnn.estimators.networks import FitOptions, fit_calibrated, network_guide
+from pyrobcnn.estimators.networks import fit_calibrated, network_guide
+from pyrobcnn.estimators.task import TableTask, Trained
 from pyrobcnn.guides import BaselineGuide, FactorisedGuide, VSSGPGuide
 from pyrobcnn.guides.base import Guide
 from pyrobcnn.inference.fit import fit
 from pyrobcnn.inference.posterior import Posterior
-from pyrobcnn.inference.units import Units
 from pyrobcnn.models import MLP, SGPR, SVGP, BayesianNetwork, ExactGP, SpectralGP
 from pyrobcnn.models.baseline import Options
 from pyrobcnn.seeding import seeded
@@ -22,65 +20,44 @@ from pyrobcnn.seeding import seeded
 _EXACT_FIT_ROWS = 1000  # enough to learn hyperparameters, in seconds
 
 
-@dataclass(frozen=True)
-class TableTask:
-    """A table, and the estimator's settings."""
-
-    x: Tensor
-    y: Tensor
-    num_classes: int | None  # None for regression
-    seed: int
-    device: str
-    progress: bool
-    epochs: int | None
-    widths: Sequence[int]
-    drop_prob: float | None
-    noise: str = "constant"
-    num_features: int | None = None
-    kernel: str | None = None
-
-    def split(self) -> tuple[Tensor, Tensor]:
-        return hold_out(self.y, self.seed, stratify=self.num_classes is not None)
-
-    def fit_options(self) -> FitOptions:
-        return {"seed": self.seed, "device": self.device, "progress": self.progress}
-
-    def num_epochs(self, steps: float, batch_size: int) -> int:
-        return self.epochs or max(2, round(steps / math.ceil(len(self.x) / batch_size)))
-
-
-def train(method: str, task: TableTask) -> Posterior:
+def train(method: str, task: TableTask) -> Trained:
     """A posterior that takes and returns the user's units."""
-    return _train_gp(method, task) if method in GP_METHODS else _train_network(method, task)
+    return (
+        Trained(_train_gp(method, task), f"{method}.")
+        if method in GP_METHODS
+        else _train_network(method, task)
+    )
 
 
-def _train_network(method: str, task: TableTask) -> Posterior:
-    regresses = task.num_classes is None
-    units = Units.of(task.x, task.y if regresses else None)
-    x, y = units.inputs(task.x), units.targets(task.y)
-    outputs, likelihood = task.num_classes or y.shape[1], "gaussian" if regresses else "categorical"
-    if regresses and task.noise == "input":
-        outputs, likelihood = 2 * outputs, "heteroscedastic"
+def _train_network(method: str, task: TableTask) -> Trained:
+    regresses, weights = task.num_classes is None, task.weights
+    name = "gaussian" if task.likelihood == "auto" else task.likelihood
+    head = head_of(
+        name, task.x, task.y, task.x.new_ones(len(task.x)) if weights is None else weights, task.num_classes
+    )
+    x, y = head.units.inputs(task.x), head.targets(task.y)
     with seeded(task.seed, torch.device("cpu")):
-        model = BayesianNetwork(MLP(x.shape[1], outputs, widths=task.widths), likelihood)
-    default_rate = 0.02 if regresses else 0.2
+        net = MLP(x.shape[1], len(head.start), widths=(100, 100) if task.widths is None else task.widths)
+    model, default_rate = BayesianNetwork(net, head.likelihood), 0.02 if regresses else 0.2
     guide = network_guide(method, model, default_rate if task.drop_prob is None else task.drop_prob)
 
     steps = min(max((25 if regresses else 12) * math.sqrt(len(x)), 150), 4000)
     batch_size = 128 if len(x) < 5000 else 256
-    kept, held = task.split()
+    kept, held = hold_out(task.x, task.y, task.seed, stratify=not regresses)
     posterior = fit_calibrated(
         guide,
         (x[kept], y[kept]),
         (x[held], y[held]) if len(held) else None,
         epochs=task.num_epochs(steps, batch_size),
         lr=0.01,
+        weights=None if weights is None else weights[kept],
         **task.fit_options() | {"batch_size": batch_size},
     )
-    posterior.units = units
+    posterior.units = head.units
     # In float64, a row's prediction does not depend on which rows it is batched with.
     posterior.model.double(), posterior.guide.double()
-    return posterior
+    held_out = (posterior.predict(task.x[held], 10, seed=task.seed), task.y[held]) if len(held) else None
+    return Trained(posterior, f"{method}. {head.words}".strip(), held_out)
 
 
 def _train_gp(method: str, task: TableTask) -> Posterior:
@@ -88,7 +65,9 @@ def _train_gp(method: str, task: TableTask) -> Posterior:
         guide, epochs = _gp_guide(method, task), task.epochs
     if method == "fvssgp":
         epochs = task.num_epochs(min(max(20 * math.sqrt(len(task.x)), 400), 2500), 512)
-    return fit(guide.model, guide, (task.x, task.y), epochs=epochs, **task.fit_options())
+    return fit(
+        guide.model, guide, (task.x, task.y), sample_weight=task.weights, epochs=epochs, **task.fit_options()
+    )
 
 
 def _gp_guide(method: str, task: TableTask) -> Guide:

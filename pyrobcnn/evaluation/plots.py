@@ -106,13 +106,9 @@ def most_uncertain(
     columns = min(len(rows), 6)
     lines = math.ceil(len(rows) / columns)
     for place, row in enumerate(rows):
-        item = images[row]
-        image = as_tensor("images", item[0] if isinstance(item, tuple | list) else item).float().cpu()
-        image = image.reshape(-1, *image.shape[-2:])
-        image = (image - image.min()) / (image.max() - image.min()).clamp_min(1e-12)
         left, bottom = place % columns / columns, 1 - (place // columns + 1) / lines
         inset = ax.inset_axes((left, bottom + 0.27 / lines, 0.92 / columns, 0.7 / lines))
-        inset.imshow((image.permute(1, 2, 0) if len(image) == 3 else image[0]).numpy(), cmap="gray")
+        inset.imshow(picture(images[row]).numpy(), cmap="gray")
         probs, indices = prediction.probs[row].topk(2)
         names = [str(i if classes is None else classes[i])[:16] for i in indices.tolist()]
         caption = "\n".join(f"{name}: {p:.0%}" for name, p in zip(names, probs.tolist(), strict=True))
@@ -122,19 +118,31 @@ def most_uncertain(
     return ax
 
 
+def picture(item: object) -> Tensor:
+    """An image, or the first part of an item, as [H, W] or [H, W, 3] from 0 to 1."""
+    image = as_tensor("images", item[0] if isinstance(item, tuple | list) else item).float().cpu()
+    image = image.reshape(-1, *image.shape[-2:])
+    image = (image - image.min()) / (image.max() - image.min()).clamp_min(1e-12)
+    return image.permute(1, 2, 0) if len(image) == 3 else image[0]
+
+
 def training_curves(ax: Axes, history: History) -> Axes:
-    """The likelihood and KL terms of each epoch, and the validation loss if there is one."""
-    curves = {"training NLL": history.nll, "KL": history.kl, "validation NLL": history.validation_nll}
-    for name, values in curves.items():
+    """The losses of each epoch, with the best on held-out rows marked. The KL has an axis of its own."""
+    epochs, marker = torch.arange(1, len(history.nll) + 1), "." if len(history.nll) < 30 else ""
+    for name, values in {"training NLL": history.nll, "validation NLL": history.validation_nll}.items():
         if values:
-            ax.plot(
-                torch.arange(1, len(values) + 1), values, label=name, marker="." if len(values) < 30 else ""
-            )
-    if max(abs(value) for values in curves.values() for value in [0, *values]) > 10:
-        ax.set_yscale("symlog")  # a large network's KL would flatten the other curves
-    ax.set(xlabel="epoch", ylabel="nats per row")
+            ax.plot(epochs[: len(values)], values, label=name, marker=marker)
+    if history.best_epoch is not None:
+        ax.axvline(history.best_epoch + 1, color="0.3", linestyle=":", label="best epoch")
+    if max(abs(value) for value in [0, *history.nll, *history.validation_nll]) > 10:
+        ax.set_yscale("symlog")  # the first epochs would flatten the rest
+    ax.set(xlabel="epoch", ylabel="NLL, nats per row")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.legend(frameon=False)
+    right = ax.twinx()
+    right.plot(epochs, history.kl, color="0.6", linewidth=1, label="KL, on the right")
+    right.set_ylabel("KL, nats per row", color="0.4")
+    right.legend(handles=[*ax.lines, *right.lines], frameon=False, loc="upper center", ncols=4)
+    ax.margins(y=0.15), right.margins(y=0.15)
     return ax
 
 

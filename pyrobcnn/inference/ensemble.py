@@ -7,6 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from pyrobcnn.inference.history import History
+from pyrobcnn.inference.posterior import Posterior
 from pyrobcnn.inference.predictor import Predictor
 from pyrobcnn.inference.sampling import Request
 from pyrobcnn.likelihoods.calibration import HeldOut
@@ -24,7 +26,7 @@ class Ensemble(Predictor):
         weights: One for each member, in any units. By default they are equal.
     """
 
-    def __init__(self, members: Iterable[Predictor], weights: Array | None = None) -> None:
+    def __init__(self, members: Iterable["Posterior | Ensemble"], weights: Array | None = None) -> None:
         super().__init__()
         self.members = list(members)
         if not self.members or not all(isinstance(member, Predictor) for member in self.members):
@@ -37,6 +39,9 @@ class Ensemble(Predictor):
         ):
             raise ValueError(f"weights must be {len(self.members)} numbers, none below 0 and some above.")
         self.weights = shares.double() / shares.double().sum()
+        self.encoder = self.members[0].encoder
+        if any(member.encoder != self.encoder for member in self.members):
+            raise ValueError("The members encode raw data in different ways. Fit them on the same table.")
 
     @property
     def device(self) -> torch.device:
@@ -45,6 +50,11 @@ class Ensemble(Predictor):
                 "The members are on different devices. Move them together with ensemble.to(device)."
             )
         return devices.pop()
+
+    @property
+    def history(self) -> History:
+        """Of the first member that was trained."""
+        return next((member.history for member in self.members if member.history.nll), History())
 
     def to(self, device: str | torch.device) -> Self:
         for member in self.members:

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, RandomSampler, TensorDataset
 
@@ -46,8 +48,17 @@ def as_weights(values: Array, num_rows: int) -> Tensor:
             f"sample_weight has shape {list(weights.shape)}. Give one number for each of {num_rows} rows."
         )
     if not (weights.isfinite() & (weights >= 0)).all() or not weights.any():
-        raise ValueError("sample_weight must hold finite numbers, none below 0 and some above.")
+        raise ValueError("sample_weight must hold finite numbers, none below 0 and not all zero.")
     return weights.flatten()
+
+
+def label_codes(y: Array, classes: NDArray) -> NDArray:
+    """Each label's position among the classes. The command line keeps a number as its text, which matches too."""
+    index = {label: code for code, label in enumerate(classes.tolist())}
+    codes = [index.get(label, index.get(str(label))) for label in np.ravel(y).tolist()]
+    if None in codes:
+        raise ValueError(f"The label {np.ravel(y)[codes.index(None)]} was not in the training data.")
+    return np.array(codes)
 
 
 def check_finite(name: str, values: Inputs, first_row: int | None = 0) -> None:

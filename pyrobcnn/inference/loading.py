@@ -3,18 +3,28 @@
 from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
 
-from torch import nn
+from torch import Tensor, nn
 
+from pyrobcnn import checks
+from pyrobcnn.data.images import ImageEncoder
+from pyrobcnn.data.tables import TableEncoder
 from pyrobcnn.guides.auto import AnyGuide
+from pyrobcnn.inference.conformal import Conformal
 from pyrobcnn.inference.ensemble import Ensemble
 from pyrobcnn.inference.history import History
 from pyrobcnn.inference.posterior import Posterior
 from pyrobcnn.inference.units import Units
+from pyrobcnn.likelihoods.warp import Warp
 from pyrobcnn.models.base import Model
 from pyrobcnn.storage import container
 from pyrobcnn.storage.atomic import PathLike
 from pyrobcnn.storage.state import Code, MissingCodeError, unpack
 from pyrobcnn.storage.tree import Saved
+
+_ENCODERS: dict[str, type[TableEncoder] | type[ImageEncoder]] = {
+    "table": TableEncoder,
+    "images": ImageEncoder,
+}
 
 
 def load(
@@ -41,7 +51,15 @@ def load(
         result = _built(saved, Code(nets, tuple(classes), guide, any_net="members" not in saved))
     except MissingCodeError:
         raise
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+    except (
+        LookupError,
+        TypeError,
+        ValueError,
+        RuntimeError,
+        AttributeError,
+        ArithmeticError,
+        AssertionError,
+    ) as error:
         cause = "is damaged" if net is None else "was not saved from a network like the `net` given"
         raise ValueError(f"{path} {cause}: {error}") from error
     return result.to(device)
@@ -55,6 +73,18 @@ def _built(saved: Saved, code: Code) -> Posterior | Ensemble:
         family = unpack(saved, code)
         result = Posterior(family.model, family)
         result.history = History(**saved["history"])
-        result.units = None if saved["units"] is None else Units(**saved["units"])
-    result.calibration, result.metadata = saved["calibration"], saved["metadata"]
+        result.units = None if saved["units"] is None else _units(**saved["units"])  # type: ignore[arg-type]
+    result.calibration, result.metadata = (
+        checks.positive("calibration", saved["calibration"]),
+        saved["metadata"],
+    )
+    result.conformal = None if saved["conformal"] is None else Conformal(*saved["conformal"])
+    for kind, encoder in (saved["encoder"] or {}).items():
+        result.encoder = _ENCODERS[kind].from_json(encoder)
     return result
+
+
+def _units(warp: tuple[Tensor, Tensor, Tensor, bool] | None = None, **tensors: Tensor | None) -> Units:
+    if not all(value is None or isinstance(value, Tensor) for value in tensors.values()):
+        raise TypeError("its units are not tensors")
+    return Units(**tensors, warp=None if warp is None else Warp(*warp))  # type: ignore[arg-type]

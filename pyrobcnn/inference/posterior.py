@@ -90,26 +90,30 @@ class Posterior(Predictor):
 
     def kind(self, x: Inputs) -> str:
         f = self.model.example_output(self._inputs(x))
-        return self.model.likelihood.summary(f, 1.0).describe(f)
+        return self._summary(f, 1.0).describe(f)
 
     def predict_block(self, x: Inputs, first_row: int, request: Request, calibration: float) -> Prediction:
         x = self._inputs(x)
         with self._ready(), _no_parameter_gradients(self.model, self.family):
-            summary = self.model.likelihood.summary(check_inputs(self.family, x, first_row), calibration)
-            prediction = self._predict(x, request, summary)
-        return prediction if self.units is None else self.units.restore(prediction)
+            return self._predict(
+                x, request, self._summary(check_inputs(self.family, x, first_row), calibration)
+            )
 
     def held_out_block(self, x: Inputs, y: Tensor, request: Request, calibration: float) -> HeldOut:
-        x, y = self._inputs(x), (y if self.units is None else self.units.targets(y)).to(self.device)
+        x, y = self._inputs(x), y.to(self.device)
         with self._ready():
-            check_pair(self.family, x, y, None)
-            summary = self.model.likelihood.summary(self.model.example_output(x), calibration)
+            check_pair(self.family, x, y if self.units is None else self.units.targets(y), None)
+            summary = self._summary(self.model.example_output(x), calibration)
             if summary.takes_moments and (moments := self.family.moments(x)) is not None:
-                held_out = summary.held_out_from_moments(*moments, y)
-            else:
-                parts = [summary.held_out(draws, y[some]) for some, draws in chunks(self.family, x, request)]
-                held_out = HeldOut.join(parts)
-        return held_out if self.units is None else self.units.restore_densities(held_out)
+                return summary.held_out_from_moments(*moments, y)
+            return HeldOut.join(
+                [summary.held_out(draws, y[some]) for some, draws in chunks(self.family, x, request)]
+            )
+
+    def _summary(self, f: Tensor, calibration: float) -> Summary:
+        summary = self.model.likelihood.summary(f, calibration)
+        summary.units = self.units
+        return summary
 
     def _predict(self, x: Inputs, request: Request, summary: Summary) -> Prediction:
         guide = self.family
@@ -127,11 +131,11 @@ class Posterior(Predictor):
         )
         if summary.takes_moments and not request.at_mean and (moments := guide.moments(x)) is not None:
             request.advance(rows.count(x) if samples is None else 0)
-            return summary.predict_from_moments(*moments).changed(samples=samples)
-        if samples is not None:
-            return summary.predict([samples]).changed(samples=samples)
-        parts = [summary.predict(draws) for draws in in_chunks]
-        return parts[0].join(parts)
+            parts = [summary.predict_from_moments(*moments)]
+        else:
+            parts = [summary.predict(draws) for draws in (in_chunks if samples is None else [[samples]])]
+        prediction = parts[0].join(parts)
+        return prediction if samples is None else prediction.changed(samples=summary.samples(samples))
 
     def _inputs(self, x: Inputs) -> Inputs:
         return self.model.inputs(x if self.units is None else self.units.inputs(x))

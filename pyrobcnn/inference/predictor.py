@@ -1,25 +1,32 @@
 """What a posterior and an ensemble share: they predict, calibrate and save alike."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Iterator, Mapping, Sized
 from dataclasses import replace
-from typing import Self, cast
+from typing import Self, TypeAlias, cast
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
-from tqdm.auto import tqdm
+from torch.utils.data import DataLoader, Dataset, StackDataset
 
 from pyrobcnn import checks, rows
-from pyrobcnn.inference.inputs import Labelled, Stream, input_blocks, labelled_blocks
+from pyrobcnn.data.images import ImageEncoder
+from pyrobcnn.data.images.reading import Images
+from pyrobcnn.data.tables import Table, TableEncoder
+from pyrobcnn.inference.conformal import Conformal, threshold
+from pyrobcnn.inference.inputs import Labelled, Stream, input_blocks, label_codes, labelled_blocks
 from pyrobcnn.inference.sampling import Request
 from pyrobcnn.likelihoods.calibration import HeldOut
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
 from pyrobcnn.likelihoods.prediction import Prediction
 from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
+from pyrobcnn.progress import progress_bar
 from pyrobcnn.rows import Array, Arrays, Inputs
 from pyrobcnn.seeding import TURN, fresh_seed, seeded
 from pyrobcnn.storage import container
 from pyrobcnn.storage.atomic import PathLike
+
+Raw: TypeAlias = Arrays | Stream | Table | Images
 
 
 class Predictor:
@@ -27,12 +34,24 @@ class Predictor:
 
     Attributes:
         calibration: The temperature of a classifier, or the factor on a regressor's spread.
+        encoder: An estimator's preprocessing. With it, a DataFrame, a file or images may take the place of x.
         metadata: Yours to fill with plain values and tensors. It is saved with the model.
     """
 
     def __init__(self) -> None:
         self.calibration = 1.0
+        self.encoder: TableEncoder | ImageEncoder | None = None
+        self.conformal: Conformal | None = None
         self.metadata: dict[str, object] = {}
+
+    @property
+    def classes(self) -> NDArray:
+        """The user's own label for each column of `probs`, so that `classes[prediction.labels]` are theirs."""
+        if self.encoder is None or not self.encoder.classes:
+            raise AttributeError(
+                "Only a classifier from an estimator or from `pyrobcnn fit` knows its classes' names."
+            )
+        return self.encoder.decode(range(len(self.encoder.classes)))
 
     @property
     def device(self) -> torch.device:
@@ -40,7 +59,7 @@ class Predictor:
 
     def predict(
         self,
-        x: Arrays | Stream,
+        x: Raw,
         num_samples: int | None = None,
         *,
         seed: int | None = None,
@@ -71,26 +90,43 @@ class Predictor:
                 x, Request(num_samples, seed if joint else None, return_samples, adaptive), progress
             )
 
-    def predict_at_mean(
-        self, x: Arrays | Stream, *, progress: bool = True
-    ) -> ClassPrediction | RegressionPrediction:
+    def predict_at_mean(self, x: Raw, *, progress: bool = True) -> ClassPrediction | RegressionPrediction:
         """One pass with the mean weights, which for a Bernoulli guide is standard dropout."""
         with TURN:
             return self._in_blocks(x, Request(at_mean=True), progress)
 
     def calibrate(
-        self, x: Arrays | Labelled, y: Array | None = None, *, num_samples: int | None = None, seed: int = 0
+        self, x: Raw | Labelled, y: Array | None = None, *, num_samples: int | None = None, seed: int = 0
     ) -> Self:
         """Fit `calibration` to held-out rows, given as `x` and `y` or as a Dataset or DataLoader."""
         checks.optional_counts(num_samples=num_samples)
         parts = []
-        with torch.no_grad(), _bar("calibrate", None, shown=True) as bar:
+        with torch.no_grad(), progress_bar("calibrate", unit="row", brief=True) as bar:
             request = Request(num_samples, advance=bar.update)
-            for index, (block, targets) in enumerate(labelled_blocks(x if y is None else (x, y))):
+            for index, (block, targets) in enumerate(self._labelled(x, y)):
                 with seeded(seed + index, self.device):
                     parts.append(self.held_out_block(block, targets, request, 1.0))
-            self.calibration = HeldOut.join(parts).best_factor()
+            self.calibration, self.conformal = HeldOut.join(parts).best_factor(), None
         return self
+
+    def conformalize(self, x: Raw, y: Array, *, num_samples: int | None = None, seed: int = 0) -> Self:
+        """Score held-out rows for `predict_interval` and `predict_set`. A later `calibrate` discards the scores."""
+        scores = self._fixed(x, num_samples, seed).nonconformity(self._targets(x, y))
+        self.conformal = Conformal(scores.cpu(), num_samples, seed)
+        return self
+
+    def predict_interval(self, x: Raw, level: float = 0.95) -> tuple[Tensor, Tensor]:
+        """After `conformalize`: intervals that hold new targets at least that often."""
+        limit, conformal = threshold(self.conformal, level), cast(Conformal, self.conformal)
+        prediction = self._fixed(x, conformal.num_samples, conformal.seed)
+        return cast(RegressionPrediction, prediction).conformal_interval(limit)
+
+    def predict_set(self, x: Raw, level: float = 0.95) -> Tensor:
+        """After `conformalize`: which classes, [N, C], are in sets that hold new labels at least that often."""
+        limit, conformal = threshold(self.conformal, level), cast(Conformal, self.conformal)
+        return cast(ClassPrediction, self._fixed(x, conformal.num_samples, conformal.seed)).conformal_set(
+            limit
+        )
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, atomically. `load` reads it."""
@@ -101,7 +137,15 @@ class Predictor:
 
     def contents(self) -> Mapping[str, object]:
         """What a file holds."""
-        return {"calibration": self.calibration, "metadata": self.metadata}
+        encoder = self.encoder and {
+            "images" if isinstance(self.encoder, ImageEncoder) else "table": self.encoder.to_json()
+        }
+        return {
+            "calibration": self.calibration,
+            "conformal": self.conformal,
+            "encoder": encoder,
+            "metadata": self.metadata,
+        }
 
     def kind(self, x: Inputs) -> str:
         """What it predicts for rows like these: classes, counts or real numbers."""
@@ -113,20 +157,42 @@ class Predictor:
     def held_out_block(self, x: Inputs, y: Tensor, request: Request, calibration: float) -> HeldOut:
         raise NotImplementedError
 
-    def _in_blocks(
-        self, x: Arrays | Stream, request: Request, progress: bool
-    ) -> ClassPrediction | RegressionPrediction:
+    def _fixed(self, x: Raw, num_samples: int | None, seed: int) -> Prediction:
+        """From one set of functions, whatever the rows, as the conformal guarantee needs."""
+        return self.predict(x, num_samples, seed=seed, joint=True)
+
+    def _is_raw(self, x: object) -> bool:
+        return self.encoder is not None and self.encoder.takes(x)
+
+    def _encoded(self, x: object) -> object:
+        return self.encoder.encode(x) if self.encoder and self._is_raw(x) else x  # type: ignore[arg-type]
+
+    def _targets(self, x: object, y: Array) -> Array:
+        """Beside raw inputs, labels are the user's own."""
+        if not (self.encoder and self._is_raw(x) and self.encoder.classes):
+            return y
+        return label_codes(y, self.classes)
+
+    def _labelled(self, x: object, y: Array | None) -> Iterator[tuple[Inputs, Tensor]]:
+        if y is None:
+            return labelled_blocks(x)
+        data, y = self._encoded(x), self._targets(x, y)
+        return labelled_blocks(
+            StackDataset(data, rows.as_tensor("y", y)) if isinstance(data, Dataset) else (data, y)
+        )
+
+    def _in_blocks(self, x: Raw, request: Request, progress: bool) -> ClassPrediction | RegressionPrediction:
         data: Inputs | Stream
-        if isinstance(x, Dataset | DataLoader):
-            data, sized = x, x.dataset if isinstance(x, DataLoader) else x
+        if isinstance(given := self._encoded(x), Dataset | DataLoader):
+            data, sized = given, given.dataset if isinstance(given, DataLoader) else given
             total, differentiable = len(sized) if isinstance(sized, Sized) else None, False
         else:
-            data = rows.as_inputs(x, detach=False)
+            data = rows.as_inputs(given, detach=False)
             total, differentiable = rows.count(data), any(t.requires_grad for t in rows.tensors(data))
         parts, first_row = [], 0
         with (
             torch.set_grad_enabled(differentiable and torch.is_grad_enabled()),
-            _bar("predict", total, progress) as bar,
+            progress_bar("predict", total, shown=progress, unit="row", brief=True) as bar,
         ):
             for block in input_blocks(data):
                 part = self.predict_block(
@@ -135,8 +201,3 @@ class Predictor:
                 parts.append(part.to(rows.device(block)))
                 first_row += rows.count(block)
             return cast(ClassPrediction | RegressionPrediction, parts[0].join(parts))
-
-
-def _bar(name: str, total: int | None, shown: bool) -> tqdm:
-    counts = "{desc}: {n:.0f} rows [{elapsed}]" if total is None else "{l_bar}{bar}| [{elapsed}<{remaining}]"
-    return tqdm(desc=name, total=total, bar_format=counts, delay=3, leave=False, disable=not shown)

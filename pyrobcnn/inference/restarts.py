@@ -3,7 +3,6 @@
 import math
 
 import torch
-from tqdm.auto import tqdm
 
 from pyrobcnn import rows
 from pyrobcnn.guides.base import Guide
@@ -11,6 +10,7 @@ from pyrobcnn.inference.batches import Batch, Batches
 from pyrobcnn.inference.optimisers import make_optimizer, make_schedule
 from pyrobcnn.inference.ranks import Ranks
 from pyrobcnn.inference.step import Stepper
+from pyrobcnn.progress import progress_bar
 from pyrobcnn.storage.state import restore, state
 
 _TRIAL_ROWS = 1000
@@ -26,7 +26,7 @@ def choose_start(guide: Guide, batches: Batches, progress: bool) -> None:
     best_loss, best = math.inf, None
     if guide.started and (loss := _trial(guide, few)) < best_loss:
         best_loss, best = loss, state(guide)
-    with tqdm(desc="restarts", delay=3, leave=False, disable=not progress) as bar:
+    with progress_bar("restarts", shown=progress, unit="start", brief=True) as bar:
         for bar.total in guide.starts(*data):  # type: ignore[arg-type]
             if bar.total == 1 and best is None:
                 return

@@ -14,6 +14,7 @@ from pyrobcnn.inference.checkpoints import Checkpoints
 from pyrobcnn.inference.posterior import Posterior
 from pyrobcnn.inference.step import Stepper
 from pyrobcnn.inference.validation import Validation
+from pyrobcnn.progress import progress_bar
 from pyrobcnn.seeding import TURN
 from pyrobcnn.storage.state import restore
 
@@ -47,9 +48,7 @@ class Run:
         try:
             if not was_training:
                 model.train()
-            with tqdm(
-                desc="fit", total=self.epochs * steps, initial=done, unit="step", disable=not progress
-            ) as bar:
+            with progress_bar("fit", self.epochs * steps, initial=done, shown=progress) as bar:
                 while not self._is_over():
                     self._train_epoch(bar)
                     self._end_epoch(bar)

@@ -1,13 +1,13 @@
-"""The user's units, for a network that was trained on standardised data."""
+"""The user's units, for a model that was trained on standardised data."""
 
 from dataclasses import dataclass
-from typing import cast
 
+import torch
 from torch import Tensor
 
-from pyrobcnn.likelihoods.calibration import HeldOut
-from pyrobcnn.likelihoods.prediction import Prediction, shaped
-from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
+from pyrobcnn.likelihoods.belief import Belief, Rescaled
+from pyrobcnn.likelihoods.prediction import shaped
+from pyrobcnn.likelihoods.warp import Warp, Warped
 from pyrobcnn.models.scaling import mean_and_scale
 from pyrobcnn.rows import Inputs, single
 
@@ -18,13 +18,14 @@ class Units:
 
     x_mean: Tensor
     x_scale: Tensor
-    y_mean: Tensor | None = None  # None for class labels
+    y_mean: Tensor | None = None  # None for labels, and for counts under a likelihood of counts
     y_scale: Tensor | None = None
+    warp: Warp | None = None  # what y goes through before it is standardised
 
     @classmethod
-    def of(cls, x: Tensor, y: Tensor | None = None) -> "Units":
-        targets = () if y is None else mean_and_scale(y.double().reshape(len(y), -1))
-        return cls(*mean_and_scale(x.double()), *targets)
+    def of(cls, x: Tensor, y: Tensor | None = None, weights: Tensor | None = None) -> "Units":
+        targets = () if y is None else mean_and_scale(y.double().reshape(len(y), -1), weights)
+        return cls(*mean_and_scale(x.double(), weights), *targets)
 
     def inputs(self, x: Inputs) -> Tensor:
         x = single(x, "This model")
@@ -33,18 +34,32 @@ class Units:
         return (x - self.x_mean.to(x.device)) / self.x_scale.to(x.device)
 
     def targets(self, y: Tensor) -> Tensor:
-        if self.y_mean is None or self.y_scale is None:
+        if self.y_mean is None:
             return y
-        return (shaped(y, self.y_mean.shape) - self.y_mean.to(y.device)) / self.y_scale.to(y.device)
+        y = shaped(y, self.y_mean.shape).double()
+        return self._standardised(y if self.warp is None else self.warp.to(y.device).latent(y))
 
-    def restore(self, prediction: Prediction) -> Prediction:
+    def ranges(self, y: Tensor) -> Tensor:
+        """The two ends of what each target says of its standardised latent, [N, D, 2]."""
+        assert self.warp is not None
+        return torch.stack([self._standardised(end) for end in self.warp.cell(y)], -1)
+
+    def restore(self, belief: Belief) -> Belief:
         if self.y_mean is None or self.y_scale is None:
-            return prediction
-        numbers = cast(RegressionPrediction, prediction)
-        mean, scale = (t.to(numbers.mean.device) for t in (self.y_mean, self.y_scale))
-        samples = None if numbers.samples is None else mean + scale * numbers.samples[..., : len(mean)]
-        return numbers.rescaled(mean, scale).changed(samples=samples)
+            return belief
+        device = belief.moments.mean.device
+        belief = Rescaled(belief, self.y_mean.to(device), self.y_scale.to(device))
+        return belief if self.warp is None else Warped(belief, self.warp.to(device))
 
-    def restore_densities(self, held_out: HeldOut) -> HeldOut:
-        log_volume = 0.0 if self.y_scale is None else float(self.y_scale.log().sum())
-        return HeldOut(lambda factor: held_out.log_probs(factor) - log_volume, held_out.search)
+    def restore_values(self, values: Tensor) -> Tensor:
+        if self.y_mean is None or self.y_scale is None:
+            return values
+        values = self.y_mean.to(values.device) + self.y_scale.to(values.device) * values
+        return (
+            values if self.warp is None else self.warp._replace(whole=False).to(values.device).targets(values)
+        )
+
+    def _standardised(self, latent: Tensor) -> Tensor:
+        assert self.y_mean is not None
+        assert self.y_scale is not None
+        return (latent - self.y_mean.to(latent.device)) / self.y_scale.to(latent.device)

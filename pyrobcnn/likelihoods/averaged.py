@@ -28,18 +28,22 @@ class Averaged(Belief):
 
     @cached_property
     def moments(self) -> Moments:
-        means, variances = map(self._by_draw, marginals.moments(self._distribution(), self.draws.double()))
+        means, variances = map(self._by_draw, marginals.moments(self._distribution, self.draws.double()))
         epistemic = means.var(0, correction=0)
         return Moments(means.mean(0), epistemic + variances.mean(0), epistemic)
 
+    def means(self) -> Tensor:
+        """Of each draw, [T, N, ...]."""
+        return self._by_draw(marginals.moments(self._distribution, self.draws.double())[0])
+
     def log_prob(self, y: Tensor) -> Tensor:
-        d = self._distribution()
+        d = self._distribution
         by_draw = self._by_draw(marginals.log_prob(d, self._for_each_draw(y, d)))
         return by_draw.flatten(2).sum(2).logsumexp(0) - math.log(len(self.draws))
 
     def log_prob_of_each(self, y: Tensor) -> Tensor:
         """Of each target alone."""
-        d = marginals.elementwise(self._distribution())
+        d = marginals.elementwise(self._distribution)
         if d.event_shape.numel() > 1:
             raise ValueError(
                 f"A {type(d).__name__} ties a row's targets together on a bounded support, so one factor "
@@ -49,12 +53,16 @@ class Averaged(Belief):
         return by_draw.logsumexp(0).reshape(y.shape) - math.log(len(self.draws))
 
     def cdf(self, y: Tensor) -> Tensor:
-        d = self._distribution()
+        d = self._distribution
         return self._by_draw(marginals.cdf(d, self._for_each_draw(y, d))).mean(0)
 
+    @cached_property
     def _distribution(self) -> Distribution:
         """The draws are folded into the rows, so that `forward` sees what it sees in training."""
         return self.likelihood(self.draws.flatten(0, 1).double())
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"likelihood": self.likelihood, "draws": self.draws}
 
     def _for_each_draw(self, y: Tensor, d: Distribution) -> Tensor:
         return y.expand(len(self.draws), *y.shape).reshape(d.batch_shape + d.event_shape)

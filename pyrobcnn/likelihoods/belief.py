@@ -2,11 +2,11 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from statistics import NormalDist
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -28,12 +28,20 @@ class Belief:
     def is_discrete(self) -> bool:
         return False
 
+    @property
+    def floor(self) -> Tensor | None:
+        """The least value of each target, if it may have a mass of its own."""
+        return None
+
     @cached_property
     def moments(self) -> Moments:
         raise NotImplementedError
 
     def log_prob(self, y: Tensor) -> Tensor:
         """Of all of a row's targets together, [N]."""
+        return self.log_prob_of_each(y).flatten(1).sum(1)
+
+    def log_prob_of_each(self, y: Tensor) -> Tensor:
         raise NotImplementedError
 
     def cdf(self, y: Tensor) -> Tensor:
@@ -42,13 +50,11 @@ class Belief:
 
     def quantile(self, level: float) -> Tensor:
         mean, variance, _ = self.moments
-        return invert(self.cdf, level, mean, variance.sqrt(), discrete=self.is_discrete)
+        return invert(self.cdf, level, mean, variance.sqrt(), discrete=self.is_discrete, floor=self.floor)
 
     def crps(self, y: Tensor) -> Tensor:
-        """E|Y − y| − ½ E|Y − Y′|, of each target."""
-        points, masses = atoms(self.cdf, self.quantile, discrete=self.is_discrete)
-        balance = 2 * masses.cumsum(0) - masses - 1  # the mass below a point, less that above it
-        return (masses * ((points - y).abs() - balance * (points - points[0]))).sum(0)
+        """Of each target."""
+        return crps_of(*atoms(self.cdf, self.quantile, discrete=self.is_discrete), y)
 
     def to(self, device: torch.device | str) -> Self:
         return replace(
@@ -66,9 +72,9 @@ class Gaussian(Belief):
     def moments(self) -> Moments:
         return Moments(self.mean, self.std.square(), self.epistemic_std.square())
 
-    def log_prob(self, y: Tensor) -> Tensor:
+    def log_prob_of_each(self, y: Tensor) -> Tensor:
         z = (y - self.mean) / self.std
-        return (-0.5 * z**2 - self.std.log() - 0.5 * math.log(2 * math.pi)).flatten(1).sum(1)
+        return -0.5 * z**2 - self.std.log() - 0.5 * math.log(2 * math.pi)
 
     def cdf(self, y: Tensor) -> Tensor:
         return torch.special.ndtr((y - self.mean) / self.std)
@@ -98,6 +104,9 @@ class Rescaled(Belief):
     def log_prob(self, y: Tensor) -> Tensor:
         return self.base.log_prob(self._undone(y)) - self.scale.log().expand_as(y).flatten(1).sum(1)
 
+    def log_prob_of_each(self, y: Tensor) -> Tensor:
+        return self.base.log_prob_of_each(self._undone(y)) - self.scale.log()
+
     def cdf(self, y: Tensor) -> Tensor:
         return self.base.cdf(self._undone(y))
 
@@ -112,15 +121,28 @@ class Rescaled(Belief):
 
 
 @dataclass(frozen=True, eq=False)
-class Blend(Belief):
-    """A weighted mixture of beliefs about the same rows."""
-
-    parts: Sequence[Belief]
-    weights: Tensor
+class Several(Belief):
+    parts: list[Belief]
 
     @property
     def is_discrete(self) -> bool:
         return self.parts[0].is_discrete
+
+    @property
+    def floor(self) -> Tensor | None:
+        floors = [part.floor for part in self.parts]
+        return (
+            None
+            if any(floor is None for floor in floors)
+            else torch.stack(cast(list[Tensor], floors)).amin(0)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Blend(Several):
+    """A weighted mixture of beliefs about the same rows."""
+
+    weights: Tensor
 
     @cached_property
     def moments(self) -> Moments:
@@ -142,14 +164,8 @@ class Blend(Belief):
 
 
 @dataclass(frozen=True, eq=False)
-class Joined(Belief):
+class Joined(Several):
     """Beliefs about successive chunks of rows. Working a chunk at a time bounds the memory."""
-
-    parts: Sequence[Belief]
-
-    @property
-    def is_discrete(self) -> bool:
-        return self.parts[0].is_discrete
 
     @cached_property
     def moments(self) -> Moments:
@@ -171,9 +187,44 @@ class Joined(Belief):
         return list(zip(self.parts, y.split([len(part.moments.mean) for part in self.parts]), strict=True))
 
 
+@dataclass(frozen=True, eq=False)
+class Empirical(Belief):
+    """The same equally likely values for each of `num_rows` rows."""
+
+    values: Tensor  # [S, ...], sorted
+    num_rows: int
+
+    @cached_property
+    def moments(self) -> Moments:
+        mean, variance = (
+            v.expand(self.num_rows, *v.shape) for v in torch.var_mean(self.values, 0, correction=0)[::-1]
+        )
+        return Moments(mean, variance, 0 * variance)
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        """Values have no density, so this is that of a Gaussian like them."""
+        mean, variance, _ = self.moments
+        return Gaussian(mean, variance.sqrt().clamp_min(1e-300), mean).log_prob(y)
+
+    def cdf(self, y: Tensor) -> Tensor:
+        return (self.values[:, None] <= y).double().mean(0)
+
+    def quantile(self, level: float) -> Tensor:
+        return self.values[math.ceil(level * len(self.values)) - 1].expand_as(self.moments.mean)
+
+    def crps(self, y: Tensor) -> Tensor:
+        return crps_of(self.values[:, None], torch.full_like(self.values[:, None], 1 / len(self.values)), y)
+
+
+def crps_of(points: Tensor, masses: Tensor, y: Tensor) -> Tensor:
+    """E|Y − y| − ½ E|Y − Y′|, for sorted points."""
+    balance = 2 * masses.cumsum(0) - masses - 1  # the mass below a point, less that above it
+    return (masses * ((points - y).abs() - balance * (points - points[0]))).sum(0)
+
+
 def _moved(value: object, device: torch.device | str) -> object:
-    if isinstance(value, Sequence):
+    if isinstance(value, list):
         return [_moved(item, device) for item in value]
     if isinstance(value, nn.Module):
         return copy.deepcopy(value).to(device)
-    return value.to(device) if isinstance(value, Tensor | Belief) else value
+    return value.to(device) if hasattr(value, "to") else value

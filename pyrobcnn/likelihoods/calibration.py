@@ -49,9 +49,15 @@ class HeldOut(NamedTuple):
 
         return HeldOut(log_probs, min(part.search for part in parts))
 
-    def best_factor(self) -> float:
+    def best_factor(self, *, warn: bool = True) -> float:
         """The most probable factor, widened for as much as few rows leave it in doubt."""
         reach, prior_scale, scales_spread = self.search
+
+        if not self.log_probs(1.0).isfinite().all():
+            raise ValueError(
+                "Some held-out targets are impossible under the model, as a negative or a fraction is for counts. "
+                "Correct them, or fit with another likelihood."
+            )
 
         def cost(log_factor: float) -> float:
             nll = -self.log_probs(math.exp(log_factor)).double().sum().item()
@@ -61,7 +67,7 @@ class HeldOut(NamedTuple):
         coarse = min(sorted(self.search.grid(), key=abs), key=cost)
         basin = max(coarse - _STEP, -reach), min(coarse + _STEP, reach)
         best = min(coarse, minimize_scalar(cost, bounds=basin, method="bounded").x, key=cost)
-        if best > reach - 0.01:
+        if warn and best > reach - 0.01:
             warnings.warn(
                 f"Calibration stopped at its limit, a factor of {math.exp(reach):.3g}, so the model is still "
                 "overconfident. Check that the likelihood suits the targets: counts often need "

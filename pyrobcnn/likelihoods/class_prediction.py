@@ -28,6 +28,7 @@ class ClassPrediction(Prediction):
     score_names = ("error", "nll", "brier", "calibration_error")
     reliability_axes = ("confidence", "accuracy")
     error_name = "error"
+    proper_score = "nll"
 
     @staticmethod
     def from_probs(probs: Array) -> "ClassPrediction":
@@ -80,6 +81,19 @@ class ClassPrediction(Prediction):
         numbers |= {f"p_{name}": probs for name, probs in zip(classes, self.probs.T, strict=True)}
         labels = [classes[label] for label in self.labels.tolist()]
         return {"label": labels, **{name: rounded(values, 7) for name, values in numbers.items()}}
+
+    def nonconformity(self, y: Array) -> Tensor:
+        return 1 - self.by_class.double().gather(-1, self.targets(y)[..., None]).reshape(
+            len(self.probs), -1
+        ).amin(1)
+
+    def conformal_set(self, threshold: float) -> Tensor:
+        """Which classes have a nonconformity of at most `threshold`."""
+        return 1 - self.by_class.double() <= threshold
+
+    def ignoring_inputs(self, y: Array) -> "ClassPrediction":
+        counts = as_tensor("y", y).flatten().long().bincount(minlength=self.probs.shape[1]) + 0.5
+        return self.from_probs((counts / counts.sum()).expand(len(self.probs), -1))
 
     def reliability(self, y: Array, bins: int) -> Reliability:
         wrong, doubt, _ = self.errors(y)

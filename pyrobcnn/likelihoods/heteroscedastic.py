@@ -34,6 +34,12 @@ def noise_level(raw: Tensor) -> Tensor:
     return F.softplus(raw) / (2 * math.log(2)) + 1e-3
 
 
+def raw_noise(level: Tensor) -> Tensor:
+    """The inverse of `noise_level`."""
+    inner = (level - 1e-3).clamp_min(1e-9) * 2 * math.log(2)
+    return inner + (-(-inner).expm1()).log()
+
+
 def refuse_channels(likelihood: Likelihood, last: nn.Module | str | None, f: Tensor) -> None:
     if f.ndim > 2 and getattr(last, "out_channels", None) == f.shape[1] != f.shape[-1]:
         raise ValueError(

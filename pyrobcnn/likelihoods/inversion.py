@@ -13,7 +13,9 @@ _MOST_STEPS = 300
 _CELLS = 256
 
 
-def invert(cdf: Cdf, level: float, mean: Tensor, std: Tensor, *, discrete: bool) -> Tensor:
+def invert(
+    cdf: Cdf, level: float, mean: Tensor, std: Tensor, *, discrete: bool, floor: Tensor | None = None
+) -> Tensor:
     """The least y at which `cdf` reaches `level`, for each value. `mean` and `std` only guide the search.
 
     It works on normal scores, in which most cdfs are nearly straight, so false position needs few steps.
@@ -29,6 +31,10 @@ def invert(cdf: Cdf, level: float, mean: Tensor, std: Tensor, *, discrete: bool)
         guess, step = (guess.floor(), step.ceil()) if discrete else (guess, step)
         low, low_gap = _beyond(gap, guess, -step)
         high, high_gap = _beyond(gap, guess, step)
+        if floor is not None:  # no search could close in on a jump
+            floor = floor.expand_as(low)
+            on_floor = gap(floor.clamp_min(-1e100)) >= 0
+            low, high = torch.where(on_floor, floor, low), torch.where(on_floor, floor, high)
         root = _narrowed(gap, low, low_gap, high, high_gap, discrete)
     if discrete or not (torch.is_grad_enabled() and mean.requires_grad):
         return root

@@ -16,15 +16,20 @@ class MixtureLikelihood(Likelihood):
         super().__init__()
         self.num_targets = checks.count("num_targets", num_targets)
 
-    def forward(self, f: Tensor) -> Distribution:
+    def components(self, f: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The logits, means and standard deviations, each [..., targets, K]."""
         if f.shape[-1] % (3 * self.num_targets):
             raise ValueError(
                 "A mixture needs three outputs for each component of each target: a weight, a mean and a "
                 f"spread. The model has {f.shape[-1]}; for three components give it {9 * self.num_targets}."
             )
         logits, means, raw = f.unflatten(-1, (self.num_targets, 3, -1)).unbind(-2)
+        return logits, means, noise_level(raw)
+
+    def forward(self, f: Tensor) -> Distribution:
+        logits, means, spreads = self.components(f)
         weights = Categorical(logits=logits, validate_args=False)
-        components = Normal(means, noise_level(raw), validate_args=False)
+        components = Normal(means, spreads, validate_args=False)
         return independent(MixtureSameFamily(weights, components, validate_args=False))
 
     def check_network(self, last: nn.Module | str | None, f: Tensor) -> None:

@@ -13,7 +13,8 @@ from pyrobcnn.likelihoods.base import Likelihood
 
 
 class Observation(TorchDistribution):
-    """The likelihood over a batch of any shape, such as [particles, rows], with a weight for each row.
+    """The likelihood over a batch of any shape, such as [particles, rows], with a weight for each row,
+    or for each row and particle.
 
     The likelihood itself only ever sees f as [rows, ...].
     """
@@ -64,4 +65,4 @@ class Observation(TorchDistribution):
     def log_prob(self, value: Tensor) -> Tensor:
         y = value.expand(self.shape()).reshape(len(self.rows), *self.event_shape)
         terms = self.likelihood.log_likelihood(self.rows, y).reshape(self.batch_shape)
-        return terms if self.weights is None else terms * self.weights
+        return terms if self.weights is None else terms * self.weights.movedim(0, -1)

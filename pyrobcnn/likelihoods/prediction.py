@@ -33,6 +33,7 @@ class Prediction:
     score_names: ClassVar[tuple[str, ...]]  # the functions of `pyrobcnn.evaluation.scores` that suit it
     reliability_axes: ClassVar[tuple[str, str]]
     error_name: ClassVar[str]
+    proper_score: ClassVar[str]  # the one of them that can compare any two predictions
 
     def targets(self, y: Array) -> Tensor:
         """`y`, checked, in the shape that this prediction scores."""
@@ -49,6 +50,20 @@ class Prediction:
     def columns(self, level: float, classes: Sequence[str]) -> dict[str, Sequence[str | float]]:
         """The columns of `pyrobcnn predict`, for one target a row."""
         raise NotImplementedError
+
+    def nonconformity(self, y: Array) -> Tensor:
+        """For each row, the least level at which its interval or set of labels would hold `y`."""
+        raise NotImplementedError
+
+    def ignoring_inputs(self, y: Array) -> Self:
+        """The distribution of the targets `y`, as the prediction for each of this one's rows."""
+        raise NotImplementedError
+
+    def check_finite(self) -> None:
+        if not all(values.isfinite().all() for values in self._tensors().values()):
+            raise FloatingPointError(
+                "Some predictions are not finite. Check the inputs for extreme values, and the model."
+            )
 
     def reliability(self, y: Array, bins: int) -> Reliability:
         raise NotImplementedError

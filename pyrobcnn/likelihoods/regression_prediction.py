@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from pyrobcnn.likelihoods.belief import Belief, Blend, Gaussian, Joined, Rescaled
+from pyrobcnn.likelihoods.belief import Belief, Blend, Empirical, Gaussian, Joined
 from pyrobcnn.likelihoods.prediction import Errors, Prediction, Reliability, matching, rounded, shaped
 from pyrobcnn.rows import Array, as_tensor
 
@@ -36,6 +36,7 @@ class RegressionPrediction(_WithBelief, Prediction):
     score_names = ("rmse", "log_likelihood", "crps", "coverage")
     reliability_axes = ("interval level", "coverage")
     error_name = "RMSE"
+    proper_score = "crps"
 
     @classmethod
     def from_moments(cls, mean: Array, std: Array) -> Self:
@@ -93,7 +94,40 @@ class RegressionPrediction(_WithBelief, Prediction):
     def columns(self, level: float, classes: Sequence[str]) -> dict[str, Sequence[str | float]]:
         names = ("mean", "std", "epistemic_std", "lower", "upper")
         values = (self.mean, self.std, self.epistemic_std, *self.interval(level))
-        return {name: rounded(column, 12) for name, column in zip(names, values, strict=True)}
+        suffixes = [""] if self.mean.shape[1] == 1 else [f"_{target}" for target in range(self.mean.shape[1])]
+        return {
+            name + suffix: rounded(column[:, target], 12)
+            for target, suffix in enumerate(suffixes)
+            for name, column in zip(names, values, strict=True)
+        }
+
+    def nonconformity(self, y: Array) -> Tensor:
+        y = self.targets(y).double()
+        below = y - (1 if self.belief.is_discrete else 1e-9 * self.std + 1e-15 * y.abs())
+        return (
+            torch.maximum(1 - 2 * self.belief.cdf(y), 2 * self.belief.cdf(below) - 1)
+            .flatten(1)
+            .amax(1)
+            .clamp_min(0)
+        )
+
+    def conformal_interval(self, threshold: float) -> tuple[Tensor, Tensor]:
+        """All the targets whose nonconformity is at most `threshold`."""
+        if threshold < 1 - 1e-9:
+            return self.interval(threshold + 1e-10)
+        lower, floor = torch.full_like(self.mean, -torch.inf), self.belief.floor
+        return lower if floor is None else lower.maximum(floor.to(lower)), -lower
+
+    def ignoring_inputs(self, y: Array) -> Self:
+        values = (
+            as_tensor("y", y)
+            .to(self.mean.device, torch.float64)
+            .reshape(-1, *self.mean.shape[1:])
+            .sort(0)
+            .values
+        )
+        step = 1 + len(values) // 2000
+        return self.of(Empirical(values[step // 2 :: step], len(self.mean)), self.mean.dtype)
 
     def reliability(self, y: Array, bins: int) -> Reliability:
         levels = (torch.arange(bins, dtype=torch.float64) + 0.5) / bins
@@ -107,10 +141,6 @@ class RegressionPrediction(_WithBelief, Prediction):
     @staticmethod
     def error_from(mean_loss: Tensor) -> Tensor:
         return mean_loss.sqrt()
-
-    def rescaled(self, shift: Tensor, scale: Tensor) -> Self:
-        """The prediction of shift + scale · y, in float64."""
-        return self.of(Rescaled(self.belief, shift, scale), torch.float64, self.samples)
 
     @classmethod
     def mix(cls, parts: Sequence[Self], weights: Tensor) -> Self:

@@ -1,5 +1,6 @@
 """The file format: a tree of plain values and tensors, in one versioned safetensors file."""
 
+import hashlib
 import json
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -8,6 +9,7 @@ from typing import cast
 
 import numpy as np
 import safetensors.torch
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -22,6 +24,7 @@ def write(path: PathLike, tree: Mapping[str, object]) -> None:
     tensors: dict[str, Tensor] = {}
     contents = json.dumps(_encode(tree, "", tensors))
     header = {"format": "pyrobcnn", "format_version": str(FORMAT_VERSION), "contents": contents}
+    header["checksum"] = _checksum(contents, tensors)
     with atomic_path(path) as scratch:
         scratch.write_bytes(safetensors.torch.save(tensors, header))
 
@@ -36,26 +39,44 @@ def read(path: PathLike) -> Saved:
             _check_header(path, header)
             names = file.keys()
             tensors = {name: file.get_tensor(name).clone() for name in names}  # not a view of the file
+        if ("checksum" in header or header["format_version"] != "1") and header["checksum"] != _checksum(
+            header["contents"], tensors
+        ):
+            raise ValueError("its checksum does not match")
         saved = cast(Saved, _decode(json.loads(header["contents"]), tensors))
         for migrate in MIGRATIONS[int(header["format_version"]) - 1 :]:
             migrate(saved)
         return saved
-    except (SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
+    except _ForeignFileError:
+        raise
+    except (SafetensorError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(
             f"{path} is truncated, damaged, or not a pyrobcnn file ({error}). "
             "Give a whole file that Posterior.save or `pyrobcnn fit` wrote."
         ) from error
 
 
+class _ForeignFileError(ValueError):
+    """The file may be whole, but this release cannot read it."""
+
+
+def _checksum(contents: str, tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256(contents.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
 def _check_header(path: PathLike, header: dict[str, str]) -> None:
     version = header.get("format_version", "")
     if header.get("format") != "pyrobcnn" or not version.isdecimal() or int(version) == 0:
-        raise ValueError(
+        raise _ForeignFileError(
             f"{path} is a safetensors file, but not a pyrobcnn model. "
             "Load its weights into your network, and wrap that in BayesianNetwork."
         )
     if int(version) > FORMAT_VERSION:
-        raise ValueError(
+        raise _ForeignFileError(
             f"{path} has format version {version}, which is newer than this pyrobcnn reads "
             f"({FORMAT_VERSION}). Upgrade pyrobcnn."
         )

@@ -4,15 +4,19 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from pyrobcnn import guides, models
 from pyrobcnn.guides.auto import AnyGuide, PyroGuide, adapted
 from pyrobcnn.guides.base import Guide
 from pyrobcnn.guides.bernoulli import AdoptedDropoutGuide
+from pyrobcnn.guides.members import MembersGuide
 from pyrobcnn.guides.sampled import SampledGuide
+from pyrobcnn.likelihoods.censored import CensoredMixtureLikelihood
 from pyrobcnn.models.base import Model
 from pyrobcnn.models.ledger import copied
+from pyrobcnn.models.table import TableModel, TableNet
+from pyrobcnn.passes.budget import Budget
 from pyrobcnn.seeding import TURN, seeded
 from pyrobcnn.storage.tree import Description, Learned, Packed
 
@@ -21,7 +25,8 @@ _BUILT_IN: dict[str, type] = {
     for cls in (
         *(getattr(models, name) for name in models.__all__),
         *(getattr(guides, name) for name in guides.__all__),
-        *(AdoptedDropoutGuide, PyroGuide, SampledGuide),
+        *(AdoptedDropoutGuide, PyroGuide, SampledGuide, MembersGuide),
+        *(TableModel, TableNet, CensoredMixtureLikelihood),
     )
 }
 
@@ -79,7 +84,11 @@ def pack(guide: Guide) -> Packed:
 
 
 def unpack(saved: Packed, code: Code) -> Guide:
-    with seeded(0, torch.device("cpu")):  # building a network draws its first weights
+    held = sum(
+        v.numel() for v in (*saved["model"].values(), *saved["guide"].values()) if isinstance(v, Tensor)
+    )
+    budget = Budget(20 * held + 1_000_000, "it describes a larger model than it holds")
+    with seeded(0, torch.device("cpu")), budget:  # building a network draws its first weights
         model = cast(Model, _build(saved["description"]["model"], code)).to(saved["precision"].dtype)
         guide = _guide(saved["description"]["guide"], code, model)
         guide.build()

@@ -42,6 +42,8 @@ class Saved(Packed, total=False):
     history: dict[str, list[float]]
     units: dict[str, Tensor] | None
     calibration: float
+    conformal: tuple[Tensor, int | None, int] | None
+    encoder: dict[str, dict[str, object]] | None  # under "table" or "images"
     metadata: dict[str, object]
     members: list["Saved"]
     weights: Tensor

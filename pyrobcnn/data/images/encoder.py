@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from os import PathLike
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from PIL.Image import Image
 from torch.utils.data import Dataset
 
 from pyrobcnn.data.images.format import ImageFormat
@@ -85,6 +87,18 @@ class ImageEncoder:
     format: ImageFormat
     classes: list[str]
     labels: list[Label] = field(default_factory=list)  # the classes, where they were given in Python
+    raw_arrays: bool = (
+        False  # whether every NumPy array is raw, and not only one that the network cannot take
+    )
+
+    def takes(self, x: object) -> bool:
+        """Whether `x` is raw. A tensor holds pixels that are already standardised."""
+        first = x[0] if isinstance(x, list | tuple) and x else x
+        if isinstance(x, np.ndarray) or isinstance(first, np.ndarray):
+            shape = np.shape(first)[int(first is x) :]  # type: ignore[arg-type]
+            fits = shape == (self.format.channels, self.format.height, self.format.width)
+            return self.raw_arrays or not (fits and np.asarray(first).dtype.kind == "f")
+        return isinstance(first, str | PathLike | Image) or hasattr(x, "iloc")
 
     @classmethod
     def fit(cls, source: ImageSource, format: ImageFormat | None = None) -> "ImageEncoder":
@@ -104,7 +118,12 @@ class ImageEncoder:
         return np.array(self.labels or self.classes)[np.asarray(indices)]
 
     def to_json(self) -> dict[str, object]:
-        return {"format": self.format.to_json(), "classes": self.classes, "labels": self.labels}
+        return {
+            "format": self.format.to_json(),
+            "classes": self.classes,
+            "labels": self.labels,
+            "raw_arrays": self.raw_arrays,
+        }
 
     @classmethod
     def from_json(cls, saved: Mapping[str, object]) -> "ImageEncoder":

@@ -5,6 +5,4 @@ from pyrobcnn.data.tables.options import ReadOptions
 from pyrobcnn.data.tables.reading import Table
 from pyrobcnn.data.tables.training import read_training_table
 
-TableSchema = TableEncoder
-
-__all__ = ["ReadOptions", "Table", "TableEncoder", "TableSchema", "read_training_table", "stream_table"]
+__all__ = ["ReadOptions", "Table", "TableEncoder", "read_training_table", "stream_table"]

@@ -1,7 +1,8 @@
 """Everything that turns a table's rows into a model's inputs, and its classes back into labels."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from os import PathLike
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -13,7 +14,8 @@ from pyrobcnn.data.tables.columns import Category, Column, Quantity, find_all
 from pyrobcnn.data.tables.numbers import is_number, read_numbers
 from pyrobcnn.data.tables.options import AUTOMATIC, ReadOptions
 from pyrobcnn.data.tables.reading import Table, open_sheet
-from pyrobcnn.data.tables.sheet import Cells
+from pyrobcnn.data.tables.sheet import Cells, Sheet
+from pyrobcnn.data.tables.typed import is_frame
 
 Task = Literal["regression", "classification"]
 TASKS: dict[str, Task] = {"regression": "regression", "classification": "classification"}
@@ -33,6 +35,28 @@ class TableEncoder:
     target_unit: str = ""
     labels: list[Label] = field(default_factory=list)  # the classes, where they came with a type
     conventions: list[str] = field(default_factory=list)  # the decimal mark and the order of dates
+    by_position: bool = False  # whether it was fitted on an array, whose columns had no names
+
+    @classmethod
+    def of_array(cls, x: np.ndarray) -> "TableEncoder":
+        columns: list[Column] = [
+            Quantity(f"x{at}", "number", float(median), False)
+            for at, median in enumerate(np.median(x, axis=0))
+        ]
+        return cls("y", "regression", [], columns, by_position=True)
+
+    def with_target(self, name: str, labels: Sequence[object]) -> "TableEncoder":
+        """For a target that was not read from the table. With no labels it is a number."""
+        typed = [label for label in labels if isinstance(label, Label)]
+        task: Task = "classification" if labels else "regression"
+        classes = [str(label) for label in labels]
+        return replace(
+            self, target=name, task=task, classes=classes, labels=typed * (len(typed) == len(labels))
+        )
+
+    def takes(self, x: object) -> bool:
+        """Whether `x` is raw. An array holds inputs that are already encoded."""
+        return is_frame(x) or isinstance(x, str | PathLike)
 
     @property
     def width(self) -> int:
@@ -91,7 +115,7 @@ def stream_table(
     """Check a whole table, then encode it in chunks. `with_target` leaves out the rows that have none."""
     sheet = open_sheet(table, options, keep_empty=not with_target)
     sheet.remembered = encoder.conventions
-    positions = sheet.locate([column.name for column in encoder.columns] + [encoder.target] * with_target)
+    positions = _positions(sheet, encoder, with_target)
     used, y = encoder.read_target(sheet.cells(positions.pop())) if with_target else (sheet.lines >= 0, None)
     if not used.any():
         raise ValueError(f"No row of {sheet.origin} has a value for {quote(encoder.target)}. Fill it in.")
@@ -104,3 +128,16 @@ def stream_table(
 
     step = max(16, _CHUNK_VALUES // encoder.width)
     return (chunk(slice(start, start + step)) for start in range(0, used.sum(), step))
+
+
+def _positions(sheet: Sheet, encoder: TableEncoder, with_target: bool) -> list[int]:
+    """Of the inputs, and then of the target."""
+    names = [column.name for column in encoder.columns] + [encoder.target] * with_target
+    if not encoder.by_position or set(names) <= set(sheet.names):
+        return sheet.locate(names)
+    if len(sheet.names) not in (len(names), len(encoder.columns) + 1):
+        raise ValueError(
+            f"The model was fitted on an array, so it takes {len(encoder.columns)} columns in that order, and "
+            f"then any target. But {sheet.origin} has {len(sheet.names)}."
+        )
+    return list(range(len(names)))

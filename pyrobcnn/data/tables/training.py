@@ -13,7 +13,7 @@ from pyrobcnn.data.tables.dates import date_conventions
 from pyrobcnn.data.tables.encoder import TableEncoder
 from pyrobcnn.data.tables.infer_columns import infer_column
 from pyrobcnn.data.tables.infer_target import infer_target
-from pyrobcnn.data.tables.numbers import decimal_marks
+from pyrobcnn.data.tables.numbers import decimal_marks, read_numbers
 from pyrobcnn.data.tables.options import AUTOMATIC, ReadOptions
 from pyrobcnn.data.tables.reading import Table, open_sheet
 from pyrobcnn.data.tables.sheet import Cells, Sheet
@@ -32,6 +32,8 @@ class TrainingTable(NamedTuple):
     labelled: np.ndarray  # which of the table's rows these are
     num_unlabelled: int
     task_reason: str
+    weights: np.ndarray | None
+    places: list[str]  # where each row is, such as "line 7"
 
 
 def read_training_table(
@@ -40,6 +42,7 @@ def read_training_table(
     *,
     target: str | None = None,
     task: str | None = None,
+    weight: str | None = None,
     drop: Sequence[str] = (),
     categorical: Sequence[str] = (),
     options: ReadOptions = AUTOMATIC,
@@ -47,6 +50,8 @@ def read_training_table(
     """Work out a table's preprocessing. The target is `y`, or else the column `target`, or else the last."""
     sheet = open_sheet(table, options, keep_empty=False)
     columns = _named_columns(sheet, drop, categorical)
+    weighing = None if weight is None else sheet.locate([weight])[0]
+    columns.pop(-1 if weighing is None else weighing, None)
     labels = _pop_target(sheet, columns, target) if y is None else _given_target(sheet, y)
     encoder, reason = infer_target(labels, task)
     labelled, targets = encoder.read_target(labels)
@@ -61,7 +66,17 @@ def read_training_table(
     fix = "Train on fewer rows, or remove columns with many categories."
     check_limit(len(targets) * encoder.width, MAX_TRAINING_VALUES, sheet.origin, "values once encoded", fix)
     x = encoder.expand([column.read(cells) for column, cells in used])
-    return TrainingTable(x, targets, encoder, labelled, int((~labelled).sum()), reason)
+    weights = None if weighing is None else _weights(sheet.cells(weighing).where(labelled))
+    places = [f"{'row' if sheet.typed else 'line'} {line}" for line in sheet.lines[labelled].tolist()]
+    return TrainingTable(x, targets, encoder, labelled, int((~labelled).sum()), reason, weights, places)
+
+
+def _weights(cells: Cells) -> np.ndarray:
+    weights = read_numbers(cells)
+    cells.refuse(~(weights >= 0), "is no weight. Give each row a number of 0 or more.")
+    if not weights.any():
+        raise ValueError(f"Every weight in {quote(cells.name)} is 0. Give some rows a weight above it.")
+    return weights
 
 
 def _named_columns(sheet: Sheet, drop: Sequence[str], categorical: Sequence[str]) -> dict[int, Cells]:

@@ -1,6 +1,7 @@
 """Tables whose columns have types: DataFrames and Parquet files."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
@@ -21,8 +22,26 @@ class Frame(Protocol):
     def __len__(self) -> int: ...
 
 
+@dataclass(frozen=True)
+class Columns:
+    """A two-dimensional array as a frame."""
+
+    columns: list[str]
+    values: np.ndarray
+
+    def __getitem__(self, name: str, /) -> np.ndarray:
+        return self.values[:, self.columns.index(name)]
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+
+def is_frame(value: object) -> bool:
+    return hasattr(value, "columns")
+
+
 def frame_sheet(frame: Frame, options: ReadOptions) -> Sheet:
-    if not hasattr(frame, "columns"):
+    if not is_frame(frame):
         raise ValueError(f"A table is a path, or a DataFrame with named columns, not {type(frame).__name__}.")
     keys, rows = list(frame.columns), np.arange(len(frame))
     names = [str(key).strip() for key in keys]

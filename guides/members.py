@@ -1,0 +1,77 @@
+"""An equal mixture of several Bernoulli posteriors, which train side by side."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import pyro
+import torch
+from pyro.distributions import Categorical, Delta, TorchDistribution
+from torch import Tensor
+
+from pyrobcnn import checks
+from pyrobcnn.guides.base import Draws
+from pyrobcnn.guides.bernoulli import BernoulliGuide
+from pyrobcnn.guides.network import NamedTensors
+from pyrobcnn.models.network import BayesianNetwork
+from pyrobcnn.passes.noise import Noise
+from pyrobcnn.rows import Inputs
+
+
+class MembersGuide(BernoulliGuide):
+    """Each weight has a leading dimension of members. A draw takes one member, and then its masks."""
+
+    def __init__(
+        self, model: BayesianNetwork, drop_prob: float | Mapping[str, float], *, members: int
+    ) -> None:
+        super().__init__(model, drop_prob)
+        self.members, self._together = checks.count("members", members), False
+        self.loc = NamedTensors(
+            {name: w.expand(members, *w.shape) for name, w in self.mean_weights().items()}
+        )
+
+    def member(self, index: int) -> dict[str, Tensor]:
+        return {name: stacked[index] for name, stacked in self.mean_weights().items()}
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """A plate in which one step of SVI trains every member, as one batched pass."""
+        self._together = True
+        try:
+            with pyro.plate("members", self.members, dim=-2):
+                yield
+        finally:
+            self._together = False
+
+    def distributions(self) -> dict[str, TorchDistribution]:
+        index: Tensor | tuple[slice, None] = (slice(None), None)
+        if not self._together:
+            choice = Categorical(self.model.anchor.new_ones(self.members))
+            index = pyro.sample("member", choice, infer={"is_auxiliary": True})
+        stacked = self.mean_weights()
+        return {
+            name: Delta(w[index], event_dim=w.ndim - 1, validate_args=False) for name, w in stacked.items()
+        }
+
+    def extra_kl(self) -> Tensor:
+        """The mean over the members, which a plate of them multiplies back up."""
+        return super().extra_kl() / self.members
+
+    def drawn_weights(self, x: Inputs, joint: bool) -> dict[str, TorchDistribution]:
+        return {}
+
+    def draw(self, x: Inputs, draws: Draws) -> Tensor:
+        """The members take turns, so each gets its share of the draws."""
+        owners, noise = torch.tensor(draws.indices) % self.members, self.noise(joint=draws.joint)
+        counts = zip(*(values.tolist() for values in owners.unique(return_counts=True)), strict=True)
+        parts = [self.model.run_many(x, self.member(index), {}, noise, count) for index, count in counts]
+        return torch.cat(parts)[owners.argsort(stable=True).argsort()]
+
+    def at_mean(self, x: Inputs) -> Tensor:
+        """Of the first member. Weights from different members cannot be averaged."""
+        return self.model.run(x, self.member(0), Noise())[0]
+
+    def means(self) -> dict[str, Tensor]:
+        return {f"net.{name}": weight for name, weight in self.member(0).items()}
+
+    def settings(self) -> dict[str, object]:
+        return {"drop_prob": self.start_probs, "members": self.members}

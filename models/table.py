@@ -1,0 +1,122 @@
+"""The default network for tables, and its prior."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from pyro.distributions import TorchDistribution, constraints
+from torch import Tensor, nn
+
+from pyrobcnn import checks
+from pyrobcnn.models.network import BayesianNetwork
+
+_STEPS = 16  # soft steps along each numeric column
+_MIXED = 4  # features that they are mixed down to
+_SHARPNESS = 4.0  # a step's tanh runs from −2 to 2 between two neighbouring quantiles
+_CLIP = 4.0  # inputs level off at this many spreads
+SPARSITY = 3.0  # nats that a unit of an input's weight norm costs
+
+
+class TableNet(nn.Module):
+    """An MLP that also sees soft steps along the `numeric` columns, which let it cut a column as a tree does.
+
+    Its inputs are standardised. Each has a learned scale.
+    """
+
+    def __init__(
+        self, num_inputs: int, num_outputs: int, *, numeric: Sequence[int], widths: Sequence[int]
+    ) -> None:
+        super().__init__()
+        self.numeric, self.widths = list(numeric), [checks.count("each width", width) for width in widths]
+        self.scale = nn.Parameter(torch.ones(num_inputs))
+        self.slopes, self.offsets = (nn.Parameter(torch.zeros(len(numeric), _STEPS)) for _ in range(2))
+        self.mixing = nn.Parameter((2 * torch.rand(len(numeric), _STEPS, _MIXED) - 1) / math.sqrt(_STEPS))
+        sizes = [num_inputs + _MIXED * len(numeric), *self.widths]
+        self.hidden = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(sizes))
+        self.out = nn.Linear(sizes[-1], num_outputs)
+
+    @torch.no_grad()
+    def start(self, x: Tensor, output: Tensor) -> None:
+        """Put the steps at the quantiles of `x`, and begin near a constant `output`."""
+        columns = _clipped(x[:, self.numeric].to(self.scale)).sort(0).values
+        knots = columns[torch.linspace(0, len(x) - 1, _STEPS + 1).round().long()].T
+        self.slopes.copy_(_SHARPNESS / (knots.diff() + 0.05))
+        self.offsets.copy_(-self.slopes * (knots[:, 1:] + knots[:, :-1]) / 2)
+        self.out.weight.mul_(0.3)
+        self.out.bias.copy_(output)
+
+    def features(self, x: Tensor, scale: Tensor, slopes: Tensor, offsets: Tensor, mixing: Tensor) -> Tensor:
+        """What the first layer sees. The parameters may have a leading dimension of members."""
+        columns = _clipped(x).T.contiguous()
+        steps = torch.addcmul(offsets[..., None], slopes[..., None], columns[self.numeric, None]).tanh()
+        mixed = (mixing * scale[..., self.numeric, None, None]).mT @ steps
+        return torch.cat([columns * scale[..., None], mixed.flatten(-3, -2)], -2).mT
+
+    def forward(self, x: Tensor) -> Tensor:
+        h = self.features(x, self.scale, self.slopes, self.offsets, self.mixing)
+        for layer in self.hidden:
+            h = F.silu(layer(h))
+        return self.out(h)
+
+    def columns(self) -> Tensor:
+        """The input that each of the first layer's features comes from."""
+        numeric = torch.tensor(self.numeric, dtype=torch.long).repeat_interleave(_MIXED)
+        return torch.cat([torch.arange(len(self.scale)), numeric])
+
+    def settings(self) -> dict[str, object]:
+        sizes = {"num_inputs": len(self.scale), "num_outputs": self.out.out_features}
+        return sizes | {"numeric": self.numeric, "widths": self.widths}
+
+
+class TableModel(BayesianNetwork):
+    """A `TableNet` with a group-lasso prior on its first layer, which switches off inputs that don't matter."""
+
+    net: TableNet
+
+    @property
+    def sparse_weight(self) -> str:
+        return "hidden.0.weight" if self.net.widths else "out.weight"
+
+    def prior(self, name: str) -> TorchDistribution:
+        if name != self.sparse_weight:
+            return super().prior(name)
+        weight = self.net.get_parameter(name)
+        return GroupLasso(weight, self.net.columns().to(weight.device), len(self.net.scale))
+
+
+class GroupLasso(TorchDistribution):
+    """The density falls as exp(−SPARSITY · norm) of each group of columns. Its constant is left out."""
+
+    arg_constraints = {}  # noqa: RUF012
+    support = constraints.independent(constraints.real, 2)
+
+    def __init__(
+        self, like: Tensor, groups: Tensor, num_groups: int, batch_shape: Sequence[int] = ()
+    ) -> None:
+        self.like, self.groups, self.num_groups = like, groups, num_groups
+        super().__init__(torch.Size(batch_shape), like.shape, validate_args=False)
+
+    def expand(self, batch_shape: Sequence[int], _instance: object = None) -> "GroupLasso":
+        return GroupLasso(self.like, self.groups, self.num_groups, batch_shape)
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        """A uniform direction for each group, times a Gamma length."""
+        direction = self.like.new_empty(self.shape(torch.Size(sample_shape))).normal_()
+        norms, sizes = self._norms(direction), self.groups.bincount().to(self.like) * len(self.like)
+        lengths = torch.distributions.Gamma(sizes.expand_as(norms), SPARSITY).sample()
+        return direction * (lengths / norms)[..., None, self.groups]
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return -SPARSITY * self._norms(value).sum(-1)
+
+    def _norms(self, value: Tensor) -> Tensor:
+        squares = value.square().sum(-2)
+        return (
+            squares.new_full((*squares.shape[:-1], self.num_groups), 1e-8).index_add(-1, self.groups, squares)
+        ).sqrt()
+
+
+def _clipped(x: Tensor) -> Tensor:
+    return x * (1 + (x / _CLIP).square()).rsqrt()

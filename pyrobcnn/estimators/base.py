@@ -1,0 +1,94 @@
+"""What the estimators share: a trained posterior, and the questions that it answers."""
+
+from typing import Generic, Self, TypeVar, cast
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted
+
+from pyrobcnn import checks
+from pyrobcnn.estimators.summary import HeldOutScores, held_out_scores
+from pyrobcnn.estimators.task import Trained
+from pyrobcnn.inference.inputs import Stream, label_codes
+from pyrobcnn.inference.predictor import Raw
+from pyrobcnn.likelihoods.class_prediction import ClassPrediction
+from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
+from pyrobcnn.storage.atomic import PathLike
+
+Seed = int | np.random.RandomState | None
+Predicted = TypeVar("Predicted", ClassPrediction, RegressionPrediction)
+
+
+class Estimator(BaseEstimator, Generic[Predicted]):
+    epochs: int | None
+    num_samples: int
+    random_state: Seed
+    verbose: bool
+
+    def predict_distribution(self, X: Raw) -> Predicted:
+        """The whole prediction, as `Posterior.predict` gives it, for the scores and plots."""
+        check_is_fitted(self)
+        options = {"joint": True, "progress": self.verbose}
+        return cast(
+            Predicted, self.posterior_.predict(self._inputs(X), self.num_samples, seed=self.seed_, **options)
+        )
+
+    def log_likelihood(self, X: Raw, y: ArrayLike) -> float:
+        """The mean log predictive probability or density, in the units of y."""
+        return self.predict_distribution(X).log_prob(self._targets(y)).mean().item()
+
+    def conformalize(self, X: Raw, y: ArrayLike) -> Self:
+        """Score rows that `fit` has not seen, so that intervals and sets of labels come with a guarantee."""
+        check_is_fitted(self)
+        self.posterior_.conformalize(
+            self._inputs(X), self._targets(y), num_samples=self.num_samples, seed=self.seed_
+        )
+        return self
+
+    def held_out_scores(self) -> HeldOutScores | None:
+        """On the rows that `fit` held out, if it held out any, beside a baseline that ignores the inputs."""
+        check_is_fitted(self)
+        return None if self._held_out is None else held_out_scores(*self._held_out)
+
+    def save(self, path: PathLike) -> None:
+        """Write the posterior with its preprocessing, for `pyrobcnn.load` and `pyrobcnn predict`."""
+        check_is_fitted(self)
+        self.posterior_.save(path)
+
+    def _inputs(self, X: Raw) -> NDArray | Stream:
+        raise NotImplementedError
+
+    def _targets(self, y: ArrayLike) -> NDArray:
+        return np.asarray(y)
+
+    def _draw_seed(self) -> int:
+        checks.count("num_samples", self.num_samples)
+        checks.optional_counts(epochs=self.epochs)
+        self.seed_ = int(check_random_state(self.random_state).randint(2**31 - 1))
+        return self.seed_
+
+    def _keep(self, trained: Trained) -> Self:
+        self.posterior_, self.chosen_, self._held_out = trained.posterior, trained.chosen, trained.held_out
+        self.selection_, self.weights_ = trained.scores, trained.weights
+        return self
+
+
+class Classifier(ClassifierMixin, Estimator[ClassPrediction]):
+    classes_: NDArray
+
+    def predict_proba(self, X: Raw) -> NDArray:
+        return self.predict_distribution(X).probs.numpy()
+
+    def predict(self, X: Raw) -> NDArray:
+        labels = self.predict_distribution(X).labels.numpy()
+        return self.classes_[labels]
+
+    def predict_set(self, X: Raw, level: float = 0.95) -> NDArray:
+        """After `conformalize`: for each row, which of `classes_` are in a set that holds the label that often."""
+        check_is_fitted(self)
+        return self.posterior_.predict_set(self._inputs(X), level).numpy()
+
+    def _targets(self, y: ArrayLike) -> NDArray:
+        return label_codes(y, self.classes_)

@@ -1,0 +1,58 @@
+"""The command line's image networks as an estimator."""
+
+from dataclasses import replace
+from typing import Self, cast
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from pyrobcnn import checks
+from pyrobcnn.data.images import ImageDataset, ImageEncoder, open_images
+from pyrobcnn.data.images.reading import Images
+from pyrobcnn.estimators.base import Classifier, Seed
+from pyrobcnn.estimators.images import ImageTask
+from pyrobcnn.inference.predictor import Raw
+from pyrobcnn.messages import warn
+
+
+class BayesianImageClassifier(Classifier):
+    """Classifies images that come as a folder, paths, PIL images or arrays, of any sizes.
+
+    Args:
+        arch: "lenet", "fast", "nin", "dsn", "mlp", or a pretrained backbone such as "timm/resnet18.a1_in1k".
+        method: "auto", which is "bernoulli"; "concrete", "meanfield" or "point".
+        image_size: The side of the square that images are resized to. The default suits them and `arch`.
+
+    The other arguments are `BayesianRegressor`'s.
+    """
+
+    def __init__(
+        self,
+        arch: str = "lenet",
+        *,
+        method: str = "auto",
+        image_size: int | None = None,
+        epochs: int | None = None,
+        num_samples: int = 100,
+        random_state: Seed = None,
+        device: str = "auto",
+        verbose: bool = True,
+    ) -> None:
+        self.arch, self.method, self.image_size, self.epochs = arch, method, image_size, epochs
+        self.num_samples, self.random_state = num_samples, random_state
+        self.device, self.verbose = device, verbose
+
+    def fit(self, X: Images, y: ArrayLike | None = None) -> Self:
+        """Without `y`, the labels are those stored with the images, such as the names of their subfolders."""
+        checks.optional_counts(image_size=self.image_size)
+        source = open_images(X, y, split="train")
+        task = ImageTask.of(source, self.arch, self.image_size, self._draw_seed(), self.device, self.epochs)
+        if source.num_unlabelled:
+            warn(f"{source.num_unlabelled:,} of the images have no label, and are left out.")
+        task.encoder = replace(task.encoder, raw_arrays=True)
+        self.classes_ = task.encoder.decode(np.arange(len(task.encoder.classes)))
+        return self._keep(task.train(self.method, torch.arange(len(task.labels)), progress=self.verbose))
+
+    def _inputs(self, X: Raw) -> ImageDataset:
+        return cast(ImageEncoder, self.posterior_.encoder).encode(cast(Images, X))

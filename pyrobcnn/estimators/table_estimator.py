@@ -1,0 +1,113 @@
+"""What the two estimators of tables share: reading X, and choosing how to train."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from sklearn.utils.validation import check_consistent_length, validate_data
+from torch import Tensor
+
+from pyrobcnn.data.tables import TableEncoder, read_training_table
+from pyrobcnn.data.tables.typed import Columns, Frame, is_frame
+from pyrobcnn.estimators import auto, tabular
+from pyrobcnn.estimators.base import Estimator, Predicted
+from pyrobcnn.estimators.methods import CLASSIFIER_METHODS, GP_METHODS
+from pyrobcnn.estimators.targets import wild_rows
+from pyrobcnn.estimators.task import TableTask, Trained
+from pyrobcnn.inference.inputs import as_weights
+from pyrobcnn.inference.predictor import Raw
+from pyrobcnn.messages import option, warn
+
+
+class TableEstimator(Estimator[Predicted]):
+    method: str
+    widths: Sequence[int] | None
+    drop_prob: float | None
+    device: str
+
+    def _task(
+        self, X: Raw, y: NDArray, sample_weight: ArrayLike | None, num_classes: int | None
+    ) -> TableTask:
+        """Fit the encoder, and set what scikit-learn expects of the columns."""
+        if is_frame(X):
+            frame, numbered = cast(Frame, X), np.zeros(len(y))
+            check_consistent_length(range(len(frame)), y)
+            table = read_training_table(frame, numbered, task="regression")
+            x, self._encoder = table.x, table.encoder
+            self._columns = [str(name) for name in frame.columns]
+            validate_data(self, X, skip_check_array=True)
+        else:
+            x = validate_data(self, X, dtype=np.float64, ensure_min_samples=2)
+            check_consistent_length(x, y)
+            self._encoder, self._columns = TableEncoder.of_array(x), []
+        weights = None if sample_weight is None else as_weights(np.asarray(sample_weight), len(x))
+        settings = (self.device, self.verbose, self.epochs, self.widths, self.drop_prob)
+        return TableTask(torch.tensor(x), torch.tensor(y), weights, num_classes, self._draw_seed(), *settings)
+
+    def _train(self, task: TableTask, target: object, labels: Sequence[object] = ()) -> None:
+        trained = train(self.method, task)
+        trained.posterior.encoder = self._encoder.with_target(
+            str(getattr(target, "name", None) or "y"), labels
+        )
+        self.method_ = self.method
+        self._keep(trained)
+        if self.verbose and self.method == "auto":
+            print(f"auto chose {trained.chosen}", file=sys.stderr)
+
+    def _inputs(self, X: Raw) -> NDArray:
+        if not self._columns:
+            return validate_data(self, X, reset=False, dtype=np.float64)
+        if not is_frame(X):  # an array with the columns of the frame that it was fitted on
+            X = Columns(
+                self._columns, validate_data(self, X, reset=False, dtype=None, ensure_all_finite=False)
+            )
+        return self._encoder.encode(cast(Frame, X))
+
+
+def train(method: str, task: TableTask, places: Sequence[str] | None = None) -> Trained:
+    """`places` says where each row is, if not by its position."""
+    if method in GP_METHODS and task.likelihood not in ("auto", "gaussian"):
+        raise ValueError(
+            f"A GP's noise is Gaussian and constant. For another likelihood, use one of {CLASSIFIER_METHODS}."
+        )
+    if task.weights is not None:
+        kept = (task.weights > 0).nonzero()[:, 0]
+        places = [f"row {row}" if places is None else places[row] for row in kept.tolist()]
+        task = task.of_rows(kept)
+    if task.num_classes is None:
+        task = _checked(task, places, leave_out=method == "auto")
+    if method == "auto":
+        return auto.choose(task)
+    return tabular.train(
+        method, replace(task, weights=None if task.weights is None else task.weights / task.weights.mean())
+    )
+
+
+def _checked(task: TableTask, places: Sequence[str] | None, *, leave_out: bool) -> TableTask:
+    """Point out targets that are constant or wild."""
+    if (task.y == task.y[0]).all(0).any():
+        warn(
+            "The target has one value in every row, so there is nothing to learn. Check that it is the right one."
+        )
+    if not (wild := wild_rows(task.y)).any():
+        return task
+    rows = wild.nonzero()[:, 0].tolist()
+    listed = ", ".join(
+        f"{_value(task.y[row])} in {f'row {row}' if places is None else places[row]}" for row in rows[:5]
+    )
+    found = f"Some targets lie far from all the others: {listed}{f' and {len(rows) - 5} more' * (len(rows) > 5)}. "
+    if not leave_out or task.likelihood != "auto":
+        warn(found + "If they are mistakes, correct them, since they can spoil the fit.")
+        return task
+    warn(
+        found + "They are left out of training. To keep them, pass " + option("likelihood", "student_t") + "."
+    )
+    return task.of_rows(~wild)
+
+
+def _value(targets: Tensor) -> str:
+    return "/".join(f"{value:g}" for value in targets.tolist())

@@ -1,0 +1,45 @@
+"""A mixture of Gaussians that can learn from targets that are known only to lie in a range."""
+
+import torch
+from torch import Tensor
+from torch.special import log_ndtr
+
+from pyrobcnn.likelihoods.base import sum_by_row
+from pyrobcnn.likelihoods.mixture import MixtureLikelihood
+
+_FARTHEST = 200.0  # standard deviations
+_NARROW = 0.01  # a range this many standard deviations wide is as good as a point
+
+
+class CensoredMixtureLikelihood(MixtureLikelihood):
+    """Training also takes y as [N, D, 2]: the two ends of each target, which may be equal or infinite.
+
+    No component is narrower than `least_spread`, so none can become a spike on a value that repeats.
+    """
+
+    def __init__(self, num_targets: int = 1, *, least_spread: float = 0.0) -> None:
+        super().__init__(num_targets)
+        self.least_spread = least_spread
+
+    def components(self, f: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        logits, means, spreads = super().components(f)
+        return logits, means, spreads + self.least_spread
+
+    def log_likelihood(self, f: Tensor, y: Tensor) -> Tensor:
+        if y.ndim < 3:
+            return super().log_likelihood(f, y)
+        logits, means, spreads = self.components(f)
+        lower, upper = (((end[..., None].clamp_min(-1e6) - means) / spreads) for end in y.unbind(-1))
+        is_point = upper - lower < _NARROW
+        log_width = (y[..., 1:] - y[..., :1]).log().nan_to_num(0, 0, 0)  # a density, where the ends are equal
+        point = -((lower + upper) / 2).clamp_min(-1e4).square() / 2 - spreads.log() - 0.9189385 + log_width
+        terms = torch.where(is_point, point, _log_mass(torch.where(is_point, upper - 1, lower), upper))
+        return sum_by_row((logits.log_softmax(-1) + terms).logsumexp(-1))
+
+
+def _log_mass(lower: Tensor, upper: Tensor) -> Tensor:
+    """log(Φ(upper) − Φ(lower)), in whichever tail keeps its precision."""
+    mirrored = lower + upper > 0
+    near, far = torch.where(mirrored, -lower, upper), torch.where(mirrored, -upper, lower)
+    log_near, log_far = log_ndtr(near.clamp_min(1 - _FARTHEST)), log_ndtr(far.clamp_min(-_FARTHEST))
+    return log_near + (-(log_far - log_near).clamp_max(-1e-6).expm1()).log()

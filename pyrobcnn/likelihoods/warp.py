@@ -1,0 +1,109 @@
+"""Targets that are skewed, never negative, or whole, as a function of a latent real number."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyrobcnn.likelihoods.belief import Belief, Moments
+
+_CELLS = 48
+_REACH = 7.0  # standard deviations of the latent, beyond which its moments neglect it
+_RESOLVED = 1e-9  # the least mass that a difference of two cdfs can be trusted with
+
+
+class Warp(NamedTuple):
+    """The latent is knee · asinh(y / knee): straight near 0, a logarithm beyond, and straight again past `top`.
+
+    Any latent below `floor` gives exactly that, and a `whole` target is rounded. Each tensor is [D].
+    """
+
+    knee: Tensor
+    top: Tensor
+    floor: Tensor
+    whole: bool
+
+    def latent(self, y: Tensor) -> Tensor:
+        inside = y.clamp(-self.top, self.top)
+        return self.knee * (inside / self.knee).asinh() + (y - inside) * self.slope(y)
+
+    def slope(self, y: Tensor) -> Tensor:
+        return (1 + (y.clamp(-self.top, self.top) / self.knee).square()).rsqrt()
+
+    def targets(self, latent: Tensor) -> Tensor:
+        end = self.latent(self.top)
+        inside = latent.clamp(-end, end)
+        y = self.knee * (inside / self.knee).sinh() + (latent - inside) / self.slope(self.top)
+        return ((y - 0.5).ceil() + 0.0 if self.whole else y).maximum(self.floor)
+
+    def cell(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The lowest and highest latents that give `y`."""
+        lower, upper = (self.latent(y + half * self.whole) for half in (-0.5, 0.5))
+        return lower.masked_fill(y <= self.floor, -math.inf), upper
+
+    def to(self, device: torch.device | str) -> "Warp":
+        return Warp(self.knee.to(device), self.top.to(device), self.floor.to(device), self.whole)
+
+
+@dataclass(frozen=True, eq=False)
+class Warped(Belief):
+    """Of the targets that a belief about their latents gives. A row's targets count as independent."""
+
+    base: Belief
+    warp: Warp
+
+    @property
+    def is_discrete(self) -> bool:
+        return self.warp.whole
+
+    @property
+    def floor(self) -> Tensor:
+        return self.warp.floor
+
+    @cached_property
+    def moments(self) -> Moments:
+        mean, variance, epistemic = self.base.moments
+        steps = torch.linspace(-1, 1, _CELLS + 1).to(mean).reshape(-1, *[1] * mean.ndim)
+        edges = mean + variance.sqrt() * (steps * math.asinh(_REACH)).sinh()
+        if self.warp.whole:  # so that no cell splits a whole number
+            values = self.warp.targets(edges)
+            edges, points = (
+                self.warp.cell(values)[1],
+                ((values[:-1] + 1 + values[1:]) / 2).minimum(values[1:]),
+            )
+            points = torch.cat([values[:1], points])
+            masses = torch.stack([*map(self.base.cdf, edges[:-1]), torch.ones_like(mean)]).diff(
+                dim=0, prepend=0 * mean[None]
+            )
+        else:
+            masses = torch.stack([0 * mean, *map(self.base.cdf, edges[1:-1]), 0 * mean + 1]).diff(dim=0)
+            latents = (edges[:-1] + edges[1:]) / 2
+            centre, spread = _mean_and_variance(latents, masses)
+            points = self.warp.targets(mean + (latents - centre) * (variance / spread).sqrt())
+        own_mean, own_variance = _mean_and_variance(points, masses)
+        return Moments(own_mean, own_variance, own_variance * epistemic / variance)
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        """A probability for a whole number or for the floor, and otherwise a density."""
+        terms = self.base.log_prob_of_each(self.warp.latent(y)) + self.warp.slope(y).log()
+        lower, upper = self.warp.cell(y)
+        if (lower < upper).any():
+            masses = self.base.cdf(upper) - self.base.cdf(lower)
+            terms = torch.where(masses > _RESOLVED, masses.clamp_min(_RESOLVED).log(), terms)
+        impossible = (y < self.warp.floor) | ((y != y.round()) & self.warp.whole)
+        return terms.masked_fill(impossible, -math.inf).flatten(1).sum(1)
+
+    def cdf(self, y: Tensor) -> Tensor:
+        upper = self.warp.cell(y.floor() if self.warp.whole else y)[1]
+        return self.base.cdf(upper).masked_fill(y < self.warp.floor, 0)
+
+    def quantile(self, level: float) -> Tensor:
+        return self.warp.targets(self.base.quantile(level))
+
+
+def _mean_and_variance(points: Tensor, masses: Tensor) -> tuple[Tensor, Tensor]:
+    mean = (masses * points).sum(0)
+    return mean, (masses * (points - mean).square()).sum(0)
