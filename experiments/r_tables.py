@@ -15,6 +15,7 @@ class Source(NamedTuple):
     target: str
     task: str = "regression"
     drop: tuple[str, ...] = ()  # columns that give the target away
+    most_rows: int | None = None
 
 
 def _by_name(*sources: Source) -> dict[str, Source]:
@@ -35,7 +36,7 @@ MAIN = _by_name(
 )
 # No default was chosen on these.
 UNSEEN = _by_name(
-    Source("ggplot2", "diamonds", "price"),
+    Source("ggplot2", "diamonds", "price", most_rows=8000),
     Source("AER", "HousePrices", "price"),
     Source("AER", "DoctorVisits", "visits"),
     Source("datasets", "quakes", "stations"),
@@ -65,6 +66,6 @@ def split(source: Source, seed: int, num_training: int | None = None) -> Split:
         warnings.simplefilter("ignore")
         table = read_training_table(frame, target=source.target, task=source.task)
     x, y = torch.from_numpy(table.x), torch.from_numpy(table.y)
-    order = torch.randperm(len(y), generator=torch.Generator().manual_seed(seed))
-    train, test = order.tensor_split([num_training or len(y) - min(len(y) // 4, 5000)])
+    order = torch.randperm(len(y), generator=torch.Generator().manual_seed(seed))[: source.most_rows]
+    train, test = order.tensor_split([num_training or len(order) - min(len(order) // 4, 5000)])
     return Split(x[train], y[train], x[test], y[test])

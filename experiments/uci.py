@@ -15,7 +15,6 @@ SETS = (
     *("bostonHousing", "concrete", "energy", "kin8nm", "naval-propulsion-plant", "power-plant"),
     *("protein-tertiary-structure", "wine-quality-red", "yacht"),
 )
-METHODS = ("auto", "exact", "fvssgp", "bernoulli")
 
 
 def one_fit(run: Experiment, name: str, method: str, split: int) -> dict:
@@ -28,7 +27,7 @@ def one_fit(run: Experiment, name: str, method: str, split: int) -> dict:
             raise
         return {"refused": str(error)}
     summary = scores.summary(regressor.predict_distribution(data.x_test.numpy()), data.y_test)
-    return {"scores": summary | {"seconds": time.perf_counter() - began}, "method": regressor.method_}
+    return {"scores": summary | {"seconds": time.perf_counter() - began}, "weights": regressor.weights_}
 
 
 def over_splits(run: Experiment, name: str, method: str) -> dict:
@@ -38,7 +37,12 @@ def over_splits(run: Experiment, name: str, method: str) -> dict:
     ]
     if "refused" in fits[0]:
         return fits[0]
-    chosen = {"chose": [one["method"] for one in fits]} if method == "auto" else {}
+    names = sorted({name for one in fits for name in one["weights"]})
+    chosen = (
+        {"weights": {name: mean(one["weights"].get(name, 0) for one in fits) for name in names}}
+        if names
+        else {}
+    )
     return mean_and_spread([one["scores"] for one in fits]) | chosen
 
 
@@ -51,8 +55,7 @@ def published(run: Experiment, name: str) -> dict[str, float]:
 def main(argv: Sequence[str] | None = None) -> None:
     run = Experiment("uci", __doc__, argv)
     results = {
-        name: {"published": published(run, name)}
-        | {method: over_splits(run, name, method) for method in METHODS}
+        name: {"published": published(run, name), "auto": over_splits(run, name, "auto")}
         for name in run.size(SETS, SETS[:1])
     }
     wins = sum(r["auto"]["log_likelihood"][0] >= r["published"]["log_likelihood"] for r in results.values())

@@ -176,7 +176,7 @@ class BayesianNetwork(Model):
 
 
 def _with_prior(net: nn.Module, layers: str | Iterable[str] | None) -> list[str]:
-    parameters = dict(net.named_parameters())
+    parameters = {name: p for name, p in net.named_parameters() if p.numel()}
     in_norms = {id(p) for m in net.modules() if isinstance(m, NORMS) for p in m.parameters()}
     if layers is None:
         names = [name for name, p in parameters.items() if p.requires_grad and id(p) not in in_norms]

@@ -39,7 +39,7 @@ def head_of(name: str, x: Tensor, y: Tensor, weights: Tensor, num_classes: int |
     if name == "auto":
         units = targets.units_of(x, y, weights)
         mixture = CensoredMixtureLikelihood(num_targets, least_spread=targets.least_spread(units, y))
-        words = f"The targets are {targets.in_words(units)}, with noise that varies with the input."
+        words = f"Targets: {targets.in_words(units)}. Their noise may vary with the input."
         return Head(mixture, units, torch.tensor(_MIXTURE * num_targets), words)
     likelihood = MixtureLikelihood(num_targets) if name == "mixture" else resolve(name, lambda: num_targets)
     row = {"mixture": _MIXTURE, "heteroscedastic": [0.0, 0.0]}.get(name, [0.0])

@@ -37,7 +37,10 @@ class MemberSteps:
     def _log_likelihoods(self, x: Tensor, y: Tensor) -> Tensor:
         """[members, rows]."""
         w, layers = self.weights, [f"hidden.{index}" for index in range(len(self.model.net.widths))]
-        h = self.model.net.features(x, w["scale"], w["slopes"], w["offsets"], w["mixing"])
+        parts = (
+            w.get(name, getattr(self.model.net, name)) for name in ("scale", "slopes", "offsets", "mixing")
+        )
+        h = self.model.net.features(x, *parts)  # with no numeric columns, the last three are empty
         for layer in [*layers, "out"]:
             h = torch.baddbmm(w[f"{layer}.bias"][:, None], h, w[f"{layer}.weight"].mT)
             if self.drop_probs.get(layer):

@@ -4,6 +4,8 @@ Each coefficient is N(0, τ²λ²), with half-Cauchy τ and λ. So a few large o
 about the noise and the amount of shrinkage reaches the error bars. The sampler is that of Makalic and Schmidt.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -16,6 +18,7 @@ from pyrobcnn.models import MLP, BayesianNetwork
 from pyrobcnn.seeding import seeded
 
 _WARM_UP, _DRAWS, _THINNING = 150, 100, 2
+_MOST_GREEDY = 20
 _MOST_ROWS, _MOST_WORK = 1000, 1e8
 
 
@@ -49,14 +52,16 @@ def _sample(x: Tensor, y: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tens
     x_mean, y_mean = weights @ x / size, weights @ y[:, None] / size
     design, target = weights.sqrt()[..., None] * (x - x_mean[:, None]), weights.sqrt() * (y - y_mean)
     gram = design.mT @ design if num_inputs <= len(x) else None
-    local, local_rate = torch.ones(2, len(weights), num_inputs, dtype=x.dtype)  # λ², and its mixing variable
     typical = 1 / num_inputs  # the scale of τ's prior
     shared, shared_rate = torch.full_like(size, typical**2), torch.full_like(size, typical**-2)
-    variance, kept = torch.full_like(size, 0.5), []
+    slopes, variance = _greedy_start(design, target, size)
+    guess = variance  # worth two rows. Without it, many tiny slopes can take the place of the noise
+    local = 1 + slopes.square() / shared  # λ²
+    local_rate, kept = torch.ones_like(local), []  # the mixing variable that makes λ half-Cauchy
     for sweep in range(_WARM_UP + _DRAWS * _THINNING):
         slopes = _slopes(design, gram, target, (shared * local).clamp(1e-14, 1e4), variance)
         squares = (target - (design @ slopes[..., None])[..., 0]).square().sum(1, keepdim=True)
-        variance = _inverse_gamma((size - 1).clamp_min(0) / 2 + 0.5, squares / 2 + 1e-3 / size)
+        variance = _inverse_gamma((size + 1) / 2, squares / 2 + guess)
         local = _inverse_gamma(1.0, 1 / local_rate + slopes.square() / (2 * shared))
         shared = _inverse_gamma(
             (num_inputs + 1) / 2, 1 / shared_rate + (slopes.square() / local).sum(1, keepdim=True) / 2
@@ -74,6 +79,25 @@ def _sample(x: Tensor, y: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tens
             kept.append((slopes, intercept[:, 0], variance[:, 0].sqrt()))
     all_slopes, intercepts, noise = (torch.stack(draws, 1) for draws in zip(*kept, strict=True))
     return all_slopes, intercepts, noise
+
+
+def _greedy_start(design: Tensor, target: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
+    """Slopes and noise from forward selection. From zero, a chain can take very long to find a few among many."""
+    chains, _, num_inputs = design.shape
+    chosen = torch.zeros(chains, 0, dtype=torch.long)
+    slopes = best = design.new_zeros(chains, num_inputs)
+    lowest, variance = torch.full_like(size, torch.inf), torch.ones_like(size)
+    for count in range(min(int(size.min()) // 4, num_inputs, _MOST_GREEDY) + 1):
+        residual = target - (design @ slopes[..., None])[..., 0]
+        left = residual.square().sum(1, keepdim=True) / (size - count - 1).clamp_min(1) + 1e-6 + (size < 3)
+        cost = size * left.log() + count * (size.log() + 2 * math.log(num_inputs))  # the extended BIC
+        best, variance = torch.where(cost < lowest, slopes, best), torch.where(cost < lowest, left, variance)
+        lowest = lowest.minimum(cost)
+        matches = (residual[:, None] @ design)[:, 0].abs() / design.norm(dim=1).clamp_min(1e-12)
+        chosen = torch.cat([chosen, matches.argmax(1, keepdim=True)], 1)
+        columns = design.take_along_dim(chosen[:, None], 2)
+        slopes = (0 * slopes).scatter_add(1, chosen, (torch.linalg.pinv(columns) @ target[..., None])[..., 0])
+    return best, variance
 
 
 def _slopes(design: Tensor, gram: Tensor | None, target: Tensor, prior: Tensor, variance: Tensor) -> Tensor:

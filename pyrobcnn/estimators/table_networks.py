@@ -31,7 +31,7 @@ _PRIOR_SCALE = 3.0
 _LENGTH = 30  # steps at most, over the square root of the number of rows
 _RATE = 0.015
 _FASTER = 4
-_LEAST_GAIN = 0.003  # nats a row that count as an improvement
+_LEAST_GAIN = 0.0015  # nats a row that count as an improvement
 _AVERAGING = 0.02  # the share of the running average that each step replaces
 _MOST_NUMERIC = 200  # columns, beyond which their steps would cost more than the rest of the network
 _MOST_HELD = 1000  # rows of a fold that are scored in training
@@ -79,7 +79,7 @@ class _Training:
                 bar.update(len(numbers))
                 if (loss := sum(self.best_losses) / self.guide.members) < lowest - _LEAST_GAIN:
                     improved_at, lowest = numbers[-1], loss
-                if numbers[-1] - improved_at > max(100, numbers[-1] / 3) and math.isfinite(lowest):
+                if numbers[-1] - improved_at > max(150, numbers[-1] / 3) and math.isfinite(lowest):
                     bar.total = bar.n
                     break
         for name, weight in self.guide.mean_weights().items():
@@ -88,7 +88,9 @@ class _Training:
 
     def _optimizer(self) -> torch.optim.Optimizer:
         """The inputs' scales and the likelihood's parameters have further to go, so they learn faster."""
-        alike = {(_FASTER, 0.0): list(self.guide.model.likelihood.parameters())}
+        alike: dict[tuple[int, float], list[Tensor]] = {
+            (_FASTER, 0.0): list(self.guide.model.likelihood.parameters())
+        }
         for name, weight in self.steps.weights.items():
             alike.setdefault((_FASTER if name == "scale" else 1, self.steps.decay(name)), []).append(weight)
         groups = [

@@ -11,7 +11,7 @@ from pyrobcnn.models.scaling import mean_and_scale
 
 _KNEES = (3.0, 1.0, 0.3, 0.1, 0.02)  # in units of the median size of the targets
 _STRAIGHT = 1e12  # a knee this far out bends nothing
-_LEAST_GAIN = 0.03  # nats a row that a bend must be worth
+_LEAST_GAIN = 0.03  # nats a row that a bend must be worth, beyond two in all for luck
 _WILD = 15.0  # times as far from the median as any other target
 
 
@@ -51,8 +51,8 @@ def in_words(units: Units) -> str:
     if warp is None:
         return "real numbers"
     is_bounded, is_skewed = bool(warp.floor.isfinite().any()), bool((warp.knee < 1e6 * warp.top).any())
-    kind = ("counts" if is_bounded else "whole numbers") if warp.whole else "never negative" * is_bounded
-    return " and ".join(filter(None, [kind, "skewed, so modelled on a log-like scale" * is_skewed]))
+    traits = {"whole numbers": warp.whole, "never negative": is_bounded, "skewed": is_skewed}
+    return ", ".join(trait for trait, holds in traits.items() if holds)
 
 
 def _knee(column: Tensor, size: float) -> Tensor:
@@ -62,7 +62,7 @@ def _knee(column: Tensor, size: float) -> Tensor:
         return knees[0]
     ratios = values / knees[:, None]
     fits = -(knees * ratios.asinh().std(1)).log() - ratios.square().log1p().mean(1) / 2
-    fits[0] += _LEAST_GAIN
+    fits[0] += _LEAST_GAIN + 2 / len(values)
     return knees[fits.argmax()]
 
 

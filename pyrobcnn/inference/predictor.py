@@ -178,7 +178,9 @@ class Predictor:
             return labelled_blocks(x)
         data, y = self._encoded(x), self._targets(x, y)
         return labelled_blocks(
-            StackDataset(data, rows.as_tensor("y", y)) if isinstance(data, Dataset) else (data, y)
+            StackDataset(data, cast(Dataset[Tensor], rows.as_tensor("y", y)))
+            if isinstance(data, Dataset)
+            else (data, y)
         )
 
     def _in_blocks(self, x: Raw, request: Request, progress: bool) -> ClassPrediction | RegressionPrediction:

@@ -7,8 +7,9 @@ import numpy as np
 from PIL import Image
 
 from pyrobcnn.data.images.source import ImageSource
-from pyrobcnn.data.limits import MAX_PIXELS, check_limit
+from pyrobcnn.data.limits import MAX_SIDE
 from pyrobcnn.data.saved import restore
+from pyrobcnn.messages import option
 
 _MAX_DEFAULT_SIDE = 64
 _SAMPLE_SIZE = 256
@@ -33,7 +34,12 @@ class ImageFormat:
     def __post_init__(self) -> None:
         if min(self.channels, self.height, self.width) < 1:
             raise ValueError("An image's size and number of channels must be at least 1.")
-        check_limit(self.height * self.width, MAX_PIXELS, "The image size", "pixels", "Choose a smaller one.")
+        if (side := max(self.height, self.width)) > MAX_SIDE:
+            raise ValueError(
+                f"Images can be resized to {MAX_SIDE:,} pixels a side, not {side:,}. Lower "
+                + option("image_size")
+                + "."
+            )
         if not len(self.mean) == len(self.std) == self.channels or min(self.std) <= 0:
             raise ValueError(f"Give a mean and a positive std for each of the {self.channels} channel(s).")
 
