@@ -71,7 +71,7 @@ class TableNet(nn.Module):
 
 
 class TableModel(BayesianNetwork):
-    """A `TableNet` with a group-lasso prior on its first layer, which switches off inputs that don't matter."""
+    """A `TableNet` with a group-lasso prior on its first layer, which switches off useless inputs."""
 
     net: TableNet
 

@@ -14,7 +14,10 @@ def progress_bar(
     initial: int = 0,
     brief: bool = False,
 ) -> tqdm:
-    """It stays out of logs that are not terminals. A `brief` one appears only after a few seconds, and then goes."""
+    """It stays out of logs that are not terminals.
+
+    A `brief` one appears only after a few seconds, and then goes.
+    """
     hidden = not shown or os.environ.get("TQDM_DISABLE", "").lower() not in ("", "0", "false")
     timing = {"delay": 3, "leave": False} if brief else {}
     return tqdm(

@@ -14,9 +14,9 @@ LAYERS = [
     "models",
     "guides",
     "storage",
+    "data",
     "inference",
     "evaluation",
-    "data",
     "estimators",
     "cli",
 ]

@@ -110,7 +110,8 @@ class ImageProblem(Problem):
         )
         self.y, self.classes, size = self.task.labels, source.classes, self.task.encoder.format
         say(
-            f"Read {counted(len(self.y), 'image')} of {len(self.classes)} classes, at {size.width} × {size.height}."
+            f"Read {counted(len(self.y), 'image')} of {len(self.classes)} classes, at "
+            f"{size.width} × {size.height}."
         )
         say_unlabelled(source.num_unlabelled)
 

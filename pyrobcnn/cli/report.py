@@ -84,7 +84,7 @@ class Report:
         yield "The rows without a rank are for reference. The baseline ignores the inputs."
         y = self.problem.y
         if self.problem.classes is None and (y == 0).any() and any(r.method == "auto" for r in self.results):
-            yield "auto may give zeros a probability where the others give a density. CRPS compares them fairly."
+            yield "auto may give zeros a probability, and the others a density. CRPS is fair to both."
         yield from (f"{method} failed: {reason}" for method, reason in self.failures.items())
 
     def to_json(self) -> dict[str, object]:

@@ -34,7 +34,8 @@ class SavedModel:
         self.args, self.posterior = args, load(args.model, device=args.device)
         if (encoder := self.posterior.encoder) is None:
             raise ValueError(
-                f"{args.model} was saved from Python without an encoder, so it does not say how to read a file. "
+                f"{args.model} was saved from Python without an encoder, so it does not say "
+                "how to read a file. "
                 "Use pyrobcnn.load, or train with an estimator or `pyrobcnn fit`."
             )
         self.encoder, self.takes_images = encoder, isinstance(encoder, ImageEncoder)

@@ -86,7 +86,7 @@ class Classifier(ClassifierMixin, Estimator[ClassPrediction]):
         return self.classes_[labels]
 
     def predict_set(self, X: Raw, level: float = 0.95) -> NDArray:
-        """After `conformalize`: for each row, which of `classes_` are in a set that holds the label that often."""
+        """After `conformalize`: a mask over `classes_` for each row, which holds its label that often."""
         check_is_fitted(self)
         return self.posterior_.predict_set(self._inputs(X), level).numpy()
 

@@ -26,7 +26,7 @@ class Folds(NamedTuple):
 
 
 def deal(x: Tensor, y: Tensor, weights: Tensor | None, seed: int, *, stratify: bool) -> Folds:
-    """With `stratify`, each class is spread evenly over the folds, and a class of one row is never held out."""
+    """With `stratify`, each class is spread over the folds, and a class of one row is never held out."""
     weights = x.new_ones(len(x)) if weights is None else weights
     x, y, weights = x[weights > 0], y[weights > 0], weights[weights > 0]
     first, groups = distinct_rows(x, y)
@@ -54,7 +54,7 @@ def distinct_rows(*columns: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def repeats_by_chance(x: Tensor, y: Tensor) -> bool:
-    """Of distinct rows: whether they are so coarse that equal ones are separate observations, and not copies."""
+    """Whether these distinct rows are so coarse that equal ones would be separate observations."""
     if (y == y.double().round()).all() and len(distinct_rows(x)[0]) < 0.8 * len(x):
         return True
     return len(x) < _FEW_ROWS and max(len(column.unique()) for column in x.T) <= max(2, len(x) // 2)
@@ -76,7 +76,7 @@ def fold_of_each_row(x: Tensor | None, y: Tensor, num_folds: int, seed: int, *, 
 
 
 def hold_out(x: Tensor | None, y: Tensor, seed: int, *, stratify: bool) -> tuple[Tensor, Tensor]:
-    """The rows to train on and those held out: none under 100, then a fifth, and a tenth or less from 2,000."""
+    """The rows to train on and those held out: a fifth from 100 rows, and a tenth or less from 2,000."""
     if len(y) < 100:
         return torch.arange(len(y)), torch.arange(0)
     every = 5 if len(y) < 2000 else max(10, len(y) // 3000)

@@ -1,6 +1,7 @@
 """SVI for all the members of a `MembersGuide` on a `TableModel`, with the gradient written out.
 
-Tracing a step through Pyro and `vmap` costs more than its arithmetic. The tests hold this to the stock ELBO's gradient.
+Tracing a step through Pyro and `vmap` costs more than its arithmetic. A test holds this to
+the stock ELBO's gradient.
 """
 
 from typing import cast
@@ -27,7 +28,10 @@ class MemberSteps:
         return shares / (self.model.prior_scale**2 * self.size)
 
     def backward(self, x: Tensor, y: Tensor, shares: Tensor) -> Tensor:
-        """Set the gradient of all but the decay. `shares` is [rows, members]. Returns the members' summed NLL."""
+        """Set the gradient of all but the decay.
+
+        `shares` is [rows, members]. Returns the members' summed NLL.
+        """
         nll = -(self._log_likelihoods(x, y) * shares.T).sum() / len(x)
         (
             nll - self.sparse_prior.log_prob(self.weights[self.model.sparse_weight]).sum() / self.size

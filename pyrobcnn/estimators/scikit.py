@@ -89,7 +89,10 @@ class BayesianRegressor(RegressorMixin, TableEstimator[RegressionPrediction]):
         return (mean, std) if return_std else mean
 
     def predict_interval(self, X: Raw, level: float = 0.95) -> tuple[NDArray, NDArray]:
-        """The lower and upper ends of each row's central interval. After `conformalize`, they have its guarantee."""
+        """The lower and upper ends of each row's central interval.
+
+        After `conformalize`, they have its guarantee.
+        """
         check_is_fitted(self)
         if self.posterior_.conformal is None:
             lower, upper = self.predict_distribution(X).interval(level)

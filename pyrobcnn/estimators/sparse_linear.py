@@ -1,7 +1,8 @@
 """Linear regression under a horseshoe prior, by Gibbs sampling, for all the folds at once.
 
-Each coefficient is N(0, τ²λ²), with half-Cauchy τ and λ. So a few large ones escape the shrinkage, and the doubt
-about the noise and the amount of shrinkage reaches the error bars. The sampler is that of Makalic and Schmidt.
+Each coefficient is N(0, τ²λ²), with half-Cauchy τ and λ. So a few large ones escape the shrinkage, and
+the doubt about the noise and the amount of shrinkage reaches the error bars.
+The sampler is that of Makalic and Schmidt.
 """
 
 import math
@@ -55,13 +56,15 @@ def _sample(x: Tensor, y: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tens
     typical = 1 / num_inputs  # the scale of τ's prior
     shared, shared_rate = torch.full_like(size, typical**2), torch.full_like(size, typical**-2)
     slopes, variance = _greedy_start(design, target, size)
-    guess = variance  # worth two rows. Without it, many tiny slopes can take the place of the noise
+    # In a wide table many tiny slopes can take the place of the noise, so its prior is worth more rows there.
+    prior_rows = (size / 4 * (num_inputs / size).clamp_max(1) ** 2).clamp_min(2)
+    guess = prior_rows * variance
     local = 1 + slopes.square() / shared  # λ²
     local_rate, kept = torch.ones_like(local), []  # the mixing variable that makes λ half-Cauchy
     for sweep in range(_WARM_UP + _DRAWS * _THINNING):
         slopes = _slopes(design, gram, target, (shared * local).clamp(1e-14, 1e4), variance)
         squares = (target - (design @ slopes[..., None])[..., 0]).square().sum(1, keepdim=True)
-        variance = _inverse_gamma((size + 1) / 2, squares / 2 + guess)
+        variance = _inverse_gamma((size - 1 + prior_rows) / 2, (squares + guess) / 2)
         local = _inverse_gamma(1.0, 1 / local_rate + slopes.square() / (2 * shared))
         shared = _inverse_gamma(
             (num_inputs + 1) / 2, 1 / shared_rate + (slopes.square() / local).sum(1, keepdim=True) / 2
@@ -82,7 +85,7 @@ def _sample(x: Tensor, y: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tens
 
 
 def _greedy_start(design: Tensor, target: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
-    """Slopes and noise from forward selection. From zero, a chain can take very long to find a few among many."""
+    """Slopes and noise from forward selection. From zero, a chain is slow to find a few among many."""
     chains, _, num_inputs = design.shape
     chosen = torch.zeros(chains, 0, dtype=torch.long)
     slopes = best = design.new_zeros(chains, num_inputs)

@@ -91,7 +91,8 @@ def _checked(task: TableTask, places: Sequence[str] | None, *, leave_out: bool) 
     """Point out targets that are constant or wild."""
     if (task.y == task.y[0]).all(0).any():
         warn(
-            "The target has one value in every row, so there is nothing to learn. Check that it is the right one."
+            "The target has one value in every row, so there is nothing to learn. Check that "
+            "it is the right one."
         )
     if not (wild := wild_rows(task.y)).any():
         return task
@@ -99,7 +100,8 @@ def _checked(task: TableTask, places: Sequence[str] | None, *, leave_out: bool) 
     listed = ", ".join(
         f"{_value(task.y[row])} in {f'row {row}' if places is None else places[row]}" for row in rows[:5]
     )
-    found = f"Some targets lie far from all the others: {listed}{f' and {len(rows) - 5} more' * (len(rows) > 5)}. "
+    more = f" and {len(rows) - 5} more" if len(rows) > 5 else ""
+    found = f"Some targets lie far from all the others: {listed}{more}. "
     if not leave_out or task.likelihood != "auto":
         warn(found + "If they are mistakes, correct them, since they can spoil the fit.")
         return task

@@ -1,4 +1,7 @@
-"""One network for each fold, trained side by side. Each keeps the average of its weights that did best on its fold."""
+"""One network for each fold, trained side by side.
+
+Each keeps the average of its weights that did best on its fold.
+"""
 
 import copy
 import math

@@ -11,7 +11,10 @@ from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
 
 
 def baseline(x: Tensor, y: Tensor, x_test: Tensor, num_classes: int, seed: int) -> Prediction:
-    """It ignores the inputs: the classes' shares, or a Gaussian like the targets. 0 classes means regression."""
+    """It ignores the inputs: the classes' shares, or a Gaussian like the targets.
+
+    0 classes means regression.
+    """
     if num_classes:
         counts = y.bincount(minlength=num_classes) + 0.5
         return ClassPrediction.from_probs((counts / counts.sum()).expand(len(x_test), -1))
@@ -19,7 +22,10 @@ def baseline(x: Tensor, y: Tensor, x_test: Tensor, num_classes: int, seed: int) 
 
 
 def boosted_trees(x: Tensor, y: Tensor, x_test: Tensor, num_classes: int, seed: int) -> Prediction:
-    """From scikit-learn, with early stopping. A regressor's spread is a second model, of its held-out errors."""
+    """From scikit-learn, with early stopping.
+
+    A regressor's spread is a second model, of its held-out errors.
+    """
     inputs, targets, new = x.numpy(), y.numpy(), x_test.numpy()
     stops = len(y) >= 100 and not (
         num_classes and (y.unique(return_counts=True)[1].min() < 2 or len(y) < 10 * num_classes)

@@ -1,4 +1,4 @@
-"""Split conformal prediction: the level at which a model's own intervals or sets held enough held-out rows."""
+"""Split conformal prediction: the level at which a model's intervals or sets held enough held-out rows."""
 
 import math
 from typing import NamedTuple
@@ -13,7 +13,7 @@ class Conformal(NamedTuple):
 
 
 def threshold(conformal: Conformal | None, level: float) -> float:
-    """A new row's score is at most this with probability `level` or more, if it is like the rows that were scored."""
+    """A new row like those that were scored stays at or below this with probability `level` or more."""
     if not 0 < level < 1:
         raise ValueError(f"level must lie between 0 and 1, such as 0.95, but is {level!r}.")
     if conformal is None:
@@ -22,7 +22,8 @@ def threshold(conformal: Conformal | None, level: float) -> float:
     rank = math.ceil(round((len(scores) + 1) * level, 9))
     if rank > len(scores):
         raise ValueError(
-            f"A guarantee of {level:g} needs at least {math.ceil(round(level / (1 - level), 9))} held-out rows, "
+            f"A guarantee of {level:g} needs at least "
+            f"{math.ceil(round(level / (1 - level), 9))} held-out rows, "
             f"but conformalize had {len(scores)}. Give it more, or ask for a lower level."
         )
     return float(scores.kthvalue(rank).values)

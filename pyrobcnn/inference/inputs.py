@@ -53,7 +53,10 @@ def as_weights(values: Array, num_rows: int) -> Tensor:
 
 
 def label_codes(y: Array, classes: NDArray) -> NDArray:
-    """Each label's position among the classes. The command line keeps a number as its text, which matches too."""
+    """Each label's position among the classes.
+
+    The command line keeps a number as its text, which matches too.
+    """
     index = {label: code for code, label in enumerate(classes.tolist())}
     codes = [index.get(label, index.get(str(label))) for label in np.ravel(y).tolist()]
     if None in codes:

@@ -46,7 +46,7 @@ class Predictor:
 
     @property
     def classes(self) -> NDArray:
-        """The user's own label for each column of `probs`, so that `classes[prediction.labels]` are theirs."""
+        """The user's own label for each column of `probs`. Index it by a prediction's `labels`."""
         if self.encoder is None or not self.encoder.classes:
             raise AttributeError(
                 "Only a classifier from an estimator or from `pyrobcnn fit` knows its classes' names."
@@ -110,7 +110,10 @@ class Predictor:
         return self
 
     def conformalize(self, x: Raw, y: Array, *, num_samples: int | None = None, seed: int = 0) -> Self:
-        """Score held-out rows for `predict_interval` and `predict_set`. A later `calibrate` discards the scores."""
+        """Score held-out rows for `predict_interval` and `predict_set`.
+
+        A later `calibrate` discards the scores.
+        """
         scores = self._fixed(x, num_samples, seed).nonconformity(self._targets(x, y))
         self.conformal = Conformal(scores.cpu(), num_samples, seed)
         return self
@@ -122,7 +125,7 @@ class Predictor:
         return cast(RegressionPrediction, prediction).conformal_interval(limit)
 
     def predict_set(self, x: Raw, level: float = 0.95) -> Tensor:
-        """After `conformalize`: which classes, [N, C], are in sets that hold new labels at least that often."""
+        """After `conformalize`: which classes, [N, C], are in sets that hold new labels that often."""
         limit, conformal = threshold(self.conformal, level), cast(Conformal, self.conformal)
         return cast(ClassPrediction, self._fixed(x, conformal.num_samples, conformal.seed)).conformal_set(
             limit

@@ -55,7 +55,8 @@ class HeldOut(NamedTuple):
 
         if not self.log_probs(1.0).isfinite().all():
             raise ValueError(
-                "Some held-out targets are impossible under the model, as a negative or a fraction is for counts. "
+                "Some held-out targets are impossible under the model, as a negative or a "
+                "fraction is for counts. "
                 "Correct them, or fit with another likelihood."
             )
 

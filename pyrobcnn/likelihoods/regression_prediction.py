@@ -113,8 +113,8 @@ class RegressionPrediction(_WithBelief, Prediction):
 
     def conformal_interval(self, threshold: float) -> tuple[Tensor, Tensor]:
         """All the targets whose nonconformity is at most `threshold`."""
-        if threshold < 1 - 1e-9:
-            return self.interval(threshold + 1e-10)
+        if (level := threshold + 1e-6) < 1:  # the margin covers the error of inverting the cdf
+            return self.interval(level)
         lower, floor = torch.full_like(self.mean, -torch.inf), self.belief.floor
         return lower if floor is None else lower.maximum(floor.to(lower)), -lower
 

@@ -16,7 +16,7 @@ _RESOLVED = 1e-9  # the least mass that a difference of two cdfs can be trusted 
 
 
 class Warp(NamedTuple):
-    """The latent is knee · asinh(y / knee): straight near 0, a logarithm beyond, and straight again past `top`.
+    """The latent is knee · asinh(y / knee): straight near 0, then a logarithm, and straight past `top`.
 
     Any latent below `floor` gives exactly that, and a `whole` target is rounded. Each tensor is [D].
     """

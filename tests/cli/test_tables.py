@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from pyrobcnn import Posterior
+from pyrobcnn import Posterior, load
 from pyrobcnn.cli import problems
 from tests.cases import regressor
 
@@ -83,6 +83,60 @@ def test_columns_match_by_name_and_an_unseen_category_warns(cli):
     assert "Ulm" in err
 
 
+def test_fit_ends_with_what_it_chose_and_how_it_did(cli):
+    err = cli("fit houses.csv --out m").err
+    assert re.search(
+        r"Model: .*\nOn 60 held-out rows: RMSE.*\nA baseline.*RMSE.*\nThe 95% intervals hold", err
+    )
+    assert "no better" not in err
+    rows = (f"{a:.3f},{b:.3f}" for a, b in np.random.default_rng(0).normal(size=(80, 2)))
+    Path("noise.csv").write_text("\n".join(["x,y", *rows]))
+    for method in ("auto", "exact"):
+        assert (
+            "no better than that baseline" in cli(f"fit noise.csv --method {method} --epochs 3 --out m").err
+        )
+
+
+def test_weights_count_and_a_wild_target_is_named_by_its_line(cli):
+    rows = [
+        f"{i % 40 / 10},{0 if i >= 40 else 2},{(i % 40 / 5 + i % 3 / 10) * (-1 if i >= 40 else 1):.2f}"
+        for i in range(80)
+    ]
+    rows[7] = "0.7,2,5000"
+    Path("w.csv").write_text("\n".join(["x,w,y", *rows]))
+    assert "5000 in line 9" in cli("fit w.csv --weight w --epochs 20 --out m").err
+    Path("new.csv").write_text("x\n3\n")
+    assert float(read(cli("predict m new.csv").out)[0]["mean"]) == pytest.approx(6.1, abs=0.3)
+
+
+def test_a_prediction_that_is_not_finite_is_an_error(cli):
+    cli("fit houses.csv --method point --epochs 1 --out m")
+    posterior = load("m")
+    posterior.guide.mean_weights()["out.bias"].data.fill_(np.nan)
+    posterior.save("m")
+    for command in ("predict m houses.csv", "evaluate m houses.csv --json"):
+        status, out, err = cli(command)
+        assert (status, out) == (1, "")
+        assert "not finite" in err
+
+
+def test_compare_has_references_and_scores_each_class_in_any_script(cli):
+    Path("c.csv").write_text(
+        "\n".join(["x,y", *(f"{i},{'猫' if i < 20 else 'सेब'}" for i in range(60))]), "utf-8"
+    )
+    out = cli("compare c.csv --epochs 30 --splits 1 --methods auto").out
+    results, page = (
+        json.loads(Path("comparison/results.json").read_text()),
+        Path("comparison/report.html").read_text("utf-8"),
+    )
+    trees, baseline = results["references"]
+    assert (trees["method"], baseline["method"]) == ("boosted trees", "baseline")
+    assert baseline["classes"]["猫"] == {"rows": 4, "recall": 0, "auc": 0.5}
+    assert results["results"][0]["classes"]["猫"]["auc"] == 1
+    assert trees["scores"]["nll"] < baseline["scores"]["nll"]
+    assert all(name in text for name in ("猫", "सेब", "boosted trees") for text in (out, page))
+
+
 def test_labels_stay_text(cli):
     cli("fit sizes.csv --epochs 30 --out m")
     cli("predict m sizes.csv --out out/labels.csv")
@@ -108,6 +162,9 @@ def test_labels_stay_text(cli):
         ("fit houses.csv --drop cost --out new", "", "no column 'cost'"),
         ("fit houses.csv --drop price --target price --out new", "", "is in --drop"),
         ("predict m houses.csv --keep id --out new", "", "no column 'id'"),
+        ("fit houses.csv --weight town --out new", "", "Köln"),
+        ("fit sizes.csv --likelihood poisson --out new", "", "for regression"),
+        ("fit houses.csv --likelihood poisson --out new", "", "outside the support"),
         ("fit houses.csv --arch nin --out new", "", "for images"),
         ("fit houses.csv --device tpu9 --out new", "", "no device"),
         ("fit sizes.csv --method exact --out new", "", "--task regression"),

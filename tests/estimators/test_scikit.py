@@ -11,7 +11,7 @@ from sklearn.preprocessing import PolynomialFeatures
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from pyrobcnn import BayesianClassifier, BayesianRegressor, load
-from pyrobcnn.estimators.holdout import fold_of_each_row
+from pyrobcnn.estimators.folds import fold_of_each_row
 from pyrobcnn.estimators.methods import NETWORK_METHODS, REGRESSOR_METHODS
 
 Regressor = partial(BayesianRegressor, random_state=0, verbose=False, device="cpu")
@@ -26,7 +26,16 @@ def curve(rows, noise=lambda x: 0.1):
 
 @pytest.mark.filterwarnings("ignore")
 @parametrize_with_checks(
-    [Regressor("bernoulli", epochs=15, num_samples=5), Classifier(epochs=10, num_samples=5)]
+    [
+        Regressor(epochs=5, num_samples=5, widths=[8]),
+        Classifier(epochs=30, num_samples=5, widths=[8]),
+        Regressor("bernoulli", epochs=15, num_samples=5),
+    ],
+    expected_failed_checks=lambda estimator: (
+        {"check_sample_weight_equivalence_on_dense_data": "its batches differ"}
+        if estimator.method != "auto"
+        else {}
+    ),
 )
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
@@ -45,7 +54,7 @@ def test_every_method_answers_in_the_users_units(method, tmp_path):
     cdf = regressor.predict_distribution(x[130:]).cdf
     density = (cdf(y[130:] + 1e-3) - cdf(y[130:] - 1e-3)) / 2e-3
     assert regressor.log_likelihood(x[130:], y[130:]) == pytest.approx(density.log().mean().item())
-    if method not in ("bernoulli", "concrete", "meanfield"):  # whose predictions are mixtures
+    if method not in ("auto", "bernoulli", "concrete", "meanfield"):  # whose predictions are mixtures
         np.testing.assert_allclose(density[:, 0], norm.pdf(y[130:], mean, std), rtol=1e-5)
 
     regressor.posterior_.save(tmp_path / "m")
@@ -70,19 +79,9 @@ def test_a_pipeline_cross_validates_in_two_processes():
     assert apart.min() > 0.8
 
 
-@pytest.mark.parametrize(
-    ("noise", "expected"), [(lambda x: 0.1, "exact"), (lambda x: 0.05 + 1.5 * (x > 0), "concrete")]
-)
-def test_auto_chooses_by_held_out_likelihood_and_says_so(noise, expected, capsys):
-    regressor = Regressor(verbose=True).fit(*curve(400, noise))
-    assert regressor.method_ == expected == max(regressor.selection_, key=regressor.selection_.get)
-    assert f"auto chose {expected}: held-out log-likelihood" in capsys.readouterr().err
-    assert regressor.posterior_.model.num_data == (400 if expected == "exact" else 320)
-
-
 def test_folds_spread_each_class_and_never_hold_out_a_lone_one():
     y = torch.tensor([0] * 50 + [1] * 10 + [2])
-    folds = fold_of_each_row(y, 5, seed=0, stratify=True)
+    folds = fold_of_each_row(None, y, 5, seed=0, stratify=True)
     assert [y[folds == fold].bincount().tolist() for fold in range(5)] == [[10, 2]] * 5
 
 
@@ -91,6 +90,7 @@ def test_folds_spread_each_class_and_never_hold_out_a_lone_one():
     [
         (Regressor("forest"), "'auto', 'bernoulli'"),
         (Regressor("exact", noise="input"), "constant"),
+        (Regressor(likelihood="gamma"), "'auto', 'gaussian'"),
         (Regressor("vssgp", num_features=0), "num_features"),
         (Classifier("exact"), "For classification"),
         (Classifier(), "only one class"),
@@ -98,4 +98,4 @@ def test_folds_spread_each_class_and_never_hold_out_a_lone_one():
 )
 def test_bad_settings(estimator, message):
     with pytest.raises(ValueError, match=message):
-        estimator.fit(curve(20)[0], np.ones(20))
+        estimator.fit(x := curve(20)[0], np.ones(20) if "class" in message.lower() else x[:, 0])

@@ -85,7 +85,9 @@ def test_plots_show_the_data_and_keep_text_literal(tmp_path):
     assert len(kept.get_legend().get_texts()) == 1
     plots.most_uncertain(gallery, torch.rand(2, 3, 4, 4), prediction, classes=["a", odd], count=1)
     assert gallery.child_axes[0].get_xlabel() == f"{odd}: 55%\na: 45%"
-    plots.training_curves(curves, History(nll=[2, 1], kl=[50, 40]))
-    assert [line.get_label() for line in curves.lines] == ["training NLL", "KL"]
+    plots.training_curves(curves, History(nll=[2, 1, 0], kl=[500, 400, 300], validation_nll=[3, 1, 2]))
+    assert [line.get_label() for line in curves.lines] == ["training NLL", "validation NLL", "best epoch"]
+    assert curves.lines[2].get_xdata()[0] == 2
+    assert curves.get_ylim()[1] < 5 < 500 < figure.axes[-1].get_ylim()[1]
     plots.save(figure, tmp_path / "all.png")  # rendering would raise on the label, if it were read as maths
     assert (tmp_path / "all.png").read_bytes().startswith(b"\x89PNG")

@@ -87,7 +87,9 @@ def data(tmp_path_factory):
         ("experiments.large_tables", "sets"),
         ("experiments.mnist", "mc"),
         ("experiments.solar", "methods"),
+        ("experiments.tables", "few_rows"),
         ("experiments.uci", "sets"),
+        ("experiments.uci_gps", "sets"),
         ("benchmarks.__main__", "cases"),
     ],
 )

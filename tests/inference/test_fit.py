@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -151,11 +153,14 @@ def test_early_stopping_keeps_the_best_epoch():
     assert scores.nll(posterior.predict(X, 10, seed=0), -X) == pytest.approx(min(history.validation_nll))
 
 
-def test_progress_goes_to_standard_error(capsys):
+@pytest.mark.parametrize(("terminal", "disable"), [(True, ""), (False, ""), (True, "1")])
+def test_progress_goes_to_standard_error_if_that_is_a_terminal(capsys, monkeypatch, terminal, disable):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    monkeypatch.setenv("TQDM_DISABLE", disable)
     fit(*regressor(), (X, X), epochs=2)
     out, err = capsys.readouterr()
     assert not out
-    assert "2/2" in err
+    assert "2/2" in err if terminal and not disable else not err
 
 
 def test_a_wrong_num_data_is_pointed_out():

@@ -42,6 +42,39 @@ def test_a_truncated_file(saved, share):
         load(saved)
 
 
+@given(share=st.floats(0, 0.999), bit=st.integers(0, 7))
+def test_a_flipped_bit_anywhere_is_refused(share, bit, tmp_path_factory):
+    path, posterior = tmp_path_factory.mktemp("bit") / "m", Posterior(*regressor(widths=[300]))
+    posterior.save(path)
+    data = bytearray(path.read_bytes())
+    data[int(share * len(data))] ^= 1 << bit
+    path.write_bytes(data)
+    with pytest.raises(ValueError, match=r"damaged|not a pyrobcnn|newer"):
+        load(path)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("widths", [10**5] * 2),
+        ("widths", [1] * 10**5),
+        ("widths", "many"),
+        ("input_shape", None),
+        ("depth", 3),
+    ],
+)
+def test_an_altered_description_is_refused_before_anything_large_is_built(saved, key, value, monkeypatch):
+    tree, sizes, empty = container.read(saved), [], torch.nn.init.kaiming_uniform_
+    tree["description"]["model"]["parts"]["net"]["settings"][key] = value
+    container.write(saved, tree)
+    monkeypatch.setattr(
+        torch.nn.init, "kaiming_uniform_", lambda w, **k: sizes.append(w.numel()) or empty(w, **k)
+    )
+    with pytest.raises(ValueError, match="is damaged"):
+        load(saved)
+    assert sum(sizes) + 100 * len(sizes) < 2_000_000
+
+
 def test_foreign_missing_and_newer_files(saved, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(container, "FORMAT_VERSION", container.FORMAT_VERSION + 1)

@@ -137,7 +137,8 @@ def _positions(sheet: Sheet, encoder: TableEncoder, with_target: bool) -> list[i
         return sheet.locate(names)
     if len(sheet.names) not in (len(names), len(encoder.columns) + 1):
         raise ValueError(
-            f"The model was fitted on an array, so it takes {len(encoder.columns)} columns in that order, and "
+            f"The model was fitted on an array, so it takes {len(encoder.columns)} columns in "
+            "that order, and "
             f"then any target. But {sheet.origin} has {len(sheet.names)}."
         )
     return list(range(len(names)))
