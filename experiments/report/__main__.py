@@ -5,13 +5,15 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from experiments.report import figures, gps, nuts, speed, talk
+from experiments.report import figures, gps, nuts, speed, tables, talk
 from experiments.report.markdown import Results
 from pyrobcnn.evaluation import plots
 
 ROOT = Path(__file__).parents[2]
 PAGES = (ROOT / "docs/results.md", ROOT / "docs/speed.md")
-TABLES: dict[str, Callable[[Results], str]] = talk.TABLES | gps.TABLES | nuts.TABLES | speed.TABLES
+TABLES: dict[str, Callable[[Results], str]] = (
+    talk.TABLES | gps.TABLES | nuts.TABLES | tables.TABLES | speed.TABLES
+)
 
 
 def read_results() -> Results:

@@ -1,10 +1,6 @@
 """The tables of the regression experiments."""
 
-from collections import Counter
-
 from experiments.report.markdown import Results, number, percent, source, table
-
-UCI_METHODS = ("auto", "exact", "fvssgp", "bernoulli")
 
 
 def solar(results: Results) -> str:
@@ -58,35 +54,4 @@ def gp_scaling(results: Results) -> str:
     )
 
 
-def uci(results: Results) -> str:
-    rows = []
-    for name, r in results["uci"]["sets"].items():
-        likelihoods = [r[m]["log_likelihood"][0] if "refused" not in r[m] else None for m in UCI_METHODS]
-        chose = ", ".join(f"{method} ×{count}" for method, count in Counter(r["auto"]["chose"]).most_common())
-        cells = ["too large" if value is None else number(value, 2) for value in likelihoods]
-        wins = likelihoods[0] >= r["published"]["log_likelihood"]
-        cells[0] = f"**{cells[0]}**" if wins else cells[0]
-        rows.append([name, number(r["published"]["log_likelihood"], 2), *cells, chose])
-    return table(
-        ["Log-likelihood", "Gal's MC dropout", *(f"`{m}`" for m in UCI_METHODS), "`auto` chose"], rows
-    )
-
-
-def uci_details(results: Results) -> str:
-    def cell(r: dict) -> str:
-        if "refused" in r:
-            return "too large"
-        return f"{r['rmse'][0]:.3g}, {percent(r['coverage'][0], 0)}%, {r['seconds'][0]:.0f} s"
-
-    sets = results["uci"]["sets"]
-    rows = [
-        [name, f"{r['published']['rmse']:.3g}", *(cell(r[m]) for m in UCI_METHODS)]
-        for name, r in sets.items()
-    ]
-    header = ["RMSE, 95% coverage, time", "Gal's RMSE", *(f"`{m}`" for m in UCI_METHODS)]
-    return table(header, rows) + source(results, "uci")
-
-
-TABLES = {
-    make.__name__: make for make in (solar, co2, gp_to_network, large_tables, gp_scaling, uci, uci_details)
-}
+TABLES = {make.__name__: make for make in (solar, co2, gp_to_network, large_tables, gp_scaling)}

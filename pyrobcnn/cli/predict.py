@@ -7,8 +7,9 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 
 from pyrobcnn.cli.console import check_output, kept_names, say
+from pyrobcnn.cli.output import write_rows
 from pyrobcnn.cli.saved import SavedModel
-from pyrobcnn.data.output import write_rows
+from pyrobcnn.inference.conformal import threshold
 from pyrobcnn.storage.atomic import atomic_path
 
 
@@ -36,9 +37,10 @@ def run(args: Namespace) -> None:
 
 def _lines(model: SavedModel, level: float) -> Iterator[Sequence[str | float]]:
     """The header, then a line for each row."""
+    limit = None if model.posterior.conformal is None else threshold(model.posterior.conformal, level)
     for index, (prediction, _, names, kept) in enumerate(model.blocks(labelled=False)):
         columns = ({} if names is None else {"file": names}) | prediction.columns(
-            level, model.encoder.classes
+            level, model.encoder.classes, limit
         )
         if index == 0:
             yield [*columns, *kept_names(model.keep, list(columns))]

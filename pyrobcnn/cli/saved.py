@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
-from pyrobcnn.cli.console import read_options, say_unlabelled
+from pyrobcnn.cli.console import read_options, say, say_unlabelled
 from pyrobcnn.data.images import ImageEncoder, open_images
 from pyrobcnn.data.kinds import is_images
 from pyrobcnn.data.tables import TableEncoder, stream_table
@@ -49,11 +49,15 @@ class SavedModel:
 
     def blocks(self, *, labelled: bool) -> Iterator[Block]:
         """All rows meet the same draws, so a row's result does not depend on its place in the file."""
-        predict = partial(self.posterior.predict, seed=self.args.seed, joint=True, progress=False)
+        num_samples, seed = self.args.samples, self.args.seed
+        if self.posterior.conformal is not None:
+            _, num_samples, seed = self.posterior.conformal
+            say("The model is conformalized, so it predicts with the draws that its guarantee rests on.")
+        predict = partial(self.posterior.predict, seed=seed, joint=True, progress=False)
         with progress_bar("predict", unit="row", brief=True) as bar:
             batches = self._images(labelled, bar) if self.takes_images else self._table(labelled)
             for x, y, names, kept in batches:
-                prediction = predict(x, self.args.samples)
+                prediction = predict(x, num_samples)
                 prediction.check_finite()
                 yield Block(prediction, y, names, kept)
                 bar.update(len(x))

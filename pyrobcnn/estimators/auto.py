@@ -1,6 +1,7 @@
 """`method="auto"`: a few models, mixed by how well each predicts the rows that it has not seen."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -14,12 +15,17 @@ from pyrobcnn.inference.ensemble import Ensemble
 from pyrobcnn.inference.posterior import Posterior
 from pyrobcnn.inference.sampling import Request
 from pyrobcnn.likelihoods.calibration import HeldOut
+from pyrobcnn.likelihoods.poisson import CountLikelihood
 from pyrobcnn.likelihoods.prediction import Prediction
+from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
+from pyrobcnn.messages import option, warn
 from pyrobcnn.seeding import seeded
 
 _WORDS = {"networks": "five dropout networks", "linear": "a sparse linear model", "gp": "exact GPs"}
 _MOST_HELD = 600  # rows of each fold that are scored
+_COMPARED = 100  # and whose spreads are compared
 _PRIOR_ROWS = 0.3  # that each candidate is credited with
+_TOO_NARROW = 1.5  # the factor that held-out counts ask for
 _LEAST_WEIGHT = 0.05
 
 
@@ -45,6 +51,13 @@ def choose(task: TableTask) -> Trained:
     factor = _factor(
         HeldOut.mix([curves[name] for name in weights], torch.tensor([*weights.values()])), counts
     )
+    is_counts = isinstance(head.likelihood, CountLikelihood)
+    if is_counts and factor > _TOO_NARROW:
+        warn(
+            f"The held-out counts vary more than {task.likelihood} allows, so the intervals are too narrow. "
+            "Leave out " + option("likelihood") + ", and the default will fit their shape."
+        )
+    factor = 1.0 if is_counts else factor  # widening a long tail would raise its mean
 
     parts = [_mixed([candidates[name].without[fold] for name in weights], weights, factor) for fold in held]
     predictions: list[Prediction] = [
@@ -52,6 +65,10 @@ def choose(task: TableTask) -> Trained:
         for part, rows in zip(parts, held.values(), strict=True)
     ]
     posterior = _mixed([candidates[name].whole.to(task.device) for name in weights], weights, factor)
+    if task.num_classes is None and not is_counts:
+        posterior.calibration *= _narrowing(
+            posterior, predictions, [folds.x[rows] for rows in held.values()], task.seed
+        )
     shares = (_WORDS[name] + f" ({weight:.0%})" * (len(weights) > 1) for name, weight in weights.items())
     return Trained(
         posterior,
@@ -93,6 +110,16 @@ def _factor(curve: HeldOut, counts: Tensor) -> float:
     """The members have learned their own noise, so the factor is near 1, unless many rows say otherwise."""
     search = curve.search._replace(reach=min(curve.search.reach, 2.0), prior_scale=0.3)
     return HeldOut(lambda factor: counts * curve.log_probs(factor), search).best_factor(warn=False)
+
+
+def _narrowing(
+    whole: Posterior | Ensemble, predictions: Sequence[Prediction], inputs: Sequence[Tensor], seed: int
+) -> float:
+    """Calibration sees one fold's model at a time. Their mixture errs less, so it should be no wider."""
+    alone = torch.cat([cast(RegressionPrediction, part).std[:_COMPARED] for part in predictions])
+    x = torch.cat([rows[:_COMPARED] for rows in inputs])
+    together = cast(RegressionPrediction, whole.predict(x, 20, seed=seed, progress=False)).std
+    return (alone / together).nan_to_num(1.0).median().clamp(0.5, 1.0).item()
 
 
 def _mixed(

@@ -42,9 +42,9 @@ class Estimator(BaseEstimator, Generic[Predicted]):
     def conformalize(self, X: Raw, y: ArrayLike) -> Self:
         """Score rows that `fit` has not seen, so that intervals and sets of labels come with a guarantee."""
         check_is_fitted(self)
-        self.posterior_.conformalize(
-            self._inputs(X), self._targets(y), num_samples=self.num_samples, seed=self.seed_
-        )
+        x = self._inputs(X)
+        self._check_unseen(x)
+        self.posterior_.conformalize(x, self._targets(y), num_samples=self.num_samples, seed=self.seed_)
         return self
 
     def held_out_scores(self) -> HeldOutScores | None:
@@ -59,6 +59,9 @@ class Estimator(BaseEstimator, Generic[Predicted]):
 
     def _inputs(self, X: Raw) -> NDArray | Stream:
         raise NotImplementedError
+
+    def _check_unseen(self, x: NDArray | Stream) -> None:
+        """Warn if these seem to be the training rows."""
 
     def _targets(self, y: ArrayLike) -> NDArray:
         return np.asarray(y)

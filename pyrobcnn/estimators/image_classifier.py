@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Self, cast
 
-import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
@@ -51,8 +50,9 @@ class BayesianImageClassifier(Classifier):
         if source.num_unlabelled:
             warn(f"{source.num_unlabelled:,} of the images have no label, and are left out.")
         task.encoder = replace(task.encoder, raw_arrays=True)
-        self.classes_ = task.encoder.decode(np.arange(len(task.encoder.classes)))
-        return self._keep(task.train(self.method, torch.arange(len(task.labels)), progress=self.verbose))
+        trained = task.train(self.method, torch.arange(len(task.labels)), progress=self.verbose)
+        self.classes_ = trained.posterior.classes
+        return self._keep(trained)
 
     def _inputs(self, X: Raw) -> ImageDataset:
         return cast(ImageEncoder, self.posterior_.encoder).encode(cast(Images, X))

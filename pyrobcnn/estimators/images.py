@@ -54,7 +54,7 @@ class ImageTask:
     def of(
         cls, source: ImageSource, arch: str, size: int | None, seed: int, device: str, epochs: int | None
     ) -> "ImageTask":
-        classes = source.classes or []
+        classes = ImageEncoder.classes_of(source)
         with seeded(seed, torch.device("cpu")):
             if arch in _BUILT_IN:
                 image_format = ImageFormat.infer(source, size=size)

@@ -74,6 +74,7 @@ class BayesianRegressor(RegressorMixin, TableEstimator[RegressionPrediction]):
         likelihood = checks.choice("likelihood", self.likelihood, LIKELIHOODS)
         if checks.choice("noise", self.noise, ("constant", "input")) == "input" and self.method != "auto":
             likelihood = "heteroscedastic" if likelihood == "auto" else likelihood
+        self._check_targets(y)
         targets = validate_data(self, y=y, multi_output=True, y_numeric=True).astype(np.float64)
         self._target_shape = targets.shape[1:]
         task = self._task(X, targets.reshape(len(targets), -1), sample_weight, None)
@@ -143,6 +144,7 @@ class BayesianClassifier(Classifier, TableEstimator[ClassPrediction]):
 
     def fit(self, X: Raw, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         checks.choice("For classification, method", self.method, CLASSIFIER_METHODS)
+        self._check_targets(y)
         labels = validate_data(self, y=y)
         check_classification_targets(labels)
         self.classes_, codes = np.unique(labels, return_inverse=True)

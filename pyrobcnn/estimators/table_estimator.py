@@ -1,8 +1,10 @@
 """What the two estimators of tables share: reading X, and choosing how to train."""
 
 import sys
+import zlib
 from collections.abc import Sequence
 from dataclasses import replace
+from os import PathLike
 from typing import cast
 
 import numpy as np
@@ -18,9 +20,11 @@ from pyrobcnn.estimators.base import Estimator, Predicted
 from pyrobcnn.estimators.methods import CLASSIFIER_METHODS, GP_METHODS
 from pyrobcnn.estimators.targets import wild_rows
 from pyrobcnn.estimators.task import TableTask, Trained
-from pyrobcnn.inference.inputs import as_weights
+from pyrobcnn.inference.inputs import Stream, as_weights
 from pyrobcnn.inference.predictor import Raw
 from pyrobcnn.messages import option, warn
+
+_EMPTY = ("nan", "None", "<NA>", "NaT")
 
 
 class TableEstimator(Estimator[Predicted]):
@@ -28,6 +32,18 @@ class TableEstimator(Estimator[Predicted]):
     widths: Sequence[int] | None
     drop_prob: float | None
     device: str
+
+    @staticmethod
+    def _check_targets(y: object) -> None:
+        if isinstance(y, str):
+            raise ValueError(
+                f"y takes the targets, not a column's name. Pass frame[{y!r}], and drop it from X."
+            )
+        values = np.asarray(y, dtype=object).ravel().tolist() if y is not None else []
+        if empty := [
+            at for at, value in enumerate(values) if str(value) in _EMPTY and not isinstance(value, str)
+        ]:
+            raise ValueError(f"y has {len(empty):,} NaN or empty value(s). Leave those rows out of X and y.")
 
     def _task(
         self, X: Raw, y: NDArray, sample_weight: ArrayLike | None, num_classes: int | None
@@ -44,6 +60,7 @@ class TableEstimator(Estimator[Predicted]):
             x = validate_data(self, X, dtype=np.float64, ensure_min_samples=2)
             check_consistent_length(x, y)
             self._encoder, self._columns = TableEncoder.of_array(x), []
+        self._seen = _fingerprints(x)
         weights = None if sample_weight is None else as_weights(np.asarray(sample_weight), len(x))
         settings = (self.device, self.verbose, self.epochs, self.widths, self.drop_prob)
         return TableTask(torch.tensor(x), torch.tensor(y), weights, num_classes, self._draw_seed(), *settings)
@@ -58,7 +75,18 @@ class TableEstimator(Estimator[Predicted]):
         if self.verbose and self.method == "auto":
             print(f"auto chose {trained.chosen}", file=sys.stderr)
 
+    def _check_unseen(self, x: NDArray | Stream) -> None:
+        mostly_distinct = len(np.unique(self._seen)) > 0.9 * len(
+            self._seen
+        )  # else new rows repeat old ones too
+        if mostly_distinct and (share := np.isin(_fingerprints(np.asarray(x)), self._seen).mean()) > 0.5:
+            warn(
+                f"{share:.0%} of these rows were given to fit. The guarantee needs rows that it has not seen."
+            )
+
     def _inputs(self, X: Raw) -> NDArray:
+        if isinstance(X, str | PathLike):
+            return self._encoder.encode(X)
         if not self._columns:
             return validate_data(self, X, reset=False, dtype=np.float64)
         if not is_frame(X):  # an array with the columns of the frame that it was fitted on
@@ -66,6 +94,10 @@ class TableEstimator(Estimator[Predicted]):
                 self._columns, validate_data(self, X, reset=False, dtype=None, ensure_all_finite=False)
             )
         return self._encoder.encode(cast(Frame, X))
+
+
+def _fingerprints(x: NDArray) -> NDArray:
+    return np.array([zlib.crc32(row.tobytes()) for row in x], dtype=np.uint32)
 
 
 def train(method: str, task: TableTask, places: Sequence[str] | None = None) -> Trained:

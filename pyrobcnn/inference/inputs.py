@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, RandomSampler, TensorDataset
 
 from pyrobcnn import rows
+from pyrobcnn.data.names import NameIndex
 from pyrobcnn.guides.base import Guide
 from pyrobcnn.rows import Array, Arrays, Inputs, as_inputs, as_tensor
 
@@ -53,14 +54,12 @@ def as_weights(values: Array, num_rows: int) -> Tensor:
 
 
 def label_codes(y: Array, classes: NDArray) -> NDArray:
-    """Each label's position among the classes.
-
-    The command line keeps a number as its text, which matches too.
-    """
+    """Each label's position among the classes. Failing its value, it is found by its text."""
     index = {label: code for code, label in enumerate(classes.tolist())}
-    codes = [index.get(label, index.get(str(label))) for label in np.ravel(y).tolist()]
-    if None in codes:
-        raise ValueError(f"The label {np.ravel(y)[codes.index(None)]} was not in the training data.")
+    names = NameIndex([str(label) for label in classes.tolist()])
+    codes = [index[label] if label in index else names.find(str(label)) for label in np.ravel(y).tolist()]
+    if -1 in codes:
+        raise ValueError(f"The label {np.ravel(y)[codes.index(-1)]} was not in the training data.")
     return np.array(codes)
 
 

@@ -80,7 +80,7 @@ def _built(saved: Saved, code: Code) -> Posterior | Ensemble:
     )
     result.conformal = None if saved["conformal"] is None else Conformal(*saved["conformal"])
     for kind, encoder in (saved["encoder"] or {}).items():
-        result.encoder = _ENCODERS[kind].from_json(encoder)
+        result.encoder = _ENCODERS[kind].from_saved(**encoder)  # type: ignore[arg-type]
     return result
 
 

@@ -1,9 +1,10 @@
 """What a posterior and an ensemble share: they predict, calibrate and save alike."""
 
 from collections.abc import Iterator, Mapping, Sized
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Self, TypeAlias, cast
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -51,7 +52,7 @@ class Predictor:
             raise AttributeError(
                 "Only a classifier from an estimator or from `pyrobcnn fit` knows its classes' names."
             )
-        return self.encoder.decode(range(len(self.encoder.classes)))
+        return np.array(self.encoder.labels or self.encoder.classes)
 
     @property
     def device(self) -> torch.device:
@@ -141,7 +142,7 @@ class Predictor:
     def contents(self) -> Mapping[str, object]:
         """What a file holds."""
         encoder = self.encoder and {
-            "images" if isinstance(self.encoder, ImageEncoder) else "table": self.encoder.to_json()
+            "images" if isinstance(self.encoder, ImageEncoder) else "table": asdict(self.encoder)
         }
         return {
             "calibration": self.calibration,

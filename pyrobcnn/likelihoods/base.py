@@ -56,9 +56,11 @@ class Likelihood(RemembersArguments):
             return check_labels(y, core.param_shape[-1])
         depends_on_f = any(isinstance(bound, Tensor) for bound in vars(marginals.support(d)).values())
         if not depends_on_f and not (inside := marginals.support(d).check(y.double())).all():
+            support = marginals.support(d)
+            allowed = "whole numbers from 0" if support is constraints.nonnegative_integer else support
             raise ValueError(
                 f"y holds {y[~inside].flatten()[0].item():g}, outside the support of a "
-                f"{type(core).__name__}: {marginals.support(d)}. Correct y, or choose another likelihood."
+                f"{type(core).__name__}: {allowed}. Correct y, or choose another likelihood."
             )
         return None
 

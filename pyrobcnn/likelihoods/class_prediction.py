@@ -76,11 +76,16 @@ class ClassPrediction(Prediction):
         terms = self.probs.new_zeros(counted.shape).masked_scatter(counted, self.log_scores(y))
         return terms.reshape(len(terms), -1).sum(1)
 
-    def columns(self, level: float, classes: Sequence[str]) -> dict[str, Sequence[str | float]]:
+    def columns(
+        self, level: float, classes: Sequence[str], threshold: float | None = None
+    ) -> dict[str, Sequence[str | float]]:
         numbers = {name: getattr(self, name) for name in ("confidence", "entropy", "mutual_information")}
         numbers |= {f"p_{name}": probs for name, probs in zip(classes, self.probs.T, strict=True)}
         labels = [classes[label] for label in self.labels.tolist()]
-        return {"label": labels, **{name: rounded(values, 7) for name, values in numbers.items()}}
+        if threshold is not None:
+            sets = self.conformal_set(threshold).T
+            numbers |= {f"in_set_{name}": inside for name, inside in zip(classes, sets, strict=True)}
+        return {"label": labels, **{name: rounded(values.double(), 7) for name, values in numbers.items()}}
 
     def nonconformity(self, y: Array) -> Tensor:
         return 1 - self.by_class.double().gather(-1, self.targets(y)[..., None]).reshape(

@@ -47,8 +47,10 @@ class Prediction:
         """The terms that the log-likelihood is a mean of."""
         return self.log_prob(y)
 
-    def columns(self, level: float, classes: Sequence[str]) -> dict[str, Sequence[str | float]]:
-        """The columns of `pyrobcnn predict`, for one target a row."""
+    def columns(
+        self, level: float, classes: Sequence[str], threshold: float | None = None
+    ) -> dict[str, Sequence[str | float]]:
+        """The columns of `pyrobcnn predict`. A conformal `threshold` takes the place of `level`."""
         raise NotImplementedError
 
     def nonconformity(self, y: Array) -> Tensor:

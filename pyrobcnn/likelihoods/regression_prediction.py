@@ -91,9 +91,12 @@ class RegressionPrediction(_WithBelief, Prediction):
     def targets(self, y: Array) -> Tensor:
         return shaped(matching(y, self.mean), self.mean.shape[1:])
 
-    def columns(self, level: float, classes: Sequence[str]) -> dict[str, Sequence[str | float]]:
+    def columns(
+        self, level: float, classes: Sequence[str], threshold: float | None = None
+    ) -> dict[str, Sequence[str | float]]:
         names = ("mean", "std", "epistemic_std", "lower", "upper")
-        values = (self.mean, self.std, self.epistemic_std, *self.interval(level))
+        ends = self.interval(level) if threshold is None else self.conformal_interval(threshold)
+        values = (self.mean, self.std, self.epistemic_std, *ends)
         suffixes = [""] if self.mean.shape[1] == 1 else [f"_{target}" for target in range(self.mean.shape[1])]
         return {
             name + suffix: rounded(column[:, target], 12)

@@ -1,6 +1,7 @@
 """DataFrames, and the files that they are written to."""
 
 import json
+from dataclasses import asdict
 from datetime import date, timedelta
 from decimal import Decimal
 
@@ -65,7 +66,7 @@ def test_a_frame_reads_back_the_same_however_it_is_written(tmp_path, way, seed):
     np.testing.assert_array_equal(expected.encoder.encode(written), expected.x)
 
     table = read_training_table(written, target="y")
-    encoder = TableEncoder.from_json(json.loads(json.dumps(table.encoder.to_json())))
+    encoder = TableEncoder.from_saved(**json.loads(json.dumps(asdict(table.encoder))))
     assert encoder == table.encoder
     np.testing.assert_allclose(table.y, frame.y, rtol=1e-14)
     np.testing.assert_array_equal(encoder.encode(frame), table.x)
@@ -78,14 +79,14 @@ def test_a_frame_reads_back_the_same_however_it_is_written(tmp_path, way, seed):
 )
 def test_labels_come_back_as_given(series, labels):
     table = read_training_table(pd.DataFrame({"x": [1, 2, 3]}), series(labels), task="classification")
-    encoder = TableEncoder.from_json(json.loads(json.dumps(table.encoder.to_json())))
-    decoded = encoder.decode(table.y).tolist()
+    encoder = TableEncoder.from_saved(**json.loads(json.dumps(asdict(table.encoder))))
+    decoded = [(encoder.labels or encoder.classes)[code] for code in table.y]
     assert [(label, type(label)) for label in decoded] == [(label, type(label)) for label in labels]
 
 
 def test_rows_without_a_target_are_reported():
     table = read_training_table(pl.DataFrame({"x": [1, 2, 3]}), [0.5, np.nan, 1.5])
-    assert (table.x.tolist(), table.labelled.tolist(), table.num_unlabelled) == ([[1], [3]], [1, 0, 1], 1)
+    assert (table.x.tolist(), table.num_unlabelled) == ([[1], [3]], 1)
 
 
 def test_odd_types_and_names():

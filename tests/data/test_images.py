@@ -1,6 +1,7 @@
 import io
 import json
 import pickle
+from dataclasses import asdict
 
 import numpy as np
 import pyarrow as pa
@@ -237,9 +238,9 @@ def test_unreadable_images_are_named(tmp_path, monkeypatch):
 def test_inferred_format_standardises(tmp_path):
     source = open_images(as_folder(tmp_path))
     format = ImageFormat.infer(source)
-    saved = json.loads(json.dumps(format.to_json()))
+    saved = asdict(format)
     assert list(saved) == ["channels", "height", "width", "mean", "std", "scale"]
-    assert ImageFormat.from_json(saved) == format
+    assert ImageFormat(**saved) == format
     images = tensors(source, format)
     assert images.shape == (4, 3, 5, 6)
     np.testing.assert_allclose([images.mean((0, 2, 3)), images.std((0, 2, 3))], [[0] * 3, [1] * 3], atol=1e-5)
@@ -310,7 +311,7 @@ FORMS = {
 def test_the_encoder_takes_every_form(tmp_path, form):
     images = FORMS[form](as_folder(tmp_path))
     encoder = ImageEncoder.fit(open_images(images, [7, 7, -1, -1]))
-    assert ImageEncoder.from_json(json.loads(json.dumps(encoder.to_json()))) == encoder
+    assert ImageEncoder.from_saved(**asdict(encoder)) == encoder
     standard = (EXPECTED - EXPECTED.mean((0, 2, 3), keepdims=True)) / EXPECTED.std((0, 2, 3), keepdims=True)
     for given in (images, PIXELS):
         np.testing.assert_allclose(torch.stack(list(encoder.encode(given))), standard, atol=1e-5)
@@ -319,8 +320,8 @@ def test_the_encoder_takes_every_form(tmp_path, form):
 @pytest.mark.parametrize("labels", [[10, 2, 2, 10], [True, False, False, True], ["1.10", "1.1", "NA", "NA"]])
 def test_labels_come_back_as_given(labels):
     source = open_images(PIXELS, np.array(labels))
-    encoder = ImageEncoder.from_json(json.loads(json.dumps(ImageEncoder.fit(source).to_json())))
-    decoded = encoder.decode(encoder.dataset(source, labelled=True).labels).tolist()
+    encoder = ImageEncoder.from_saved(**json.loads(json.dumps(asdict(ImageEncoder.fit(source)))))
+    decoded = [encoder.labels[code] for code in encoder.dataset(source, labelled=True).labels]
     assert [(label, type(label)) for label in decoded] == [(label, type(label)) for label in labels]
 
 

@@ -33,7 +33,7 @@ def test_mixed_units_are_never_read_as_one(column, cells):
 def test_labels_that_are_equal_as_numbers_stay_apart(train, labels):
     table = train("x,y\n" + "".join(f"1,{label}\n" for label in labels * 2), task="classification")
     assert table.encoder.classes == labels
-    assert table.encoder.decode(table.y).tolist() == labels * 2
+    assert [table.encoder.classes[code] for code in table.y] == labels * 2
 
 
 @pytest.mark.parametrize(

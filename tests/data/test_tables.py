@@ -1,7 +1,7 @@
 import json
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
@@ -31,7 +31,7 @@ SAVED = {
     ],
     "target_unit": "",
 }
-SCHEMA = TableEncoder.from_json(SAVED)
+SCHEMA = TableEncoder.from_saved(**SAVED)
 
 
 def targets(*labels):
@@ -52,10 +52,12 @@ def test_training_table(train):
 
 def test_the_saved_format(train):
     schema = train(TABLE).encoder
-    assert json.loads(json.dumps(schema.to_json())) == SAVED | {"labels": [], "conventions": []}
+    assert json.loads(json.dumps(asdict(schema))) == SAVED | {
+        "labels": [],
+        "conventions": [],
+        "by_position": False,
+    }
     assert schema == SCHEMA
-    with pytest.raises(ValueError, match="newer version"):
-        TableEncoder.from_json({**SAVED, "columns": [{"kind": "hologram"}]})
 
 
 def test_parquet_equals_csv(tmp_path):

@@ -228,6 +228,14 @@ def test_a_named_likelihood_on_two_targets(likelihood):
     )
 
 
+def test_a_named_count_likelihood_keeps_its_mean_and_warns_when_too_narrow():
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(300, 2)), rng.poisson(8, 300) * (rng.random(300) < 0.25)
+    with pytest.warns(UserWarning, match="vary more than poisson allows"):
+        regressor = Regressor(likelihood="poisson", epochs=20, num_samples=10).fit(x, y)
+    assert regressor.predict(x).mean() == pytest.approx(y.mean(), abs=2 * y.std() / 300**0.5)
+
+
 def test_a_rare_class_is_learned_and_a_lone_one_keeps_its_column():
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(400, 2)), np.array(["usual"] * 393 + ["rare"] * 6 + ["lone"])

@@ -110,6 +110,42 @@ def test_labels_come_back_as_the_users_own(labels, tmp_path):
     assert np.mean(np.array(found) == np.array(y)) > 0.9
 
 
+def test_the_command_line_keeps_a_conformal_guarantee(tmp_path):
+    (frame, price), (held, held_price) = houses(), houses(40, seed=1)
+    held.to_csv(tmp_path / "new.csv", index=False)
+
+    def predicted(estimator, name):
+        estimator.save(tmp_path / "m")
+        main(["predict", *(str(tmp_path / f) for f in ("m", "new.csv")), "--out", str(tmp_path / "out.csv")])
+        return np.array(column(tmp_path / "out.csv", name), float)
+
+    regressor = BayesianRegressor(epochs=3, **QUICK).fit(frame, price).conformalize(held, 1.1 * held_price)
+    np.testing.assert_allclose(predicted(regressor, "upper"), regressor.predict_interval(held)[1], rtol=1e-6)
+    classifier = BayesianClassifier(epochs=30, **QUICK).fit(frame, price > 250)
+    sets = classifier.conformalize(held, held_price > 250).predict_set(held)
+    np.testing.assert_array_equal(predicted(classifier, "in_set_True"), sets[:, 1])
+
+
+def test_ordinary_slips_are_named(saved, tmp_path):
+    (regressor, _), (frame, price) = saved, houses()
+    frame.to_csv(tmp_path / "t.csv", index=False)
+    np.testing.assert_allclose(regressor.predict(tmp_path / "t.csv"), regressor.predict(frame))
+    pixels = np.zeros((8, 8, 3), np.uint8)
+    for slip, message in [
+        (lambda: BayesianRegressor().fit(frame, "price"), "not a column's name"),
+        (lambda: BayesianClassifier().fit(frame, ["a", "b", None] * 20), "y has 20 NaN or empty"),
+        (lambda: regressor.predict(pl.from_pandas(frame).lazy()), "collect"),
+        (lambda: BayesianImageClassifier().fit([pixels] * 4), "have no labels"),
+        (lambda: BayesianImageClassifier().fit(pixels, [0, 1] * 4), "looks like one image"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            slip()
+    labels = np.where(price > 250, "Dear", "Cheap")
+    classifier = BayesianClassifier(epochs=2, **QUICK).fit(frame, labels)
+    with pytest.warns(UserWarning, match="100% of these rows were given to fit"):
+        classifier.conformalize(frame, np.char.lower(labels))
+
+
 def test_a_model_of_an_array_takes_a_files_columns_in_order(tmp_path):
     x = np.random.default_rng(0).normal(size=(30, 2)).round(3)
     regressor = BayesianRegressor("point", epochs=2, **QUICK).fit(x, x[:, 0])

@@ -99,3 +99,12 @@ def test_folds_spread_each_class_and_never_hold_out_a_lone_one():
 def test_bad_settings(estimator, message):
     with pytest.raises(ValueError, match=message):
         estimator.fit(x := curve(20)[0], np.ones(20) if "class" in message.lower() else x[:, 0])
+
+
+def test_mapie_can_wrap_the_regressor():
+    from mapie.regression import SplitConformalRegressor
+
+    x, y = curve(300)
+    wrapped = SplitConformalRegressor(Regressor(epochs=5).fit(x[:60], y[:60]), confidence_level=0.9)
+    ends = wrapped.conformalize(x[60:160], y[60:160]).predict_interval(x[160:])[1][..., 0]
+    assert ((ends[:, 0] <= y[160:]) & (y[160:] <= ends[:, 1])).mean() > 0.8

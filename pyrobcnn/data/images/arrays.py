@@ -58,7 +58,7 @@ def label_list(origin: Path | str, labels: np.ndarray, count: int) -> list[Label
         return [label.item() if isinstance(label, np.generic) else label for label in labels.ravel()]
     if labels.shape[:-1] == (count,) and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
         return labels.argmax(1).tolist()
-    raise ValueError(f"{origin} has {count:,} images, but labels of shape {labels.shape}. Give each one.")
+    raise ValueError(f"{origin} has {count:,} images, but labels of shape {labels.shape}. Label every image.")
 
 
 def _find_members(path: Path, members: Sequence[str], wanted: str | None) -> list[str | None]:

@@ -6,7 +6,6 @@ from os import PathLike
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from PIL.Image import Image
 from torch.utils.data import Dataset
 
@@ -14,7 +13,6 @@ from pyrobcnn.data.images.format import ImageFormat
 from pyrobcnn.data.images.reading import Images, open_images
 from pyrobcnn.data.images.source import ImageSource
 from pyrobcnn.data.names import Label, NameIndex, listing
-from pyrobcnn.data.saved import restore
 from pyrobcnn.messages import warn
 
 _CACHE_BYTES = 768 << 20
@@ -87,9 +85,7 @@ class ImageEncoder:
     format: ImageFormat
     classes: list[str]
     labels: list[Label] = field(default_factory=list)  # the classes, where they were given in Python
-    raw_arrays: bool = (
-        False  # whether every NumPy array is raw, and not only one that the network cannot take
-    )
+    raw_arrays: bool = False  # whether every NumPy array is raw, or only one that the network cannot take
 
     def takes(self, x: object) -> bool:
         """Whether `x` is raw. A tensor holds pixels that are already standardised."""
@@ -103,8 +99,13 @@ class ImageEncoder:
     @classmethod
     def fit(cls, source: ImageSource, format: ImageFormat | None = None) -> "ImageEncoder":
         """From labelled images. By default the format is the one that suits them."""
+        classes = cls.classes_of(source)
+        return cls(format or ImageFormat.infer(source), classes, source.own_labels)
+
+    @staticmethod
+    def classes_of(source: ImageSource) -> list[str]:
         _match_labels(source, source.classes or [])
-        return cls(format or ImageFormat.infer(source), source.classes or [], source.own_labels)
+        return source.classes or []
 
     def dataset(self, source: ImageSource, *, labelled: bool, cache: bool = True) -> ImageDataset:
         return ImageDataset(source, self.format, self.classes if labelled else None, cache=cache)
@@ -113,18 +114,7 @@ class ImageEncoder:
         """Each image as float32 [C, H, W], decoded when it is needed."""
         return self.dataset(open_images(images, split="test"), labelled=False)
 
-    def decode(self, indices: ArrayLike) -> np.ndarray:
-        """The user's labels for class indices."""
-        return np.array(self.labels or self.classes)[np.asarray(indices)]
-
-    def to_json(self) -> dict[str, object]:
-        return {
-            "format": self.format.to_json(),
-            "classes": self.classes,
-            "labels": self.labels,
-            "raw_arrays": self.raw_arrays,
-        }
-
     @classmethod
-    def from_json(cls, saved: Mapping[str, object]) -> "ImageEncoder":
-        return restore(lambda format, **rest: cls(ImageFormat.from_json(format), **rest), saved)
+    def from_saved(cls, format: Mapping[str, object], **fields: object) -> "ImageEncoder":
+        """The inverse of `dataclasses.asdict`."""
+        return cls(ImageFormat(**format), **fields)  # type: ignore[arg-type]

@@ -1,14 +1,13 @@
 """The shape and scaling in which a model takes its images."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from PIL import Image
 
 from pyrobcnn.data.images.source import ImageSource
 from pyrobcnn.data.limits import MAX_SIDE
-from pyrobcnn.data.saved import restore
 from pyrobcnn.messages import option
 
 _MAX_DEFAULT_SIDE = 64
@@ -35,11 +34,8 @@ class ImageFormat:
         if min(self.channels, self.height, self.width) < 1:
             raise ValueError("An image's size and number of channels must be at least 1.")
         if (side := max(self.height, self.width)) > MAX_SIDE:
-            raise ValueError(
-                f"Images can be resized to {MAX_SIDE:,} pixels a side, not {side:,}. Lower "
-                + option("image_size")
-                + "."
-            )
+            problem = f"Images can be resized to {MAX_SIDE:,} pixels a side, not {side:,}."
+            raise ValueError(f"{problem} Lower " + option("image_size") + ".")
         if not len(self.mean) == len(self.std) == self.channels or min(self.std) <= 0:
             raise ValueError(f"Give a mean and a positive std for each of the {self.channels} channel(s).")
 
@@ -64,13 +60,6 @@ class ImageFormat:
             sample_mean, sample_std = plain._moments(source, sample)
             mean, std = sample_mean if mean is None else mean, sample_std if std is None else std
         return replace(plain, mean=_per_channel(mean, channels), std=_per_channel(std, channels))
-
-    def to_json(self) -> dict[str, object]:
-        return {**asdict(self), "mean": list(self.mean), "std": list(self.std)}
-
-    @classmethod
-    def from_json(cls, saved: Mapping[str, object]) -> "ImageFormat":
-        return restore(lambda mean, std, **rest: cls(mean=tuple(mean), std=tuple(std), **rest), saved)
 
     def load(self, source: ImageSource, index: int) -> np.ndarray:
         """One image as float32 [C, H, W]."""

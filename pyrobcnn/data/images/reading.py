@@ -43,11 +43,19 @@ def open_images(images: Images, labels: ArrayLike | None = None, *, split: str |
 
 
 def _open_list(images: Image.Image | Iterable[str | PathLike[str] | Picture]) -> ImageSource:
+    if isinstance(images, np.ndarray) and images.dtype.kind in "buif" and _may_be_one(images.shape):
+        raise ValueError(
+            f"An array of shape {list(images.shape)} looks like one image. Pass [image], or [N, H, W, C]."
+        )
     items = [images] if isinstance(images, Image.Image) else images
     pictures = [_picture(item) for item in items]
     names = [str(item) if isinstance(item, Path) else f"image {at}" for at, item in enumerate(pictures)]
     scale = white_of("the input", [item[None] for item in pictures if isinstance(item, np.ndarray)])
     return ImageSource("the input", pictures, names, None, np.full(len(pictures), -1), scale)
+
+
+def _may_be_one(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4) and shape[1] > 4)
 
 
 def _picture(item: str | PathLike[str] | Picture) -> Picture:

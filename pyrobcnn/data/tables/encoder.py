@@ -1,15 +1,13 @@
 """Everything that turns a table's rows into a model's inputs, and its classes back into labels."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from typing import Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from pyrobcnn.data.names import Label, listing, quote
-from pyrobcnn.data.saved import restore
 from pyrobcnn.data.tables.columns import Category, Column, Quantity, find_all
 from pyrobcnn.data.tables.numbers import is_number, read_numbers
 from pyrobcnn.data.tables.options import AUTOMATIC, ReadOptions
@@ -39,20 +37,15 @@ class TableEncoder:
 
     @classmethod
     def of_array(cls, x: np.ndarray) -> "TableEncoder":
-        columns: list[Column] = [
-            Quantity(f"x{at}", "number", float(median), False)
-            for at, median in enumerate(np.median(x, axis=0))
-        ]
+        medians = np.median(x, axis=0).tolist()
+        columns: list[Column] = [Quantity(f"x{at}", "number", fill, False) for at, fill in enumerate(medians)]
         return cls("y", "regression", [], columns, by_position=True)
 
     def with_target(self, name: str, labels: Sequence[object]) -> "TableEncoder":
         """For a target that was not read from the table. With no labels it is a number."""
-        typed = [label for label in labels if isinstance(label, Label)]
+        typed = [label for label in labels if isinstance(label, Label)]  # they all have one type
         task: Task = "classification" if labels else "regression"
-        classes = [str(label) for label in labels]
-        return replace(
-            self, target=name, task=task, classes=classes, labels=typed * (len(typed) == len(labels))
-        )
+        return replace(self, target=name, task=task, classes=[*map(str, labels)], labels=typed)
 
     def takes(self, x: object) -> bool:
         """Whether `x` is raw. An array holds inputs that are already encoded."""
@@ -67,17 +60,11 @@ class TableEncoder:
         """float64 [N, Q], with a row for each of the table's."""
         return np.concatenate([chunk.x for chunk in stream_table(table, self, options=options)])
 
-    def decode(self, indices: ArrayLike) -> np.ndarray:
-        """The user's labels for class indices."""
-        return np.array(self.labels or self.classes)[np.asarray(indices)]
-
-    def to_json(self) -> dict[str, object]:
-        return asdict(self)
-
     @classmethod
-    def from_json(cls, saved: Mapping[str, object]) -> "TableEncoder":
-        columns = restore(lambda columns, **_: [_KINDS[each["kind"]](**each) for each in columns], saved)
-        return restore(lambda task, **rest: cls(task=TASKS[task], **rest), {**saved, "columns": columns})
+    def from_saved(cls, task: str, columns: Sequence[Mapping[str, str]], **fields: object) -> "TableEncoder":
+        """The inverse of `dataclasses.asdict`."""
+        built = [_KINDS[column["kind"]](**column) for column in columns]
+        return cls(task=TASKS[task], columns=built, **fields)  # type: ignore[arg-type]
 
     def expand(self, values: Sequence[np.ndarray], rows: slice = slice(None)) -> np.ndarray:
         """[N, Q], from what each of `columns` has read."""
@@ -137,8 +124,7 @@ def _positions(sheet: Sheet, encoder: TableEncoder, with_target: bool) -> list[i
         return sheet.locate(names)
     if len(sheet.names) not in (len(names), len(encoder.columns) + 1):
         raise ValueError(
-            f"The model was fitted on an array, so it takes {len(encoder.columns)} columns in "
-            "that order, and "
-            f"then any target. But {sheet.origin} has {len(sheet.names)}."
+            f"The model was fitted on an array, so it takes {len(encoder.columns)} columns in that order, "
+            f"and then any target. But {sheet.origin} has {len(sheet.names)}."
         )
     return list(range(len(names)))

@@ -29,7 +29,6 @@ class TrainingTable(NamedTuple):
     x: np.ndarray  # float64 [N, Q], finite, not standardised
     y: np.ndarray  # [N], float64 values or int64 class indices
     encoder: TableEncoder
-    labelled: np.ndarray  # which of the table's rows these are
     num_unlabelled: int
     task_reason: str
     weights: np.ndarray | None
@@ -68,7 +67,7 @@ def read_training_table(
     x = encoder.expand([column.read(cells) for column, cells in used])
     weights = None if weighing is None else _weights(sheet.cells(weighing).where(labelled))
     places = [f"{'row' if sheet.typed else 'line'} {line}" for line in sheet.lines[labelled].tolist()]
-    return TrainingTable(x, targets, encoder, labelled, int((~labelled).sum()), reason, weights, places)
+    return TrainingTable(x, targets, encoder, int((~labelled).sum()), reason, weights, places)
 
 
 def _weights(cells: Cells) -> np.ndarray:

@@ -37,6 +37,8 @@ class Columns:
 
 
 def is_frame(value: object) -> bool:
+    if hasattr(type(value), "collect"):
+        raise ValueError(f"A {type(value).__name__} holds no rows yet. Call .collect() on it first.")
     return hasattr(value, "columns")
 
 
@@ -63,10 +65,7 @@ def to_arrow(column: Iterable[object]) -> pa.Array:
     """A column of a frame, or a list or an array. Durations become seconds."""
     try:
         array = column.to_arrow() if hasattr(column, "to_arrow") else pa.array(column, from_pandas=True)
-    except (
-        pa.ArrowException,
-        OverflowError,
-    ):  # values of several types
+    except (pa.ArrowException, OverflowError):  # values of several types
         array = pa.array([None if value is None else str(value) for value in column], pa.string())
     array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
     if pa.types.is_duration(array.type):

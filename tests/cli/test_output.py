@@ -5,7 +5,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyrobcnn.data.output import write_rows
+from pyrobcnn.cli.output import write_rows
 
 
 def written(header, rows):
