@@ -111,7 +111,8 @@ class PyroGuide(SiteGuide):
     def __getstate__(self) -> dict[str, object]:
         """Copying an autoguide makes the original forget its model. So a twin is copied in its place."""
         forget_pass(self.auto)
-        return super().__getstate__() | {"_modules": {"auto": _twin(self.auto)}}
+        twin = _twin(self.auto)
+        return super().__getstate__() | {"_modules": {"auto": twin}, "_arguments": ((self.model, twin), {})}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)

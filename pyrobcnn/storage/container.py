@@ -64,7 +64,8 @@ def _checksum(contents: str, tensors: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256(contents.encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        flat = tensor.as_strided((tensor.numel(),), (1,))  # one element counts as contiguous at any stride
+        digest.update(flat.view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

@@ -341,7 +341,7 @@ def test_a_pil_image_is_turned_upright_and_left_as_it_was():
         (PIXELS, [0, 1], "4 images, but labels of shape"),
         (PIXELS, [0, 1, "a", "b"], "mix text and numbers"),
         (PIXELS, [1] * 4, "single class"),
-        (PIXELS.reshape(4, -1), LABELS, "numbers of shape"),
+        (PIXELS.reshape(4, -1), LABELS, r"Pass \[image\], or \[N, H, W, C\]"),
         (["absent.png", "gone.png"], [0, 1], r"\.png cannot be read"),
     ],
 )
