@@ -38,7 +38,11 @@ def head_of(name: str, x: Tensor, y: Tensor, weights: Tensor, num_classes: int |
     num_targets = y.shape[1]
     if name == "auto":
         units = targets.units_of(x, y, weights)
-        mixture = CensoredMixtureLikelihood(num_targets, least_spread=targets.least_spread(units, y))
+        least_spread, span = (
+            targets.least_spread(units, y),
+            [end.item() for end in units.targets(y).aminmax()],
+        )
+        mixture = CensoredMixtureLikelihood(num_targets, least_spread=least_spread, span=span)
         words = f"Targets: {targets.in_words(units)}. Their noise may vary with the input."
         return Head(mixture, units, torch.tensor(_MIXTURE * num_targets), words)
     likelihood = MixtureLikelihood(num_targets) if name == "mixture" else resolve(name, lambda: num_targets)

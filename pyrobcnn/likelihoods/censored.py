@@ -1,5 +1,7 @@
 """A mixture of Gaussians that can learn from targets that are known only to lie in a range."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.special import log_ndtr
@@ -15,14 +17,22 @@ class CensoredMixtureLikelihood(MixtureLikelihood):
     """Training also takes y as [N, D, 2]: the two ends of each target, which may be equal or infinite.
 
     No component is narrower than `least_spread`, so none can become a spike on a value that repeats.
+    `span` is the least and greatest training target. No component is centred more than half of it outside,
+    or is wider than that half. Otherwise an odd row can send a slight one far off, and the mean with it.
     """
 
-    def __init__(self, num_targets: int = 1, *, least_spread: float = 0.0) -> None:
+    def __init__(
+        self, num_targets: int = 1, *, least_spread: float = 0.0, span: Sequence[float] | None = None
+    ) -> None:
         super().__init__(num_targets)
-        self.least_spread = least_spread
+        self.least_spread, self.span = least_spread, span
 
     def components(self, f: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         logits, means, spreads = super().components(f)
+        if self.span is not None:
+            least, greatest = self.span
+            half = max((greatest - least) / 2, 1.0)
+            means, spreads = means.clamp(least - half, greatest + half), spreads.clamp_max(half)
         return logits, means, spreads + self.least_spread
 
     def log_likelihood(self, f: Tensor, y: Tensor) -> Tensor:

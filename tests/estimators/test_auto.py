@@ -105,6 +105,13 @@ def test_a_warped_belief_is_that_of_warped_draws(whole, centre):
         torch.testing.assert_close(belief.log_prob(point).exp(), slope[0])
 
 
+def test_a_slight_component_cannot_drag_the_mean_away():
+    f = torch.tensor([[0.0, 0.0, -4.0, 0.0, 0.0, 1e4, 0.0, 0.0, 1e4]])
+    belief, share = CensoredMixtureLikelihood(span=[-2, 2])(f), f[0, :3].softmax(0)[2].item()
+    assert belief.mean.item() == pytest.approx(4 * share)
+    assert belief.stddev.item() < 2
+
+
 def test_the_horseshoe_finds_least_squares_where_the_rows_leave_no_doubt():
     x = torch.randn(400, 2, dtype=torch.float64)
     y = x @ torch.tensor([1.0, -1.0]).double() + 0.3 * torch.randn(400)
