@@ -4,6 +4,7 @@ from pyrobcnn.guides.baseline import BaselineGuide
 from pyrobcnn.guides.bernoulli import BernoulliGuide
 from pyrobcnn.guides.concrete import ConcreteGuide
 from pyrobcnn.guides.factorised import FactorisedGuide
+from pyrobcnn.guides.laplace import LaplaceGuide
 from pyrobcnn.guides.meanfield import MeanFieldGuide
 from pyrobcnn.guides.point import PointGuide
 from pyrobcnn.guides.vssgp import VSSGPGuide
@@ -13,6 +14,7 @@ __all__ = [
     "BernoulliGuide",
     "ConcreteGuide",
     "FactorisedGuide",
+    "LaplaceGuide",
     "MeanFieldGuide",
     "PointGuide",
     "VSSGPGuide",

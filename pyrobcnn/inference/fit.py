@@ -112,7 +112,7 @@ def fit(
                 max_grad_norm=max_grad_norm,
                 mixed_precision=mixed_precision,
             )
-            rates = make_schedule(schedule, stepper.optimizer, epochs * batches.num_steps)
+            rates = make_schedule(schedule, stepper.optimizer, max(1, epochs * batches.num_steps))
             run = Run(posterior, batches, stepper, rates, epochs, held_out, checkpoints, callback)
             _begin(run, needs_start, progress and ranks.leads)
         run.train(progress and ranks.leads)

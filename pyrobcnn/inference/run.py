@@ -15,6 +15,7 @@ from pyrobcnn.inference.posterior import Posterior
 from pyrobcnn.inference.step import Stepper
 from pyrobcnn.inference.validation import Validation
 from pyrobcnn.progress import progress_bar
+from pyrobcnn.rows import Inputs
 from pyrobcnn.seeding import TURN
 from pyrobcnn.storage.state import restore
 
@@ -48,14 +49,15 @@ class Run:
         try:
             if not was_training:
                 model.train()
-            with progress_bar("fit", self.epochs * steps, initial=done, shown=progress) as bar:
+            shown = progress and self.epochs > 0
+            with progress_bar("fit", self.epochs * steps, initial=done, shown=shown) as bar:
                 while not self._is_over():
                     self._train_epoch(bar)
                     self._end_epoch(bar)
         finally:
             if not was_training:
                 model.eval()
-        self._finish()
+        self._finish(progress)
 
     def _is_over(self) -> bool:
         stops_early = self.validation is not None and self.validation.is_exhausted(self.posterior.history)
@@ -103,14 +105,21 @@ class Run:
         if self.callback is not None:
             self.callback(self.posterior)
 
-    def _finish(self) -> None:
+    def _finish(self, progress: bool) -> None:
         guide = self.posterior.family
         with TURN:
             guide.take_model(trains=True)
             if self.validation is not None and self.validation.best is not None:
                 restore(guide, self.validation.best)
-            guide.finish(batch.data for batch in self.batches.epoch(self.epoch))
+            guide.finish(self._last_pass(progress))
             guide.model.ledger.close(guide.model)
+
+    def _last_pass(self, progress: bool) -> Iterator[tuple[Inputs, ...]]:
+        with progress_bar("finish", self.batches.num_steps, shown=progress, brief=True) as bar:
+            for batch in self.batches.epoch(self.epoch):
+                if batch.share:
+                    yield batch.data
+                bar.update()
 
     def _mean_terms(self) -> list[float]:
         """The epoch's mean NLL and KL so far. Stops the run if they or the weights are not finite."""

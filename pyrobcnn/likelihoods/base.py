@@ -13,6 +13,8 @@ from pyrobcnn.likelihoods.prediction import Prediction, shaped
 from pyrobcnn.likelihoods.summary import NumberSummary, Summary
 from pyrobcnn.rows import Array, as_tensor
 
+_INFORMATION_DRAWS = 64
+
 
 class Likelihood(RemembersArguments):
     """How a model's output f explains the targets. A subclass needs only `forward`.
@@ -47,6 +49,20 @@ class Likelihood(RemembersArguments):
         """What training maximises, for each row. It reads no values back to the host."""
         d = self.distribution(f)
         return sum_by_row(d.log_prob(targets_of(d, y).to(f.dtype)))
+
+    def information(self, f: Tensor, y: Tensor) -> Tensor:
+        """The Fisher information that each row holds about its f, [N, D, D], for `LaplaceGuide`.
+
+        By default it is the mean square of the score, over targets drawn from `forward`.
+        """
+        if (noise := self.gaussian_noise()) is not None:
+            return torch.diag_embed(noise.expand_as(f) ** -2)
+        with torch.enable_grad():
+            repeated = f.detach().repeat(_INFORMATION_DRAWS, 1).requires_grad_()
+            d = self.distribution(repeated)
+            (score,) = torch.autograd.grad(d.log_prob(d.sample()).sum(), repeated)
+        score = score.unflatten(0, (_INFORMATION_DRAWS, -1))
+        return torch.einsum("snd,sne->nde", score, score) / _INFORMATION_DRAWS
 
     def check(self, f: Tensor, y: Tensor) -> None:
         """Raise if the targets cannot be scored. `f` is one made-up row."""

@@ -29,6 +29,11 @@ class BinaryLikelihood(Likelihood):
         assert isinstance(d, torch.distributions.Bernoulli)
         return with_zero(d.logits.reshape(f.shape).squeeze(1))
 
+    def information(self, f: Tensor, y: Tensor) -> Tensor:
+        if type(self).forward is not BinaryLikelihood.forward:
+            return super().information(f, y)
+        return torch.diag_embed(f.sigmoid() * (-f).sigmoid())
+
     def check(self, f: Tensor, y: Tensor) -> None:
         check_labels(targets_of(self.distribution(f), y), 2)
 

@@ -1,5 +1,6 @@
 """One class for each row, pixel or token."""
 
+import torch
 import torch.nn.functional as F
 from pyro.distributions import Categorical
 from torch import Tensor, nn
@@ -80,6 +81,18 @@ class CategoricalLikelihood(Likelihood):
             label_smoothing=self.label_smoothing,
         )
         return -sum_by_row(losses)
+
+    def information(self, f: Tensor, y: Tensor) -> Tensor:
+        if type(self).forward is CategoricalLikelihood.forward:
+            probs = self.logits(f).softmax(1)[:, -f.shape[1] :]
+            information = torch.diag_embed(probs) - probs[:, :, None] * probs[:, None, :]
+        else:
+            information = super().information(f, y)
+        labels = y.flatten().long()
+        counts = torch.ones_like(labels) if self.ignore_index is None else labels != self.ignore_index
+        if self.class_weights is not None:
+            counts = counts * self.class_weights[labels * counts]
+        return information * counts[:, None, None]
 
     def check(self, f: Tensor, y: Tensor) -> None:
         num_classes, y = self.class_logits(f).shape[-1], targets_of(self.distribution(f), y)

@@ -26,7 +26,14 @@ class HingeLikelihood(CategoricalLikelihood):
         return ((f + 1) / 2).clamp(1e-3, 1).log()
 
     def log_likelihood(self, f: Tensor, y: Tensor) -> Tensor:
+        return -sum_by_row(self._shortfalls(f, y).square())
+
+    def information(self, f: Tensor, y: Tensor) -> Tensor:
+        """The loss's own curvature, since it is no density."""
+        return torch.diag_embed(2 * (self._shortfalls(f, y) > 0).to(f))
+
+    def _shortfalls(self, f: Tensor, y: Tensor) -> Tensor:
         scores = self.classes_last(f)
         labels = shaped(y, scores.shape[1:-1], LABEL_FIX)
         signs = torch.where(labels[..., None] == torch.arange(scores.shape[-1], device=f.device), 1, -1)
-        return -sum_by_row(F.relu(1 - signs * scores).square())
+        return F.relu(1 - signs * scores)

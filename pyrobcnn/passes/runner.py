@@ -90,6 +90,27 @@ class Runner:
                 return in_sequence(one_pass, stacked, num_draws)
             return in_parallel(one_pass, stacked, num_draws, warn=not is_recurrent)
 
+    @torch.no_grad()
+    def around(self, layer: str, x: Inputs, weights: Weights) -> tuple[Tensor, Tensor, Tensor | None]:
+        """From one plain pass: a dense layer's input, f, and the Jacobian of f in that layer's output.
+
+        The Jacobian is None where f is that output itself.
+        """
+        is_last, num_rows, seen = self.survey(x).ending == layer, rows.count(x), list[Tensor]()
+
+        def note(module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+            torch.set_grad_enabled(not is_last)  # only what follows the layer needs a graph
+            seen[:] = args[0], output.detach().requires_grad_(not is_last)
+            return seen[1]
+
+        with self.net.get_submodule(layer).register_forward_hook(note):
+            f = self.run(x, weights, Noise())[0]
+        features, output = seen
+        if is_last:
+            return features[:num_rows], f, None
+        slopes = [torch.autograd.grad(column.sum(), output, retain_graph=True)[0] for column in f.unbind(1)]
+        return features[:num_rows], f.detach(), torch.stack(slopes, 1)[:num_rows]
+
     def _pass(self, x: Inputs, weights: Weights, noise: Noise, found: Survey) -> Tensor:
         num_rows = given = rows.count(x)
         if given == 1 and not found.takes_one_row:

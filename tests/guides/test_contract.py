@@ -11,8 +11,10 @@ from pyro.infer import SVI, Predictive, Trace_ELBO, TraceMeanField_ELBO
 from pyro.optim import Adam
 
 from pyrobcnn import Posterior, load
+from pyrobcnn.guides import LaplaceGuide
 from pyrobcnn.inference.elbo import elbo_terms
 from pyrobcnn.inference.optimisers import trainable
+from pyrobcnn.models import BayesianNetwork
 from tests.cases import (
     GP_CASES,
     NETWORK_GUIDES,
@@ -30,7 +32,16 @@ def network_case(name):
     return *classifier(name), *images()
 
 
+def laplace_case(kind):
+    torch.manual_seed(0)
+    model, (x, y) = BayesianNetwork(convnet(), "categorical", 24), images()
+    guide = LaplaceGuide(model, tune_prior=False, covariance=kind)
+    guide.finish([(x, y)])
+    return model, guide, x, y
+
+
 CASES = {name: partial(network_case, name) for name in NETWORK_GUIDES}
+CASES |= {f"laplace {kind}": partial(laplace_case, kind) for kind in ("full", "kronecker")}
 CASES |= {name: partial(gp_case, name) for name in GP_CASES}
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from pyrobcnn import load
 from pyrobcnn.evaluation import scores
-from pyrobcnn.guides import BaselineGuide, FactorisedGuide, VSSGPGuide
+from pyrobcnn.guides import BaselineGuide, FactorisedGuide, LaplaceGuide, VSSGPGuide
 from pyrobcnn.models import SGPR, SVGP, BayesianNetwork, ExactGP, SpectralGP
 from tests.cases import NETWORK_GUIDES, Waiting, assert_same_mean, quiet_fit
 
@@ -49,6 +49,7 @@ ANY_LIKELIHOOD = {
         name: (network, NETWORK_GUIDES[name])
         for name in ("bernoulli", "adopted", "concrete", "meanfield", "point")
     },
+    "laplace": (network, LaplaceGuide),
     "autonormal": (network, AutoNormal),
     "factorised": (spectral, partial(FactorisedGuide, restarts=1)),
     "spectral low rank": (spectral, AutoLowRankMultivariateNormal),

@@ -1,0 +1,79 @@
+"""The curvature of the log-likelihood in a dense layer's weights, and the Gaussian that it gives.
+
+A row with features φ, and information Λ about the layer's D outputs, adds Λ ⊗ φφᵀ.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from scipy.optimize import minimize_scalar
+from torch import Tensor
+
+
+class Spectrum(NamedTuple):
+    """A matrix whose eigenvectors are left ⊗ right."""
+
+    left: Tensor
+    right: Tensor
+    values: Tensor  # [len(left), len(right)]
+
+
+class Full:
+    """The sum itself, as 1 ⊗ H."""
+
+    def __init__(self, outputs: int, features: int, device: torch.device) -> None:
+        self.sum = torch.zeros(outputs**2 * features, features, dtype=torch.float64, device=device)
+        self.shape = outputs, outputs, features, features
+
+    def add(self, features: Tensor, information: Tensor) -> None:
+        scaled = information.flatten(1)[:, :, None] * features[:, None, :]
+        self.sum += scaled.flatten(1).T @ features
+
+    def spectrum(self) -> Spectrum:
+        matrix = _of_all_processes(self.sum).view(self.shape).transpose(1, 2).flatten(2).flatten(0, 1)
+        values, vectors = torch.linalg.eigh(matrix)
+        return Spectrum(vectors.new_ones(1, 1), vectors, values.clamp_min(0)[None])
+
+
+class Kronecker:
+    """ΣΛ ⊗ Σ tr(Λ) φφᵀ / Σ tr(Λ), which has both of the sum's partial traces nearly right.
+
+    A trained classifier is sure of most of its rows. Weighing by tr(Λ) keeps those, which add no
+    curvature, from shaping the second factor.
+    """
+
+    def __init__(self, outputs: int, features: int, device: torch.device) -> None:
+        self.of_outputs, self.of_features = (
+            torch.zeros(size, size, dtype=torch.float64, device=device) for size in (outputs, features)
+        )
+
+    def add(self, features: Tensor, information: Tensor) -> None:
+        self.of_outputs += information.sum(0)
+        self.of_features += features.T * information.diagonal(dim1=1, dim2=2).sum(1) @ features
+
+    def spectrum(self) -> Spectrum:
+        (first, left), (second, right) = (
+            torch.linalg.eigh(_of_all_processes(factor)) for factor in (self.of_outputs, self.of_features)
+        )
+        first, second = first.clamp_min(0), second.clamp_min(0)
+        return Spectrum(left, right, first.outer(second) / first.sum().clamp_min(1e-300))
+
+
+def most_evident_precision(curvatures: Tensor, squared_norm: float) -> float:
+    """The prior precision α that maximises −α‖w‖²/2 − ½ Σ log(1 + λ/α), which is concave in log α."""
+
+    def cost(log_precision: float) -> float:
+        precision = math.exp(log_precision)
+        return precision * squared_norm + float((curvatures / precision).log1p().sum())
+
+    return math.exp(minimize_scalar(cost, bounds=(-20, 20), method="bounded").x)
+
+
+def _of_all_processes(total: Tensor) -> Tensor:
+    if dist.is_available() and dist.is_initialized():
+        dist.all_reduce(total)
+    if not total.isfinite().all():
+        raise FloatingPointError("The curvature is not finite. Check the network's output on this data.")
+    return total

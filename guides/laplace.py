@@ -1,0 +1,223 @@
+"""The Laplace approximation in a network's last layer."""
+
+from collections.abc import Collection, Iterable, Iterator
+from typing import cast
+
+import pyro
+import torch
+from pyro.distributions import Delta, Normal
+from torch import Tensor, nn
+
+from pyrobcnn import checks, rows
+from pyrobcnn.guides.base import Recipe
+from pyrobcnn.guides.curvature import Full, Kronecker, most_evident_precision
+from pyrobcnn.guides.network import NetworkGuide
+from pyrobcnn.messages import warn
+from pyrobcnn.models.base import Footprint
+from pyrobcnn.models.network import BayesianNetwork
+from pyrobcnn.passes.draws import Weights
+from pyrobcnn.passes.layers import layer_order
+from pyrobcnn.passes.noise import Noise
+from pyrobcnn.rows import Inputs
+
+_MOST_FOR_FULL = 2048  # weights
+_MOST_IN_A_FACTOR = 8192
+_VALUES_AT_ONCE = 2**23
+_ROWS_AT_ONCE = 128
+
+
+class LaplaceGuide(NetworkGuide):
+    """A Gaussian around the weights that a trained network's last layer already has.
+
+    `fit` changes no weight, and reads the data once to measure the likelihood's curvature. Given
+    `epochs`, it first trains the network as `PointGuide` would. So does a loop of your own, after
+    which you call `finish([(x, y)])`.
+
+    Args:
+        model: The model to guide.
+        tune_prior: Choose this layer's prior scale by the evidence, in place of the model's own.
+        layer: The dense layer, by default the last to run. It must meet each row once.
+        covariance: "full", or "kronecker". By default it is full for up to 2,048 weights.
+    """
+
+    start_rows = 4096
+    left: Tensor
+    right: Tensor
+    spreads: Tensor  # along each of the directions left ⊗ right
+    prior_precision: Tensor  # 0 until the curvature is measured
+
+    def __init__(
+        self,
+        model: BayesianNetwork,
+        *,
+        tune_prior: bool = True,
+        layer: str | None = None,
+        covariance: str | None = None,
+    ) -> None:
+        super().__init__(model)
+        self.started = not self._noise_parameters()  # if it has some, each fit sets them anew
+        self.tune_prior, self.layer, self._is_training = tune_prior, _dense_layer(model, layer), False
+        self.names = [
+            n for n in (_of(self.layer, "weight"), _of(self.layer, "bias")) if n in model.weight_names
+        ]
+        outputs, features = (mean := self._mean()).shape
+        if covariance is None:
+            covariance = "full" if outputs * features <= _MOST_FOR_FULL else "kronecker"
+        self.covariance = checks.choice("covariance", covariance, ("full", "kronecker"))
+        sizes = (1, outputs * features) if covariance == "full" else (outputs, features)
+        if max(sizes) > _MOST_IN_A_FACTOR:
+            raise ValueError(
+                f"The {covariance} covariance of {self.layer} needs a matrix of side {max(sizes):,}, and the "
+                f"limit is {_MOST_IN_A_FACTOR:,}. Use "
+                + ("covariance='kronecker'." if covariance == "full" else "MeanFieldGuide on that layer.")
+            )
+        self.register_buffer("left", mean.new_zeros(sizes[0], sizes[0]))
+        self.register_buffer("right", mean.new_zeros(sizes[1], sizes[1]))
+        self.register_buffer("spreads", mean.new_zeros(sizes))
+        self.register_buffer("prior_precision", mean.new_zeros(()))
+
+    @property
+    def prior_scale(self) -> float:
+        """The standard deviation of the prior that the layer's Gaussian rests on."""
+        return float(self.prior_precision.rsqrt()) if self.prior_precision else self.model.prior_scale
+
+    def recipe(self) -> Recipe:
+        return super().recipe()._replace(steps=0, min_epochs=0)
+
+    def check(self, x: Inputs) -> None:
+        if self.names[0] not in self.model.survey(x).dense or len(self.model.output_shape(x)) > 1:
+            raise ValueError(
+                f"LaplaceGuide needs a last layer that gives one vector for each row, which {self.layer} "
+                "does not. Name another as `layer`, or for pixels and tokens use MeanFieldGuide."
+            )
+
+    def starts(self, x: Inputs, y: Tensor, weights: Tensor | None = None) -> Iterator[int]:
+        """A trained network brings no noise level, so fit that to its residuals."""
+        if own := self._noise_parameters():
+            with torch.no_grad():
+                f = torch.cat(
+                    [self.at_mean(rows.take(x, some)) for some in rows.slices(len(y), _ROWS_AT_ONCE)]
+                )
+            optimizer = torch.optim.LBFGS(own, max_iter=50, line_search_fn="strong_wolfe")
+
+            def loss() -> Tensor:
+                optimizer.zero_grad()
+                terms = self.model.likelihood.log_likelihood(f, y)
+                value = -(terms if weights is None else terms * weights / weights.mean()).mean()
+                value.backward()
+                return value.detach()
+
+            optimizer.step(loss)
+            optimizer.zero_grad()
+        yield 1
+
+    def forward(self, x: Inputs, y: Tensor | None = None, weights: Tensor | None = None) -> None:
+        if y is not None:
+            return super().forward(x, y, weights)
+        self.take_model(trains=False)
+        standard = Normal(torch.zeros_like(self.spreads), 1.0).to_event(2)
+        drawn = self._layer_from(pyro.sample("laplace", standard, infer={"is_auxiliary": True}))
+        for name, mean in self.mean_weights().items():
+            pyro.sample(f"net.{name}", Delta(drawn.get(name, mean), event_dim=mean.ndim))
+        return None
+
+    def condition(self, x: Inputs, y: Tensor, weights: Tensor | None = None) -> None:
+        """A step makes the curvature stale. Until `finish`, validation scores the point estimate."""
+        self._is_training = True
+        self.spreads.zero_()
+        self.prior_precision.zero_()
+
+    @torch.no_grad()
+    def finish(self, batches: Iterable[tuple[Inputs, ...]]) -> None:
+        self.take_model(trains=False)
+        mean = self._mean()
+        outputs, features = mean.shape
+        total = (Full if self.covariance == "full" else Kronecker)(outputs, features, mean.device)
+        per_row = outputs**2 * (features if self.covariance == "full" else 1)
+        gains = []
+        for batch in batches:
+            for some in rows.slices(
+                rows.count(batch), max(1, min(_VALUES_AT_ONCE // per_row, _ROWS_AT_ONCE))
+            ):
+                gains.append(self._add(total, *(self.model.inputs(rows.take(part, some)) for part in batch)))
+        if not self._is_training:
+            _warn_if_untrained(torch.cat(gains))
+        left, right, values = total.spectrum()
+        precision = self.model.prior_scale**-2
+        if self.tune_prior:
+            precision = most_evident_precision(values, float(mean.square().sum()))
+        self.left.copy_(left)
+        self.right.copy_(right)
+        self.spreads.copy_((values + precision).rsqrt())
+        self.prior_precision.fill_(precision)
+        self._is_training = False
+
+    def prediction_noise(self, x: Inputs, num_draws: int, joint: bool) -> tuple[Weights, Noise]:
+        """Draws come in opposite pairs, so that their mean is the network's own and its labels hold."""
+        half = self.spreads.new_empty(-(-num_draws // 2), *self.spreads.shape).normal_()
+        return self._layer_from(torch.stack([half, -half], 1).flatten(0, 1)[:num_draws]), Noise()
+
+    def noisy_layers(self) -> Collection[str]:
+        return (self.layer,)
+
+    def footprint(self, x: Inputs, *, joint: bool) -> Footprint:
+        return super().footprint(x, joint=joint)._replace(per_draw=self.spreads.numel())
+
+    def settings(self) -> dict[str, object]:
+        return {"tune_prior": self.tune_prior, "layer": self.layer, "covariance": self.covariance}
+
+    def _noise_parameters(self) -> list[nn.Parameter]:
+        return [p for p in self.model.likelihood.parameters() if p.requires_grad]
+
+    def _mean(self) -> Tensor:
+        """The layer's weights, with any bias as a last column."""
+        means = self.mean_weights()
+        return torch.column_stack([means[name] for name in self.names])
+
+    def _layer_from(self, standard: Tensor) -> dict[str, Tensor]:
+        """The layer's weights, from standard normal draws that may have leading dimensions."""
+        if not self.prior_precision and not self._is_training:
+            raise ValueError(
+                "This LaplaceGuide has not measured its curvature. Pass the training data to "
+                "fit(model, guide, data), or after a loop of your own to guide.finish([(x, y)])."
+            )
+        mean, width = self._mean(), self.mean_weights()[self.names[0]].shape[1]
+        offsets = self.left @ (standard * self.spreads) @ self.right.T
+        drawn = mean + offsets.reshape(*standard.shape[:-2], *mean.shape)
+        return dict(zip(self.names, (drawn[..., :width], drawn[..., -1]), strict=False))
+
+    def _add(self, total: Full | Kronecker, x: Inputs, y: Inputs, weights: Inputs | None = None) -> Tensor:
+        """Add these rows' curvature. Returns how much likelier each one's target is than its neighbour's."""
+        likelihood, y = self.model.likelihood, cast(Tensor, y)
+        features, f, jacobian = self.model.runner.around(self.layer, x, self.mean_weights())
+        information = likelihood.information(f, y)
+        if jacobian is not None:
+            information = jacobian.mT @ information @ jacobian
+        if weights is not None:
+            information = information * cast(Tensor, weights)[:, None, None]
+        total.add(nn.functional.pad(features, (0, len(self.names) - 1), value=1.0), information)
+        return likelihood.log_likelihood(f, y) - likelihood.log_likelihood(f, y.roll(1, 0))
+
+
+def _warn_if_untrained(gains: Tensor) -> None:
+    if len(gains := gains[gains != 0]) >= 30 and gains.mean() < 0.05:
+        warn(
+            "The network fits these targets hardly better than shuffled ones, and LaplaceGuide does not "
+            "train it. Give it trained weights, such as an earlier posterior's `model`, or pass `epochs`."
+        )
+
+
+def _of(layer: str, parameter: str) -> str:
+    return f"{layer}.{parameter}" if layer else parameter
+
+
+def _dense_layer(model: BayesianNetwork, layer: str | None) -> str:
+    dense = [name for name in model.layer_names if isinstance(model.net.get_submodule(name), nn.Linear)]
+    usable = [name for name in dense if _of(name, "weight") in model.weight_names]
+    layer = next(reversed(layer_order(model.net)), None) if layer is None else layer
+    if layer is None or layer not in usable:
+        raise ValueError(
+            f"LaplaceGuide needs a dense layer whose weight has a prior, which {layer!r} is not. "
+            + (f"Name one as `layer`: {', '.join(usable[-10:])}." if usable else "Use MeanFieldGuide.")
+        )
+    return layer
