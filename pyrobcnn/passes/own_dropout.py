@@ -28,6 +28,7 @@ _KERNELS: frozenset[Function] = frozenset(
         *(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu),
     ]
 )
+_RATE_POSITIONS: dict[Function, int] = {F.scaled_dot_product_attention: 4, F.multi_head_attention_forward: 10}
 _DROPPING_LAYERS = (nn.MultiheadAttention, nn.RNNBase, nn.modules.dropout._DropoutNd)
 
 
@@ -46,20 +47,29 @@ class OwnDropout(Noise):
 class DropoutSwitch(Interceptor):
     """Takes over a network's dropout, as modules or as functions, whatever mode the network is in."""
 
-    functions = DROPOUT_FUNCTIONS
+    functions = DROPOUT_FUNCTIONS.union(_RATE_POSITIONS)
 
     def __init__(self, noise: Noise, survey: Survey) -> None:
         super().__init__()
-        self.is_on = noise.own_dropout
+        self.is_on, self.in_attention = noise.own_dropout, noise.inner_dropout
         self.shared: Iterator[RowDims] = (
             chain(survey.dropout_rows, repeat((0,))) if noise.shared else repeat(())
         )
 
     def intercept(self, function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        if function in _RATE_POSITIONS:
+            return function(*self._with_draws(args, kwargs, _RATE_POSITIONS[function]), **kwargs)
         h, drop_prob, shared = cast(Tensor, args[0]), cast(float, kwargs["p"]), next(self.shared)
         if not self.is_on or drop_prob == 0:
             return h
         return h * draw_mask(mask_shape(h, _varying_dims(function, h.ndim), shared or ()), drop_prob, h)
+
+    def _with_draws(self, args: Sequence[object], kwargs: Mapping[str, object], at: int) -> Sequence[object]:
+        """Attention drops in place, which vmap allows only once the query has a dimension of draws."""
+        if not (self.in_attention and args and (args[at] if len(args) > at else kwargs.get("dropout_p"))):
+            return args
+        query = cast(Tensor, args[0])
+        return query + 0 * torch.rand((), dtype=query.dtype, device=query.device), *args[1:]
 
 
 def _varying_dims(function: Function, ndim: int) -> range:
