@@ -118,6 +118,10 @@ class Guide(FullPrecision, RemembersArguments):
         """The mean of each of the model's `starting_values`."""
         return {}
 
+    def varies_only(self, layer: str) -> bool:
+        """Whether the draws differ in nothing but that layer."""
+        return False
+
     def moments(self, x: Inputs) -> tuple[Tensor, Tensor] | None:
         """The mean and variance of f, each [N, D], if they have a closed form."""
         return None

@@ -83,6 +83,9 @@ class NetworkGuide(Guide):
         """The layers at which randomness enters a pass, so that prediction can size its chunks."""
         return self.model.layer_names
 
+    def varies_only(self, layer: str) -> bool:
+        return set(self.noisy_layers()) <= {layer}
+
     def starts(self, x: Inputs, y: Tensor, weights: Tensor | None = None) -> Iterator[int]:
         """Move the last bias to where the likelihood wants the output to start."""
         bias = self.mean_weights().get(f"{self.model.survey(x).ending}.bias")

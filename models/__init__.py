@@ -19,6 +19,7 @@ from pyrobcnn.models.mlp import MLP
 from pyrobcnn.models.network import BayesianNetwork
 from pyrobcnn.models.nin import DSN, NIN
 from pyrobcnn.models.spectral import SpectralGP
+from pyrobcnn.models.unet import UNet
 
 with warnings.catch_warnings():  # importing GPyTorch warns of a torch feature that only it uses
     warnings.filterwarnings("ignore", ".*torch.jit.script.*")
@@ -47,4 +48,5 @@ __all__ = [
     "PoissonLikelihood",
     "SpectralGP",
     "StudentTLikelihood",
+    "UNet",
 ]

@@ -9,10 +9,12 @@ if TYPE_CHECKING:
     from pyrobcnn import models as models
     from pyrobcnn.estimators.image_classifier import BayesianImageClassifier
     from pyrobcnn.estimators.scikit import BayesianClassifier, BayesianRegressor
+    from pyrobcnn.inference.acquisition import acquire
     from pyrobcnn.inference.ensemble import Ensemble
     from pyrobcnn.inference.fit import fit
     from pyrobcnn.inference.loading import load
     from pyrobcnn.inference.muon import Muon
+    from pyrobcnn.inference.novelty import NoveltyWarning
     from pyrobcnn.inference.posterior import Posterior
     from pyrobcnn.likelihoods.class_prediction import ClassPrediction
     from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
@@ -24,8 +26,10 @@ __all__ = [
     "ClassPrediction",
     "Ensemble",
     "Muon",
+    "NoveltyWarning",
     "Posterior",
     "RegressionPrediction",
+    "acquire",
     "fit",
     "load",
 ]
@@ -39,8 +43,10 @@ _HOMES = {
     "ClassPrediction": "likelihoods.class_prediction",
     "Ensemble": "inference.ensemble",
     "Muon": "inference.muon",
+    "NoveltyWarning": "inference.novelty",
     "Posterior": "inference.posterior",
     "RegressionPrediction": "likelihoods.regression_prediction",
+    "acquire": "inference.acquisition",
     "fit": "inference.fit",
     "load": "inference.loading",
 }

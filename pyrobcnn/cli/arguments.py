@@ -100,6 +100,12 @@ def _training(command: argparse.ArgumentParser) -> None:
     images.add_argument(
         "--image-size", type=_whole(4), metavar="PIXELS", help="resize to a square of this side"
     )
+    images.add_argument(
+        "--no-augment",
+        dest="augment",
+        action="store_false",
+        help="don't shift or mirror the training images, if position, or left and right, decides the class",
+    )
 
 
 def _predicting(command: argparse.ArgumentParser) -> None:

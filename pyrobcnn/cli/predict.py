@@ -10,6 +10,7 @@ from pyrobcnn.cli.console import check_output, kept_names, say
 from pyrobcnn.cli.output import write_rows
 from pyrobcnn.cli.saved import SavedModel
 from pyrobcnn.inference.conformal import threshold
+from pyrobcnn.likelihoods.prediction import rounded
 from pyrobcnn.storage.atomic import atomic_path
 
 
@@ -17,6 +18,11 @@ def run(args: Namespace) -> None:
     if args.out is not None:
         check_output(args.out, args.data, args.model)
     model = SavedModel(args)
+    if model.posterior.familiar is None:
+        say(
+            f"{args.model} does not know its training data, so there is no `novelty` column. To add it, fit "
+            "the model again, or in Python: pyrobcnn.load(MODEL).fit_novelty(TRAINING_DATA).save(MODEL)"
+        )
     lines = _lines(model, args.level)
     header, rows = [str(name) for name in next(lines)], lines
 
@@ -42,6 +48,8 @@ def _lines(model: SavedModel, level: float) -> Iterator[Sequence[str | float]]:
         columns = ({} if names is None else {"file": names}) | prediction.columns(
             level, model.encoder.classes, limit
         )
+        if prediction.novelty is not None:
+            columns["novelty"] = rounded(prediction.novelty.double(), 5)
         if index == 0:
             yield [*columns, *kept_names(model.keep, list(columns))]
         yield from zip(*columns.values(), *kept, strict=True)

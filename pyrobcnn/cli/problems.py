@@ -39,8 +39,10 @@ class Problem:
 
 class TableProblem(Problem):
     def __init__(self, args: Namespace) -> None:
-        if args.arch or args.image_size:
-            raise ValueError(f"--arch and --image-size are for images, but {args.data} is a table.")
+        if args.arch or args.image_size or not args.augment:
+            raise ValueError(
+                f"--arch, --image-size and --no-augment are for images, but {args.data} is a table."
+            )
         table = read_training_table(
             args.data,
             target=args.target,
@@ -106,7 +108,13 @@ class ImageProblem(Problem):
                 f"The images in {args.data} have no labels. Put each class in a subfolder of its own."
             )
         self.task = ImageTask.of(
-            source, args.arch or "lenet", args.image_size, args.seed, args.device, args.epochs
+            source,
+            args.arch or "lenet",
+            args.image_size,
+            seed=args.seed,
+            device=args.device,
+            epochs=args.epochs,
+            augment=args.augment,
         )
         self.y, self.classes, size = self.task.labels, source.classes, self.task.encoder.format
         say(

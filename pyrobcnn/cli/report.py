@@ -85,6 +85,8 @@ class Report:
         y = self.problem.y
         if self.problem.classes is None and (y == 0).any() and any(r.method == "auto" for r in self.results):
             yield "auto may give zeros a probability, and the others a density. CRPS is fair to both."
+        if (novelty := self.results[0].prediction.novelty) is not None:
+            yield self._novelty_note(novelty > 1)
         yield from (f"{method} failed: {reason}" for method, reason in self.failures.items())
 
     def to_json(self) -> dict[str, object]:
@@ -113,6 +115,18 @@ class Report:
         ]
         return "\n".join([*parts, "</html>\n"])
 
+    def _novelty_note(self, is_novel: Tensor) -> str:
+        best = self.results[0]
+        note = f"For {best.method}, {is_novel.double().mean():.1%} of the rows have a novelty above 1."
+        if is_novel.all() or not is_novel.any():
+            return note
+        losses, name = best.prediction.errors(self.problem.y[self.rows]).loss, best.prediction.error_name
+        novel, others = (
+            format_score(name, float(best.prediction.error_from(losses[some].mean())))
+            for some in (is_novel, ~is_novel)
+        )
+        return f"{note} Its {name} is {novel} on those, and {others} on the others."
+
     def _by_class(self, result: Result) -> dict[str, ClassScores]:
         if self.problem.classes is None:
             return {}
@@ -120,8 +134,12 @@ class Report:
         return dict(zip(self.problem.classes, found, strict=True))
 
     def _json(self, result: Result) -> dict[str, object]:
-        classes = {name: scores._asdict() for name, scores in self._by_class(result).items()}
-        return result.to_json(self.results[0]) | ({"classes": classes} if classes else {})
+        own = result.to_json(self.results[0])
+        if classes := {name: scores._asdict() for name, scores in self._by_class(result).items()}:
+            own["classes"] = classes
+        if result.prediction.novelty is not None:
+            own["novel_share"] = float((result.prediction.novelty > 1).double().mean())
+        return own
 
     def _sections(self) -> Iterator[tuple[str, str, str]]:
         """Each title, with its text and its HTML."""
@@ -151,23 +169,32 @@ class Report:
             yield (
                 f"The images that {best.method} doubts most",
                 "Each has its two likeliest classes.",
-                self._gallery(),
+                self._gallery(cast(ClassPrediction, best.prediction).entropy),
+            )
+            yield (
+                "The images least like the training ones",
+                "Look here for broken files, and for kinds of image that the data has too few of.",
+                self._gallery(cast(Tensor, best.prediction.novelty)),
             )
 
         figure = Figure(figsize=(10, 3), layout="constrained")
         plots.training_curves(figure.subplots(), best.history)
         yield f"How {best.method} trained", "On the first split.", _plot("The losses in each epoch", figure)
 
-    def _gallery(self) -> str:
+    def _gallery(self, ranking: Tensor) -> str:
         """The captions are text, since a browser has fonts for scripts that matplotlib lacks."""
         prediction, images = cast(ClassPrediction, self.results[0].prediction), self.problem.inputs(self.rows)
         figures, classes = [], self.problem.classes or []
-        for row in prediction.entropy.argsort(descending=True)[:12].tolist():
+        for row in ranking.argsort(descending=True)[:12].tolist():
             png, (probs, codes) = io.BytesIO(), prediction.probs[row].topk(2)
             Image.fromarray((255 * plots.picture(images[row])).byte().numpy()).save(png, "png")
-            lines = (
-                f"{escape(classes[c])}: {p:.0%}" for c, p in zip(codes.tolist(), probs.tolist(), strict=True)
-            )
+            lines = [
+                *(
+                    f"{escape(classes[c])}: {p:.0%}"
+                    for c, p in zip(codes.tolist(), probs.tolist(), strict=True)
+                ),
+                f"novelty {cast(Tensor, prediction.novelty)[row]:.2f}",
+            ]
             figures.append(
                 f"<figure>{_image('A test image', png)}<figcaption>{'<br>'.join(lines)}</figcaption></figure>"
             )

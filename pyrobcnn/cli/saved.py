@@ -1,5 +1,6 @@
 """A saved model with an encoder, run over new data a block at a time."""
 
+import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from functools import partial
@@ -15,6 +16,7 @@ from pyrobcnn.data.images import ImageEncoder, open_images
 from pyrobcnn.data.kinds import is_images
 from pyrobcnn.data.tables import TableEncoder, stream_table
 from pyrobcnn.inference.loading import load
+from pyrobcnn.inference.novelty import NoveltyWarning, warn_if_novel
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
 from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
 from pyrobcnn.progress import progress_bar
@@ -54,13 +56,18 @@ class SavedModel:
             _, num_samples, seed = self.posterior.conformal
             say("The model is conformalized, so it predicts with the draws that its guarantee rests on.")
         predict = partial(self.posterior.predict, seed=seed, joint=True, progress=False)
+        novelties = []
         with progress_bar("predict", unit="row", brief=True) as bar:
             batches = self._images(labelled, bar) if self.takes_images else self._table(labelled)
             for x, y, names, kept in batches:
-                prediction = predict(x, num_samples)
+                with warnings.catch_warnings(action="ignore", category=NoveltyWarning):  # one is enough
+                    prediction = predict(x, num_samples)
+                novelties += [] if prediction.novelty is None else [prediction.novelty]
                 prediction.check_finite()
                 yield Block(prediction, y, names, kept)
                 bar.update(len(x))
+        if novelties:
+            warn_if_novel(torch.cat(novelties))
         if labelled:
             say_unlabelled(self.num_unlabelled)
 

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
 from typing import TypedDict, cast
 
 import torch
@@ -11,12 +10,13 @@ from torch.utils.data import Subset
 
 from pyrobcnn import checks
 from pyrobcnn.data.images import ImageDataset, ImageEncoder, ImageFormat, ImageSource
+from pyrobcnn.data.images.augment import Augmentation, Augmented
 from pyrobcnn.estimators.folds import hold_out
+from pyrobcnn.estimators.image_optimisers import fine_tuning, for_fastnet, from_scratch
 from pyrobcnn.estimators.methods import CLASSIFIER_METHODS
 from pyrobcnn.estimators.networks import FitOptions, fit_calibrated, network_guide
 from pyrobcnn.estimators.task import Trained
-from pyrobcnn.guides.base import Guide
-from pyrobcnn.inference.muon import Muon
+from pyrobcnn.guides.network import NetworkGuide
 from pyrobcnn.inference.ranks import resolve_device
 from pyrobcnn.messages import option
 from pyrobcnn.models import DSN, MLP, NIN, Backbone, BayesianNetwork, FastNet, LeNet
@@ -27,6 +27,7 @@ from pyrobcnn.seeding import seeded
 _BUILT_IN = ("lenet", "fast", "nin", "dsn", "mlp")
 _WHITENING_PIXELS = 2_000_000
 _MOST_WEIGHTS = 200_000_000
+_NIN_WIDTHS = (64, 48, 48, 96, 96, 96, 128, 128)  # a quarter of the work of the talk's
 _SMALL = 64  # images below this side go to a backbone at this side, and not at its own
 
 
@@ -49,10 +50,19 @@ class ImageTask:
     seed: int
     device: str
     epochs: int | None
+    augment: bool
 
     @classmethod
     def of(
-        cls, source: ImageSource, arch: str, size: int | None, seed: int, device: str, epochs: int | None
+        cls,
+        source: ImageSource,
+        arch: str,
+        size: int | None,
+        *,
+        seed: int,
+        device: str,
+        epochs: int | None,
+        augment: bool,
     ) -> "ImageTask":
         classes = ImageEncoder.classes_of(source)
         with seeded(seed, torch.device("cpu")):
@@ -77,7 +87,14 @@ class ImageTask:
         dataset = ImageDataset(source, image_format, classes)
         if len(set(dataset.labels.tolist())) < 2:
             raise ValueError("All the images have the same label. A classifier needs two classes or more.")
-        return cls(dataset, ImageEncoder.fit(source, image_format), net, seed, device, epochs)
+        return cls(dataset, ImageEncoder.fit(source, image_format), net, seed, device, epochs, augment)
+
+    @property
+    def is_coloured(self) -> bool:
+        """Of the images themselves: a backbone gets grey ones in three channels too."""
+        source = self.dataset.source
+        some = (source.pixels(row, _SMALL) for row in range(0, len(source), 1 + len(source) // 32))
+        return any(pixels.shape[2] == 3 and (pixels != pixels[..., :1]).any() for pixels in some)
 
     @property
     def labels(self) -> Tensor:
@@ -92,32 +109,48 @@ class ImageTask:
         method = "bernoulli" if method == "auto" else method
         kept, held = (rows[part] for part in hold_out(None, self.labels[rows], self.seed, stratify=True))
         guide = self._guide(method, kept)
-        fine_tunes, steps = isinstance(self.net, Backbone), math.ceil(len(kept) / 64)
-        epochs = min(max(200 // steps, 3), 15) if fine_tunes else min(max(1000 // steps, 8), 60)
-        options: FitOptions = {
-            "batch_size": 64,
-            "seed": self.seed,
-            "device": self.device,
-            "progress": progress,
-        }
-        if fine_tunes:
-            options["optimizer"] = self._fine_tuner(guide)
-        elif isinstance(self.net, FastNet):
-            epochs = min(max(300 // steps, 8), 60)
-            if method in ("bernoulli", "point"):  # Muon would rescale the other guides' own parameters
-                options |= _muon_options(len(kept))
-        held_out = self.subset(held) if len(held) else None
+        epochs, options = self._recipe(guide, method, len(kept))
+        options |= {"seed": self.seed, "device": self.device, "progress": progress}
+        changes, held_out = self._augmentation(), self.subset(held) if len(held) else None
         posterior = fit_calibrated(
-            guide, self.subset(kept), held_out, epochs=self.epochs or epochs, **options
+            guide, Augmented(self.subset(kept), changes), held_out, epochs=self.epochs or epochs, **options
         )
-        posterior.encoder, chosen = self.encoder, f"{type(self.net).__name__} under the {method} guide."
-        if held_out is None:
-            return Trained(posterior, chosen)
-        return Trained(
-            posterior, chosen, (posterior.predict(held_out, 10, seed=self.seed), self.labels[held])
+        chosen = f"{type(self.net).__name__} under the {method} guide." + _in_words(changes)
+        scored = (
+            None if held_out is None else (posterior.predict(held_out, 10, seed=self.seed), self.labels[held])
         )
+        posterior.fit_novelty(self.subset(kept), held_out).encoder = self.encoder
+        return Trained(posterior, chosen, scored)
 
-    def _guide(self, method: str, rows: Tensor) -> Guide:
+    def _augmentation(self) -> Augmentation:
+        """Grey images are often digits or letters, which a mirror would turn into others."""
+        if not self.augment:
+            return Augmentation()
+        size = self.encoder.format
+        return Augmentation(mirror=self.is_coloured, shift=min(size.height, size.width) // 16)
+
+    def _recipe(self, guide: NetworkGuide, method: str, num_rows: int) -> tuple[int, FitOptions]:
+        """The number of epochs, and how to take the steps."""
+
+        def epochs_of(steps: int, least: int, most: int) -> int:
+            return min(max(steps // math.ceil(num_rows / 64), least), most)
+
+        device = resolve_device(self.device)  # before an optimiser takes hold of the parameters
+        guide.model.to(device), guide.to(device)
+        if isinstance(self.net, Backbone):
+            return epochs_of(200, 3, 8), {"batch_size": 32, "optimizer": fine_tuning(guide)}
+        if isinstance(self.net, NIN | DSN):
+            optimizer = from_scratch(guide, 0.02)
+            return epochs_of(500, 8, 60), {"batch_size": 64, "optimizer": optimizer, "schedule": "linear"}
+        if not isinstance(self.net, FastNet):
+            return epochs_of(1000, 8, 60), {"batch_size": 64}
+        if method not in ("bernoulli", "point"):  # Muon would rescale the other guides' own parameters
+            return epochs_of(300, 8, 60), {"batch_size": 64}
+        size = min(max(num_rows // 50, 64), 1000)
+        options: FitOptions = {"batch_size": size, "micro_batch_size": 100, "schedule": "linear"}
+        return epochs_of(300, 8, 60), options | {"optimizer": for_fastnet(size)}
+
+    def _guide(self, method: str, rows: Tensor) -> NetworkGuide:
         if isinstance(self.net, Backbone):
             model = BayesianNetwork(self.net, layers=["head"])
             for norm in (m for m in model.net.modules() if isinstance(m, RUNNING_NORMS)):
@@ -133,32 +166,21 @@ class ImageTask:
             model.net.whiten(torch.stack([self.dataset[row][0] for row in some.tolist()]))
             return network_guide(method, model, 0.05, layers=["blocks.2", "head"], by="channel", on="input")
         if isinstance(self.net, NIN | DSN):
-            return network_guide(method, model, 0.5, layers=["conv2", "conv3"], on="input")
+            return network_guide(method, model, 0.2, layers=["conv2", "conv3"], on="input")
         return network_guide(method, model, 0.3)
 
-    def _fine_tuner(self, guide: Guide) -> torch.optim.Optimizer:
-        """The pretrained body learns more slowly than the new head."""
-        device = resolve_device(self.device)
-        body = [p for _, p in guide.model.to(device).point_parameters() if p.requires_grad]
-        groups: list[dict[str, object]] = [
-            {"params": body, "lr": 1e-4},
-            {"params": list(guide.to(device).parameters()), "lr": 1e-2},
-        ]
-        return torch.optim.Adam(groups, fused=True)
 
-
-def _muon_options(num_rows: int) -> FitOptions:
-    """A small set needs smaller batches than Muon's default of 1,000, and rates to match."""
-    batch_size = min(max(num_rows // 50, 64), 1000)
-    share = batch_size / 1000
-    optimizer = partial(Muon, lr=0.19 * share**0.5, dense_lr=0.01 * share, bias_lr=53 * share)
-    return {"optimizer": optimizer, "schedule": "linear", "batch_size": batch_size, "micro_batch_size": 100}
+def _in_words(changes: Augmentation) -> str:
+    done = ["mirrored"] * changes.mirror + ["shifted"] * bool(changes.shift)
+    return f" Training images were {' and '.join(done)} at random." if done else ""
 
 
 def _built_in(arch: str, shape: tuple[int, int, int], num_classes: int) -> nn.Module:
     if arch == "lenet":
         return LeNet(shape, num_classes, padding=2 if min(shape[1:]) < 28 else 0)
-    return {"fast": FastNet, "nin": NIN, "dsn": DSN, "mlp": MLP}[arch](shape, num_classes)
+    if arch in ("nin", "dsn"):
+        return (NIN if arch == "nin" else DSN)(shape, num_classes, widths=_NIN_WIDTHS)
+    return (FastNet if arch == "fast" else MLP)(shape, num_classes)
 
 
 def _backbone_format(config: _Pretraining, source: ImageSource, size: int | None) -> ImageFormat:

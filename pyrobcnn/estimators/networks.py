@@ -6,6 +6,7 @@ from torch import Tensor
 
 from pyrobcnn.guides import BernoulliGuide, ConcreteGuide, MeanFieldGuide, PointGuide
 from pyrobcnn.guides.base import Guide
+from pyrobcnn.guides.network import NetworkGuide
 from pyrobcnn.inference.fit import fit
 from pyrobcnn.inference.inputs import Labelled
 from pyrobcnn.inference.optimisers import OptimizerLike
@@ -31,7 +32,7 @@ class FitOptions(TypedDict, total=False):
 
 def network_guide(
     method: str, model: BayesianNetwork, drop_prob: float, **masks: Unpack[MaskOptions]
-) -> Guide:
+) -> NetworkGuide:
     if method == "bernoulli":
         return BernoulliGuide(model, drop_prob, **masks)
     if method == "concrete":

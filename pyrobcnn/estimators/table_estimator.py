@@ -113,10 +113,12 @@ def train(method: str, task: TableTask, places: Sequence[str] | None = None) -> 
     if task.num_classes is None:
         task = _checked(task, places, leave_out=method == "auto")
     if method == "auto":
-        return auto.choose(task)
-    return tabular.train(
-        method, replace(task, weights=None if task.weights is None else task.weights / task.weights.mean())
-    )
+        trained = auto.choose(task)
+    else:
+        weights = None if task.weights is None else task.weights / task.weights.mean()
+        trained = tabular.train(method, replace(task, weights=weights))
+    trained.posterior.fit_novelty(task.x)
+    return trained
 
 
 def _checked(task: TableTask, places: Sequence[str] | None, *, leave_out: bool) -> TableTask:

@@ -22,6 +22,7 @@ __all__ = [
     "error",
     "error_by_share_kept",
     "log_likelihood",
+    "mean_iou",
     "nll",
     "reliability",
     "rmse",
@@ -65,6 +66,14 @@ def nll(prediction: Prediction, y: Array) -> float:
 def error(prediction: ClassPrediction, y: Array) -> float:
     """The share of wrong labels, from 0 to 1."""
     return _error(prediction, y).score()
+
+
+def mean_iou(prediction: ClassPrediction, y: Array) -> float:
+    """Each class's intersection over union across all labelled pixels, averaged over the classes in `y`."""
+    probs, labels = prediction.labelled(y)
+    guesses, count = probs.argmax(1), probs.shape[1]
+    both, guessed, true = (v.bincount(minlength=count) for v in (labels[guesses == labels], guesses, labels))
+    return float((both.double() / (guessed + true - both))[true > 0].mean())
 
 
 def brier(prediction: ClassPrediction, y: Array) -> float:

@@ -17,7 +17,14 @@ from torch.utils.data import (
 
 from pyrobcnn import rows
 from pyrobcnn.guides.base import Guide
-from pyrobcnn.inference.inputs import as_pair, as_weights, block_slices, check_pair, collated_pair
+from pyrobcnn.inference.inputs import (
+    as_pair,
+    as_weights,
+    block_slices,
+    check_pair,
+    collated_pair,
+    items_at_once,
+)
 from pyrobcnn.inference.ranks import Ranks
 from pyrobcnn.rows import Array, Inputs
 from pyrobcnn.seeding import derive, reseed
@@ -119,7 +126,7 @@ class _Indexed(Batches):
             self.data = self._checked_and_placed(*self.data)
             return
         self._reseed(-1, 0)
-        for index in torch.arange(self.num_rows)[ranks.rank :: ranks.size].split(256):
+        for index in torch.arange(self.num_rows)[ranks.rank :: ranks.size].split(items_at_once(self.data)):
             self._check(*self._read(index), int(index[0]) if ranks.size == 1 else None)
 
     def epoch(self, epoch: int, first_step: int = 0) -> Iterator[Batch]:

@@ -39,7 +39,7 @@ class Ensemble(Predictor):
         ):
             raise ValueError(f"weights must be {len(self.members)} numbers, none below 0 and some above.")
         self.weights = shares.double() / shares.double().sum()
-        self.encoder = self.members[0].encoder
+        self.encoder, self.familiar = self.members[0].encoder, self.members[0].familiar
         if any(member.encoder != self.encoder for member in self.members):
             raise ValueError("The members encode raw data in different ways. Fit them on the same table.")
 
@@ -85,6 +85,17 @@ class Ensemble(Predictor):
             for member, own in self._requests(x, request)
         ]
         return HeldOut.mix(parts, self.weights)
+
+    def are_vectors(self, x: Inputs) -> bool:
+        return self.members[0].are_vectors(x)
+
+    def features(self, x: Inputs) -> Tensor:
+        return self.members[0].features(x)
+
+    def class_draws(self, x: Inputs, request: Request, calibration: float) -> tuple[Tensor, Tensor]:
+        parts = [m.class_draws(x, own, m.calibration * calibration) for m, own in self._requests(x, request)]
+        shares = [share * float(weight) for (_, share), weight in zip(parts, self.weights, strict=True)]
+        return torch.cat([probs for probs, _ in parts]), torch.cat(shares)
 
     def _requests(self, x: Inputs, request: Request) -> Iterator[tuple[Predictor, Request]]:
         self.kind(x)

@@ -1,18 +1,21 @@
 """Reading what users pass as data, and checking it."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sized
 from typing import TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, RandomSampler, TensorDataset
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, Subset, TensorDataset
 
 from pyrobcnn import rows
 from pyrobcnn.data.names import NameIndex
 from pyrobcnn.guides.base import Guide
 from pyrobcnn.rows import Array, Arrays, Inputs, as_inputs, as_tensor
+from pyrobcnn.seeding import rewound
 
 Stream: TypeAlias = Dataset[object] | DataLoader[object]
 Labelled: TypeAlias = tuple[Arrays, Array] | Stream
@@ -99,8 +102,22 @@ def input_blocks(data: Inputs | Stream) -> Iterator[Inputs]:
     data = data.tensors[0] if type(data) is TensorDataset else data
     if not isinstance(data, Dataset | DataLoader):
         return (rows.take(data, block) for block in block_slices(data))
-    batches = map(_with_tuples, _batches(data))
-    return (as_inputs(batch[0] if isinstance(batch, tuple) else batch) for batch in batches)
+    return _inputs_of(data)
+
+
+def thinned_blocks(data: Inputs | Stream, most: int) -> Iterator[Inputs]:
+    """The inputs in any order, or a fixed random choice of about `most` of them if there are more."""
+    generator = torch.Generator().manual_seed(0)
+    if isinstance(data, Dataset) and isinstance(data, Sized) and not isinstance(data, IterableDataset):
+        return input_blocks(Subset(data, torch.randperm(len(data), generator=generator)[:most].tolist()))
+    if not isinstance(data, Dataset | DataLoader):
+        return input_blocks(rows.take(data, torch.randperm(rows.count(data), generator=generator)[:most]))
+    sized = data.dataset if isinstance(data, DataLoader) else data
+    share = min(1.0, most / max(1, len(sized))) if isinstance(sized, Sized) else 1.0
+    return (
+        rows.take(x, torch.randperm(rows.count(x), generator=generator)[: math.ceil(share * rows.count(x))])
+        for x in _inputs_of(data)
+    )
 
 
 def labelled_blocks(data: object) -> Iterator[tuple[Inputs, Tensor]]:
@@ -111,9 +128,27 @@ def labelled_blocks(data: object) -> Iterator[tuple[Inputs, Tensor]]:
     return ((rows.take(x, block), y[block]) for block in block_slices(x))
 
 
+def _inputs_of(data: Stream) -> Iterator[Inputs]:
+    batches = map(_with_tuples, _batches(data))
+    return (as_inputs(batch[0] if isinstance(batch, tuple) else batch) for batch in batches)
+
+
+def items_at_once(data: Dataset[object]) -> int:
+    """How many of its items to read together: 256, or fewer if they are large."""
+    if isinstance(data, IterableDataset) or not isinstance(data, Sized) or not len(data):
+        return 256
+    with rewound(torch.device("cpu")):  # reading an item may draw random numbers
+        sizes = [getattr(leaf, "shape", ()) for leaf in tree_leaves(data[0])]
+    return max(1, min(_BLOCK // max(1, sum(map(math.prod, sizes))), 256))
+
+
 def _batches(data: Stream) -> Iterator[object]:
     # A generator of its own keeps the loader from drawing on the caller's random stream.
-    loader = data if isinstance(data, DataLoader) else DataLoader(data, 256, generator=torch.Generator())
+    loader = (
+        data
+        if isinstance(data, DataLoader)
+        else DataLoader(data, items_at_once(data), generator=torch.Generator())
+    )
     empty = True
     for batch in loader:
         empty = False

@@ -12,6 +12,7 @@ from pyrobcnn.guides.auto import AnyGuide
 from pyrobcnn.inference.conformal import Conformal
 from pyrobcnn.inference.ensemble import Ensemble
 from pyrobcnn.inference.history import History
+from pyrobcnn.inference.novelty import Familiar
 from pyrobcnn.inference.posterior import Posterior
 from pyrobcnn.inference.units import Units
 from pyrobcnn.likelihoods.warp import Warp
@@ -79,6 +80,8 @@ def _built(saved: Saved, code: Code) -> Posterior | Ensemble:
         saved["metadata"],
     )
     result.conformal = None if saved["conformal"] is None else Conformal(*saved["conformal"])
+    if (familiar := saved.get("familiar")) is not None:
+        result.familiar = Familiar(*familiar).checked()
     for kind, encoder in (saved["encoder"] or {}).items():
         result.encoder = _ENCODERS[kind].from_saved(**encoder)  # type: ignore[arg-type]
     return result

@@ -54,6 +54,27 @@ class Muon(Optimizer):
         return loss
 
 
+class MuonWithAdam(torch.optim.Adam):
+    """For a network with no normalisation layers, whose weights must be free to change their length.
+
+    The `hidden` weights take orthogonalised Nesterov steps, and the `others` take Adam's.
+    """
+
+    def __init__(self, hidden: Iterable[Tensor], others: Iterable[dict[str, object]], lr: float) -> None:
+        super().__init__([{"params": list(hidden), "lr": lr}, *others], betas=(0.9, 0.99))
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        hidden = self.param_groups[0]
+        for p in (p for p in hidden["params"] if p.grad is not None):
+            velocity = self.state[p].setdefault("velocity", torch.zeros_like(p)).lerp_(p.grad, 0.1)
+            self.state[p].setdefault("step", torch.zeros(()))  # which Adam looks for when it loads
+            update = orthogonalise(p.grad.lerp(velocity, 0.9).flatten(1))
+            p.sub_(update.reshape(p.shape), alpha=hidden["lr"] * max(1, len(p) / p[0].numel()) ** 0.5)
+            p.grad = None
+        super().step()
+
+
 def orthogonalise(matrix: Tensor) -> Tensor:
     """Three Newton–Schulz iterations: the same singular vectors, with singular values pushed towards 1."""
     if matrix.shape[0] > matrix.shape[1]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from pyrobcnn import rows
 from pyrobcnn.guides.auto import adapted
 from pyrobcnn.guides.sampled import SampledGuide
+from pyrobcnn.inference.features import Tap
 from pyrobcnn.inference.history import History
 from pyrobcnn.inference.inputs import check_inputs, check_pair
 from pyrobcnn.inference.predictor import Predictor
@@ -98,6 +99,40 @@ class Posterior(Predictor):
             return self._predict(
                 x, request, self._summary(check_inputs(self.family, x, first_row), calibration)
             )
+
+    def are_vectors(self, x: Inputs) -> bool:
+        return isinstance(x := self._inputs(x), Tensor) and x.ndim <= 2 and x.is_floating_point()
+
+    def features(self, x: Inputs) -> Tensor:
+        x = self._inputs(x)
+        with self._ready(), torch.no_grad():
+            check_inputs(self.family, x, None)
+            tap = Tap.of(self.model, x)
+            for _, draws in chunks(self.family, x, Request(at_mean=True, watch=tap.watching)):
+                next(draws)
+        return tap.features()
+
+    def predict_with_features(
+        self, x: Inputs, first_row: int, request: Request, calibration: float
+    ) -> tuple[Prediction, Tensor]:
+        """If nothing random comes before the last layer, one pass of the network's body serves both."""
+        tap = Tap.of(self.model, self._inputs(x))
+        if not (request.at_mean or self.family.varies_only(tap.last)):
+            return super().predict_with_features(x, first_row, request, calibration)
+        return self.predict_block(
+            x, first_row, dataclasses.replace(request, watch=tap.watching), calibration
+        ), tap.features()
+
+    def class_draws(self, x: Inputs, request: Request, calibration: float) -> tuple[Tensor, Tensor]:
+        x = self._inputs(x)
+        with self._ready():
+            summary = self._summary(check_inputs(self.family, x, None), calibration)
+            parts = [
+                torch.cat(list(map(summary.class_probs, draws)))
+                for _, draws in chunks(self.family, x, request)
+            ]
+        probs = torch.cat(parts, 1)
+        return probs, probs.new_full([len(probs)], 1 / len(probs))
 
     def held_out_block(self, x: Inputs, y: Tensor, request: Request, calibration: float) -> HeldOut:
         x, y = self._inputs(x), y.to(self.device)

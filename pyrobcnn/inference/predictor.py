@@ -1,6 +1,6 @@
 """What a posterior and an ensemble share: they predict, calibrate and save alike."""
 
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import asdict, replace
 from typing import Self, TypeAlias, cast
 
@@ -15,7 +15,16 @@ from pyrobcnn.data.images import ImageEncoder
 from pyrobcnn.data.images.reading import Images
 from pyrobcnn.data.tables import Table, TableEncoder
 from pyrobcnn.inference.conformal import Conformal, threshold
-from pyrobcnn.inference.inputs import Labelled, Stream, input_blocks, label_codes, labelled_blocks
+from pyrobcnn.inference.inputs import (
+    Labelled,
+    Stream,
+    check_finite,
+    input_blocks,
+    label_codes,
+    labelled_blocks,
+    thinned_blocks,
+)
+from pyrobcnn.inference.novelty import MOST_ROWS, Familiar, warn_if_novel
 from pyrobcnn.inference.sampling import Request
 from pyrobcnn.likelihoods.calibration import HeldOut
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
@@ -43,6 +52,7 @@ class Predictor:
         self.calibration = 1.0
         self.encoder: TableEncoder | ImageEncoder | None = None
         self.conformal: Conformal | None = None
+        self.familiar: Familiar | None = None
         self.metadata: dict[str, object] = {}
 
     @property
@@ -110,6 +120,22 @@ class Predictor:
             self.calibration, self.conformal = HeldOut.join(parts).best_factor(), None
         return self
 
+    def fit_novelty(self, x: Raw, held_out: Raw | None = None) -> Self:
+        """Learn what the training inputs `x` look like, so that predictions have a `novelty`.
+
+        A network has fitted its training rows, so new ones can look stranger to it. `held_out`, familiar
+        rows that it has not trained on, corrects the scale for that. Any targets are ignored.
+        """
+        blocks = thinned_blocks(self.encoded(x), MOST_ROWS)
+        features, are_inputs = self._features_of(blocks)
+        unseen = (
+            None
+            if held_out is None
+            else self._features_of(thinned_blocks(self.encoded(held_out), MOST_ROWS))[0]
+        )
+        self.familiar = Familiar.of(features, unseen, standardise=are_inputs)
+        return self
+
     def conformalize(self, x: Raw, y: Array, *, num_samples: int | None = None, seed: int = 0) -> Self:
         """Score held-out rows for `predict_interval` and `predict_set`.
 
@@ -148,6 +174,7 @@ class Predictor:
             "calibration": self.calibration,
             "conformal": self.conformal,
             "encoder": encoder,
+            "familiar": self.familiar,
             "metadata": self.metadata,
         }
 
@@ -160,6 +187,49 @@ class Predictor:
 
     def held_out_block(self, x: Inputs, y: Tensor, request: Request, calibration: float) -> HeldOut:
         raise NotImplementedError
+
+    def are_vectors(self, x: Inputs) -> bool:
+        """Rows of real numbers are their own features, since a network flattens out how far away they lie."""
+        raise NotImplementedError
+
+    def features(self, x: Inputs) -> Tensor:
+        """What the network makes of each row, [N, F]."""
+        raise NotImplementedError
+
+    def predict_with_features(
+        self, x: Inputs, first_row: int, request: Request, calibration: float
+    ) -> tuple[Prediction, Tensor]:
+        return self.predict_block(x, first_row, request, calibration), self.features(x)
+
+    def class_draws(self, x: Inputs, request: Request, calibration: float) -> tuple[Tensor, Tensor]:
+        """Each draw's probabilities, [T, N, C], and its share of the prediction, [T]."""
+        raise NotImplementedError
+
+    def encoded(self, x: Raw, *, detach: bool = True) -> Inputs | Stream:
+        """`x` as the model takes it."""
+        given = self._encoded(x)
+        return given if isinstance(given, Dataset | DataLoader) else rows.as_inputs(given, detach=detach)
+
+    def _features_of(self, blocks: Iterable[Inputs]) -> tuple[Tensor, bool]:
+        """And whether they are the inputs themselves."""
+        parts = []
+        with progress_bar("novelty", unit="row", brief=True) as bar:
+            for block in blocks:
+                check_finite("x", block, None)
+                self.kind(block)
+                are_vectors = self.are_vectors(block)
+                parts.append((_flat(block) if are_vectors else self.features(block)).cpu())
+                bar.update(rows.count(block))
+        return torch.cat(parts), are_vectors
+
+    def _with_novelty(self, x: Inputs, first_row: int, request: Request) -> Prediction:
+        if self.familiar is None:
+            return self.predict_block(x, first_row, request, self.calibration)
+        if self.are_vectors(x):
+            prediction, features = self.predict_block(x, first_row, request, self.calibration), _flat(x)
+        else:
+            prediction, features = self.predict_with_features(x, first_row, request, self.calibration)
+        return prediction.changed(novelty=self.familiar.novelty(features))
 
     def _fixed(self, x: Raw, num_samples: int | None, seed: int) -> Prediction:
         """From one set of functions, whatever the rows, as the conformal guarantee needs."""
@@ -188,12 +258,11 @@ class Predictor:
         )
 
     def _in_blocks(self, x: Raw, request: Request, progress: bool) -> ClassPrediction | RegressionPrediction:
-        data: Inputs | Stream
-        if isinstance(given := self._encoded(x), Dataset | DataLoader):
-            data, sized = given, given.dataset if isinstance(given, DataLoader) else given
+        data = self.encoded(x, detach=False)
+        if isinstance(data, Dataset | DataLoader):
+            sized = data.dataset if isinstance(data, DataLoader) else data
             total, differentiable = len(sized) if isinstance(sized, Sized) else None, False
         else:
-            data = rows.as_inputs(given, detach=False)
             total, differentiable = rows.count(data), any(t.requires_grad for t in rows.tensors(data))
         parts, first_row = [], 0
         with (
@@ -201,9 +270,14 @@ class Predictor:
             progress_bar("predict", total, shown=progress, unit="row", brief=True) as bar,
         ):
             for block in input_blocks(data):
-                part = self.predict_block(
-                    block, first_row, replace(request, advance=bar.update), self.calibration
-                )
+                part = self._with_novelty(block, first_row, replace(request, advance=bar.update))
                 parts.append(part.to(rows.device(block)))
                 first_row += rows.count(block)
-            return cast(ClassPrediction | RegressionPrediction, parts[0].join(parts))
+            prediction = parts[0].join(parts)
+        if prediction.novelty is not None:
+            warn_if_novel(prediction.novelty)
+        return cast(ClassPrediction | RegressionPrediction, prediction)
+
+
+def _flat(x: Inputs) -> Tensor:
+    return rows.single(x, "novelty").detach().reshape(rows.count(x), -1).double()

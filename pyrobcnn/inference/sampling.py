@@ -1,6 +1,7 @@
 """Drawing f in chunks that fit the cache, so that the network's memory grows with neither N nor T."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -24,6 +25,7 @@ class Request:
     adaptive: bool = False
     at_mean: bool = False
     advance: Callable[[float], object] = float  # told how many more rows are done
+    watch: Callable[[int], AbstractContextManager[object]] = nullcontext  # the first pass on that many rows
 
 
 def chunks(
@@ -41,7 +43,9 @@ def chunks(
             draws = Draws(
                 range(first, min(first + at_once, wanted.stop)), total, request.joint_seed is not None
             )
-            yield guide.at_mean(chunk)[None] if request.at_mean else guide.draw(chunk, draws)
+            with nullcontext() if first else request.watch(rows.count(chunk)):
+                f = guide.at_mean(chunk)[None] if request.at_mean else guide.draw(chunk, draws)
+            yield f
         request.advance(0 if wanted.start else rows.count(chunk))
 
     return ((some, draws_of(rows.take(x, some))) for some in rows.slices(rows.count(x), most_rows))

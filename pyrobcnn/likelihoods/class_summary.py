@@ -43,6 +43,13 @@ class ClassSummary(Summary):
             done = more.stop
         return self._prediction(sums)
 
+    def class_probs(self, draws: Tensor) -> Tensor:
+        if (logits := self._logits(draws)).ndim > 3:
+            raise ValueError(
+                "This needs one class for each row. Rank the rows by `mutual_information`, summed."
+            )
+        return logits.softmax(-1)
+
     def held_out(self, draws: Iterable[Tensor], y: Tensor) -> HeldOut:
         """Scores a grid of temperatures as the draws pass, and interpolates between them."""
         grid, table, count = TEMPERATURE.grid(), torch.tensor(-math.inf, device=y.device), 0

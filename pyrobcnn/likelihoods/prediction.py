@@ -29,6 +29,7 @@ class Errors(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Prediction:
     samples: Tensor | None = None  # the draws of f, [T, N, ...], if they were asked for
+    novelty: Tensor | None = None  # [N], after `fit_novelty`: above 1 for about one familiar row in 20
 
     score_names: ClassVar[tuple[str, ...]]  # the functions of `pyrobcnn.evaluation.scores` that suit it
     reliability_axes: ClassVar[tuple[str, str]]

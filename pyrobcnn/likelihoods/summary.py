@@ -42,6 +42,10 @@ class Summary:
         """The draws as the user gets them."""
         return draws
 
+    def class_probs(self, draws: Tensor) -> Tensor:
+        """Each draw's probabilities, [T, N, C]."""
+        raise ValueError("This needs a classifier. For regression, rank the rows by `epistemic_std`.")
+
     def held_out(self, draws: Iterable[Tensor], y: Tensor) -> HeldOut:
         """How probable `y` is, as a function of a further factor on the calibration."""
         raise NotImplementedError

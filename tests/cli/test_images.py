@@ -33,7 +33,25 @@ def test_a_folder_trains_predicts_and_compares(cli):
     assert json.loads(cli("evaluate m photos --json").out)["error"] == 0
 
     assert cli("compare photos --methods meanfield concrete --epochs 1").status == 0
-    assert "doubts most" in Path("comparison/report.html").read_text("utf-8")
+    page = Path("comparison/report.html").read_text("utf-8")
+    assert all(words in page for words in ("doubts most", "least like the training", "novelty above 1"))
+
+
+@pytest.mark.parametrize(
+    ("channels", "flags", "learns"), [(3, "", False), (3, "--no-augment", True), (1, "", True)]
+)
+def test_only_colour_images_are_mirrored_and_that_can_be_turned_off(cli, channels, flags, learns):
+    x = np.random.default_rng(0).integers(0, 255, (16, 8, 8, channels), dtype=np.uint8)
+    x[:, :, :4] //= 4
+    np.savez("a.npz", x=np.concatenate([x, x[:, :, ::-1]]), y=np.arange(32) // 16)
+    assert ("were mirrored" in cli(f"fit a.npz --arch mlp --epochs 20 {flags} --out m").err) != learns
+    assert (json.loads(cli("evaluate m a.npz --json").out)["nll"] < 0.1) == learns
+
+
+@pytest.mark.parametrize("arch", ["nin", "dsn"])
+def test_the_talks_deeper_networks_learn(cli, arch):
+    assert cli(f"fit photos --arch {arch} --epochs 12 --out m").status == 0
+    assert json.loads(cli("evaluate m photos --json --samples 5").out)["error"] == 0
 
 
 @pytest.mark.parametrize("arch", ["nin", "dsn", "mlp"])

@@ -41,6 +41,25 @@ def houses(cli):
     return price
 
 
+def test_predict_warns_once_of_novel_rows_and_says_how_to_add_the_column(cli):
+    cli(f"fit houses.csv {QUICK} --out m")
+    assert "unlike" not in cli("predict m houses.csv").err
+    Path("new.csv").write_text("area,town,sold\n" + "900,Bonn,2024-01-05\n" * 9 + "99,Bonn,2024-01-05\n")
+    _, out, err = cli("predict m new.csv --keep town")
+    assert list(read(out)[0])[-2:] == ["novelty", "town"]
+    assert [float(row["novelty"]) > 1 for row in read(out)] == [True] * 9 + [False]
+    assert err.count("9 of these 10 rows are unlike the training data") == 1
+
+    old = load("m")
+    old.familiar = None
+    old.save("old")
+    _, out, err = cli("predict old new.csv")
+    assert list(read(out)[0])[-1] == "upper"
+    assert "fit_novelty" in err
+    load("old").fit_novelty("houses.csv").save("old")
+    assert float(read(cli("predict old new.csv").out)[0]["novelty"]) > 1
+
+
 def test_fit_predict_and_evaluate(cli, houses):
     status, out, err = cli(f"fit houses.csv {QUICK} --out m")
     assert (status, out) == (0, "")
@@ -48,8 +67,8 @@ def test_fit_predict_and_evaluate(cli, houses):
     assert "no target: 1 row" in err
 
     rows = read(cli("predict m houses.csv --level 0.9").out)
-    assert list(rows[0]) == ["mean", "std", "epistemic_std", "lower", "upper"]
-    mean, std, _, lower, _ = np.array([list(row.values()) for row in rows], dtype=float).T
+    assert list(rows[0]) == ["mean", "std", "epistemic_std", "lower", "upper", "novelty"]
+    mean, std, _, lower, *_ = np.array([list(row.values()) for row in rows], dtype=float).T
     assert len(rows) == 61
     np.testing.assert_allclose(mean[:60], houses, atol=5)
     np.testing.assert_allclose(mean - lower, 1.644854 * std, rtol=1e-5)
@@ -141,7 +160,8 @@ def test_labels_stay_text(cli):
     cli("fit sizes.csv --epochs 30 --out m")
     cli("predict m sizes.csv --out out/labels.csv")
     rows = read(Path("out/labels.csv").read_text())
-    assert list(rows[0]) == ["label", "confidence", "entropy", "mutual_information", "p_<b>$small$", "p_=1+1"]
+    assert list(rows[0])[:4] == ["label", "confidence", "entropy", "mutual_information"]
+    assert list(rows[0])[4:] == ["p_<b>$small$", "p_=1+1", "novelty"]
     assert {row["label"] for row in rows} == {"'=1+1", "<b>$small$"}
     assert json.loads(cli("evaluate m sizes.csv --json").out)["error"] < 0.1
 

@@ -6,7 +6,7 @@ from torch import nn
 
 from pyrobcnn import Muon
 from pyrobcnn.guides import BernoulliGuide
-from pyrobcnn.inference.muon import orthogonalise
+from pyrobcnn.inference.muon import MuonWithAdam, orthogonalise
 from pyrobcnn.models import BayesianNetwork, FastNet
 from tests.cases import assert_same_state, quiet_fit
 
@@ -50,3 +50,18 @@ def test_a_run_resumes_exactly(tmp_path):
 
     run(2, checkpoint=tmp_path / "c")
     assert_same_state(run(4, checkpoint=tmp_path / "c"), run(4))
+
+
+def test_with_adam_hidden_weights_step_orthogonally_and_the_others_as_under_adam():
+    hidden, bias = torch.zeros(6, 3, 2, 2, requires_grad=True), torch.zeros(6, requires_grad=True)
+    twin, gradient = torch.zeros(6, requires_grad=True), torch.randn(6, 3, 2, 2)
+    hidden.grad, bias.grad, twin.grad = gradient.clone(), torch.arange(6.0), torch.arange(6.0)
+    optimizer = MuonWithAdam([hidden], [{"params": [bias], "lr": 0.01}], lr=0.1)
+    optimizer.step()
+    torch.optim.Adam([twin], 0.01).step()
+    torch.testing.assert_close(bias, twin)
+    left, _, right = torch.linalg.svd(gradient.flatten(1), full_matrices=False)
+    along = -left.T @ hidden.detach().flatten(1) @ right.T / 0.1
+    torch.testing.assert_close(along, along.diag().diag(), atol=1e-4, rtol=0)
+    assert 0.6 < along.diag().min() < along.diag().max() < 1.25
+    optimizer.load_state_dict(optimizer.state_dict())

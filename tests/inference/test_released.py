@@ -57,7 +57,8 @@ def test_the_command_line_predicts_what_it_did(path, tmp_path):
 def test_a_model_with_the_users_code_draws_what_it_did(path):
     posterior = load(path, net=own_code.net(), classes=[own_code.OneScaleGuide])
     prediction = posterior.predict(posterior.metadata["x"], 5, seed=0)
-    torch.testing.assert_close(vars(prediction), posterior.metadata["expected"], rtol=1e-3, atol=1e-5)
+    expected = {"novelty": None} | posterior.metadata["expected"]
+    torch.testing.assert_close(vars(prediction), expected, rtol=1e-3, atol=1e-5)
 
 
 def test_a_version_1_model_counts_the_rows_of_its_next_fit():

@@ -1,0 +1,57 @@
+"""Random changes to training images that leave their labels true, made a batch at a time."""
+
+from collections.abc import Sequence, Sized
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.data import Dataset, default_collate
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    mirror: bool = False  # left to right
+    shift: int = 0  # the most pixels by which a crop moves, over a reflection of the image
+    jitter: float = 0.0  # the largest change of brightness and of contrast, for standardised images
+
+    def __call__(self, images: Tensor, labels: Tensor, odd: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows that are `odd` are mirrored. Labels for each pixel move with their pixels."""
+        count, _, height, width = images.shape
+        ys, xs = _shifted(count, height, self.shift), _shifted(count, width, self.shift)
+        if self.mirror:
+            xs = torch.where(odd[:, None], xs.flip(1), xs)
+        source = torch.arange(count)[:, None, None], ys[:, :, None], xs[:, None, :]
+        images = images.permute(0, 2, 3, 1)[source].permute(0, 3, 1, 2)
+        if self.jitter:
+            contrast, brightness = images.new_empty(2, count, 1, 1, 1).uniform_(-self.jitter, self.jitter)
+            images = images * (1 + contrast) + brightness
+        return images, labels[source] if labels.shape[1:] == (height, width) else labels
+
+
+class Augmented(Dataset[tuple[Tensor, Tensor]]):
+    """Each image is mirrored in every other epoch, which shows both sides sooner than chance does."""
+
+    def __init__(self, pairs: Dataset[tuple[Tensor, Tensor]], augmentation: Augmentation) -> None:
+        self.pairs, self.augmentation, self.epoch = pairs, augmentation, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return len(cast(Sized, self.pairs))
+
+    def __getitem__(self, row: int) -> tuple[Tensor, Tensor]:
+        return self.__getitems__([row])[0]
+
+    def __getitems__(self, rows: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
+        images, labels = default_collate([self.pairs[row] for row in rows])
+        odd = (torch.tensor(rows) + self.epoch) % 2 == 1
+        return list(zip(*self.augmentation(images, labels, odd), strict=True))
+
+
+def _shifted(count: int, size: int, shift: int) -> Tensor:
+    """For each row, the positions that a crop along one side reads."""
+    reflected = F.pad(torch.arange(size)[None], (shift, shift), "reflect")[0]
+    return reflected[torch.randint(2 * shift + 1, (count, 1)) + torch.arange(size)]
