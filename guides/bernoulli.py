@@ -14,6 +14,8 @@ from pyrobcnn.passes.own_dropout import OwnDropout, dropout_rates, may_have_drop
 from pyrobcnn.passes.trial import DROPOUT
 from pyrobcnn.rows import Inputs
 
+_CHANNEL_RATE = 0.15  # neighbouring pixels make up for a dropped element, but not for a dropped map
+
 
 class BernoulliGuide(MaskedGuide):
     """Dropout as a variational family. It has no more parameters than the plain network.
@@ -21,7 +23,7 @@ class BernoulliGuide(MaskedGuide):
     Args:
         model: The model to guide.
         drop_prob: One rate, or a mapping from layer names to rates. The default is 0.5 for
-            classification, as in the talk, and 0.05 for regression.
+            classification, as in the talk, and 0.05 for regression. By channel it is at most 0.15.
         layers: The conv and dense layers to mask, or modules that hold them. By default, all that
             have a prior but the heads (with `on="input"`, but the first).
         by: "element" draws a mask for each activation, and "channel" one for each feature map.
@@ -40,6 +42,7 @@ class BernoulliGuide(MaskedGuide):
     ) -> None:
         if drop_prob is None:
             drop_prob = model.likelihood.default_drop_prob if isinstance(model, BayesianNetwork) else 0.5
+            drop_prob = min(drop_prob, _CHANNEL_RATE) if by == "channel" else drop_prob
         super().__init__(model, drop_prob, layers, by, on)
 
     @staticmethod

@@ -3,12 +3,10 @@
 A row with features φ, and information Λ about the layer's D outputs, adds Λ ⊗ φφᵀ.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 
@@ -32,7 +30,7 @@ class Full:
         self.sum += scaled.flatten(1).T @ features
 
     def spectrum(self) -> Spectrum:
-        matrix = _of_all_processes(self.sum).view(self.shape).transpose(1, 2).flatten(2).flatten(0, 1)
+        matrix = of_all_processes(self.sum).view(self.shape).transpose(1, 2).flatten(2).flatten(0, 1)
         values, vectors = torch.linalg.eigh(matrix)
         return Spectrum(vectors.new_ones(1, 1), vectors, values.clamp_min(0)[None])
 
@@ -55,23 +53,13 @@ class Kronecker:
 
     def spectrum(self) -> Spectrum:
         (first, left), (second, right) = (
-            torch.linalg.eigh(_of_all_processes(factor)) for factor in (self.of_outputs, self.of_features)
+            torch.linalg.eigh(of_all_processes(factor)) for factor in (self.of_outputs, self.of_features)
         )
         first, second = first.clamp_min(0), second.clamp_min(0)
         return Spectrum(left, right, first.outer(second) / first.sum().clamp_min(1e-300))
 
 
-def most_evident_precision(curvatures: Tensor, squared_norm: float) -> float:
-    """The prior precision α that maximises −α‖w‖²/2 − ½ Σ log(1 + λ/α), which is concave in log α."""
-
-    def cost(log_precision: float) -> float:
-        precision = math.exp(log_precision)
-        return precision * squared_norm + float((curvatures / precision).log1p().sum())
-
-    return math.exp(minimize_scalar(cost, bounds=(-20, 20), method="bounded").x)
-
-
-def _of_all_processes(total: Tensor) -> Tensor:
+def of_all_processes(total: Tensor) -> Tensor:
     if dist.is_available() and dist.is_initialized():
         dist.all_reduce(total)
     if not total.isfinite().all():

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from pyrobcnn import checks, rows
 from pyrobcnn.guides.base import Recipe
-from pyrobcnn.guides.curvature import Full, Kronecker, most_evident_precision
+from pyrobcnn.guides.curvature import Full, Kronecker
+from pyrobcnn.guides.evidence import Sample, Seen, best_precision
 from pyrobcnn.guides.network import NetworkGuide
+from pyrobcnn.likelihoods.base import Likelihood
 from pyrobcnn.messages import warn
 from pyrobcnn.models.base import Footprint
 from pyrobcnn.models.network import BayesianNetwork
@@ -134,18 +136,18 @@ class LaplaceGuide(NetworkGuide):
         outputs, features = mean.shape
         total = (Full if self.covariance == "full" else Kronecker)(outputs, features, mean.device)
         per_row = outputs**2 * (features if self.covariance == "full" else 1)
-        gains = []
+        at_once, sample = max(1, min(_VALUES_AT_ONCE // per_row, _ROWS_AT_ONCE)), Sample()
         for batch in batches:
-            for some in rows.slices(
-                rows.count(batch), max(1, min(_VALUES_AT_ONCE // per_row, _ROWS_AT_ONCE))
-            ):
-                gains.append(self._add(total, *(self.model.inputs(rows.take(part, some)) for part in batch)))
+            for some in rows.slices(rows.count(batch), at_once):
+                seen = self._seen(*(self.model.inputs(rows.take(part, some)) for part in batch))
+                total.add(seen.features, self._information(seen))
+                sample.add(seen)
+        left, right, values = spectrum = total.spectrum()
+        seen, precision = sample.joined(), self.model.prior_scale**-2
         if not self._is_training:
-            _warn_if_untrained(torch.cat(gains))
-        left, right, values = total.spectrum()
-        precision = self.model.prior_scale**-2
+            _warn_if_untrained(seen, self.model.likelihood)
         if self.tune_prior:
-            precision = most_evident_precision(values, float(mean.square().sum()))
+            precision = best_precision(spectrum, mean, seen, self.model.likelihood)
         self.left.copy_(left)
         self.right.copy_(right)
         self.spreads.copy_((values + precision).rsqrt())
@@ -186,21 +188,27 @@ class LaplaceGuide(NetworkGuide):
         drawn = mean + offsets.reshape(*standard.shape[:-2], *mean.shape)
         return dict(zip(self.names, (drawn[..., :width], drawn[..., -1]), strict=False))
 
-    def _add(self, total: Full | Kronecker, x: Inputs, y: Inputs, weights: Inputs | None = None) -> Tensor:
-        """Add these rows' curvature. Returns how much likelier each one's target is than its neighbour's."""
-        likelihood, y = self.model.likelihood, cast(Tensor, y)
+    def _seen(self, x: Inputs, y: Inputs, weights: Inputs | None = None) -> Seen:
         features, f, jacobian = self.model.runner.around(self.layer, x, self.mean_weights())
-        information = likelihood.information(f, y)
-        if jacobian is not None:
-            information = jacobian.mT @ information @ jacobian
-        if weights is not None:
-            information = information * cast(Tensor, weights)[:, None, None]
-        total.add(nn.functional.pad(features, (0, len(self.names) - 1), value=1.0), information)
-        return likelihood.log_likelihood(f, y) - likelihood.log_likelihood(f, y.roll(1, 0))
+        return Seen(
+            nn.functional.pad(features, (0, len(self.names) - 1), value=1.0),
+            f,
+            cast(Tensor, y),
+            torch.ones_like(f[:, 0]) if weights is None else cast(Tensor, weights),
+            f[:, :0] if jacobian is None else jacobian,
+        )
+
+    def _information(self, seen: Seen) -> Tensor:
+        """Of each row, about the layer's output."""
+        information = self.model.likelihood.information(seen.f, seen.y) * seen.weights[:, None, None]
+        return seen.jacobian.mT @ information @ seen.jacobian if seen.jacobian.numel() else information
 
 
-def _warn_if_untrained(gains: Tensor) -> None:
-    if len(gains := gains[gains != 0]) >= 30 and gains.mean() < 0.05:
+def _warn_if_untrained(seen: Seen, likelihood: Likelihood) -> None:
+    own, shuffled = (
+        likelihood.log_likelihood(seen.f, y) for y in (seen.y, seen.y[torch.randperm(len(seen.y))])
+    )
+    if len(gains := (own - shuffled)[own != shuffled]) >= 30 and gains.mean() < 0.05:
         warn(
             "The network fits these targets hardly better than shuffled ones, and LaplaceGuide does not "
             "train it. Give it trained weights, such as an earlier posterior's `model`, or pass `epochs`."

@@ -13,7 +13,7 @@ from pyrobcnn.passes.layers import last_layers
 _ADAM_LR = 2e-3
 
 
-def from_scratch(guide: NetworkGuide, lr: float) -> Optimizer:
+def from_scratch(guide: NetworkGuide, lr: float, *, bfloat16: bool = False) -> Optimizer:
     """Muon at `lr` for the conv and dense weights before the heads, and Adam for the rest.
 
     As in the talk, DSN's companion heads learn at a thousandth of the rate.
@@ -31,7 +31,7 @@ def from_scratch(guide: NetworkGuide, lr: float) -> Optimizer:
         {"params": [p for p in trainable(guide) if id(p) not in placed], "lr": _ADAM_LR},
         {"params": [*companions.values()], "lr": _ADAM_LR / 1000},
     ]
-    return MuonWithAdam(hidden, others, lr)
+    return MuonWithAdam(hidden, others, lr, bfloat16=bfloat16)
 
 
 def fine_tuning(guide: NetworkGuide) -> Optimizer:

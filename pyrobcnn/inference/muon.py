@@ -57,11 +57,20 @@ class Muon(Optimizer):
 class MuonWithAdam(torch.optim.Adam):
     """For a network with no normalisation layers, whose weights must be free to change their length.
 
-    The `hidden` weights take orthogonalised Nesterov steps, and the `others` take Adam's.
+    The `hidden` weights take orthogonalised Nesterov steps, and the `others` take Adam's. Where `bfloat16`
+    is fast, it is precise enough to orthogonalise in.
     """
 
-    def __init__(self, hidden: Iterable[Tensor], others: Iterable[dict[str, object]], lr: float) -> None:
+    def __init__(
+        self,
+        hidden: Iterable[Tensor],
+        others: Iterable[dict[str, object]],
+        lr: float,
+        *,
+        bfloat16: bool = False,
+    ) -> None:
         super().__init__([{"params": list(hidden), "lr": lr}, *others], betas=(0.9, 0.99))
+        self.bfloat16 = bfloat16
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -69,7 +78,8 @@ class MuonWithAdam(torch.optim.Adam):
         for p in (p for p in hidden["params"] if p.grad is not None):
             velocity = self.state[p].setdefault("velocity", torch.zeros_like(p)).lerp_(p.grad, 0.1)
             self.state[p].setdefault("step", torch.zeros(()))  # which Adam looks for when it loads
-            update = orthogonalise(p.grad.lerp(velocity, 0.9).flatten(1))
+            ahead = p.grad.lerp(velocity, 0.9).flatten(1)
+            update = orthogonalise(ahead.bfloat16() if self.bfloat16 else ahead)
             p.sub_(update.reshape(p.shape), alpha=hidden["lr"] * max(1, len(p) / p[0].numel()) ** 0.5)
             p.grad = None
         super().step()

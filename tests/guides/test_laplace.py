@@ -119,6 +119,17 @@ def test_the_kronecker_form_is_exact_when_rows_differ_only_in_how_much_they_know
     torch.testing.assert_close(*matrices)
 
 
+def test_the_tuned_prior_keeps_a_sure_classifier_sure_and_doubts_the_gap(monkeypatch):
+    monkeypatch.setattr("pyrobcnn.guides.evidence._MOST_ROWS", 100)
+    y, net = torch.arange(600) % 3, nn.Linear(30, 3, bias=False)
+    x = F.one_hot(y, 30) + 0.1 * torch.randn(600, 30)
+    net.weight.data = 12 * torch.eye(3, 30)
+    model = BayesianNetwork(net)
+    posterior = quiet_fit(model, LaplaceGuide(model), (x, y))
+    assert posterior.predict(x).log_prob(y).mean() > -0.02
+    assert posterior.predict((x[:1] + x[1:2]) / 2).mutual_information > 0.05
+
+
 def test_fit_changes_no_weight_and_runs_the_network_once_on_each_row():
     net, (x, y), seen = convnet().eval(), images(300), []
     model = BayesianNetwork(net)
