@@ -5,13 +5,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pyrobcnn import __version__
-from pyrobcnn.estimators.methods import GP_METHODS, LIKELIHOODS, NETWORK_METHODS, REGRESSOR_METHODS
+from pyrobcnn.estimators.methods import GP_METHODS, KERNELS, LIKELIHOODS, NETWORK_METHODS, REGRESSOR_METHODS
 
 _DATA = (
     "a table, as CSV, TSV, .csv.gz, .xlsx or Parquet, or - for standard input; or images, as a folder "
     "with a subfolder for each class, an .npz file, or Parquet in the Hugging Face layout"
 )
-_METHODS = f"networks: {', '.join(NETWORK_METHODS)}; GPs, for regression: {', '.join(GP_METHODS)}"
+_METHODS = f"networks: {', '.join(NETWORK_METHODS)}; GPs, for regression: {', '.join(GP_METHODS)}, series"
 
 
 def parser() -> argparse.ArgumentParser:
@@ -92,6 +92,7 @@ def _training(command: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help=f"for regression: {', '.join(LIKELIHOODS)}",
     )
+    tables.add_argument("--kernel", choices=KERNELS, metavar="NAME", help=f"of a GP: {', '.join(KERNELS)}")
     images = command.add_argument_group("images")
     images.add_argument(
         "--arch",

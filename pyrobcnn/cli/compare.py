@@ -2,6 +2,7 @@
 
 import json
 import time
+import warnings
 from argparse import Namespace
 from pathlib import Path
 
@@ -11,14 +12,16 @@ from torch import Tensor
 from pyrobcnn.cli.console import aligned, check_output, say
 from pyrobcnn.cli.problems import ImageProblem, Problem, open_problem
 from pyrobcnn.cli.report import Report
-from pyrobcnn.estimators.folds import fold_of_each_row
 from pyrobcnn.estimators.methods import NETWORK_METHODS
 from pyrobcnn.evaluation.comparison import Result, ranked
 from pyrobcnn.evaluation.references import REFERENCES
 from pyrobcnn.inference.history import History
+from pyrobcnn.inference.novelty import NoveltyWarning
 from pyrobcnn.likelihoods.prediction import Prediction
 from pyrobcnn.messages import for_command_line
 from pyrobcnn.storage.atomic import atomic_path
+
+Splits = list[tuple[Tensor, Tensor]]
 
 _FEWEST_ROWS = 10
 _MOST_FOR_EXACT = 6000  # beyond this it is slow, and runs only if asked for
@@ -30,19 +33,18 @@ def run(args: Namespace) -> None:
         check_output(path, args.data)
     problem = open_problem(args)
     methods = list(dict.fromkeys(args.methods or _default_methods(problem)))
-    folds = fold_of_each_row(problem.x, problem.y, 5, args.seed, stratify=problem.classes is not None)
-    if (folds >= 0).sum() < _FEWEST_ROWS:
+    if not problem.is_series and sum(len(test) for _, test in problem.splits(5, args.seed)) < _FEWEST_ROWS:
         raise ValueError(f"There are too few rows to hold some out. Comparing needs {_FEWEST_ROWS} or more.")
     num_splits = args.splits or (1 if isinstance(problem, ImageProblem) else 3)
-    tests = [folds == fold for fold in range(num_splits)]
-    tested = torch.cat([test.nonzero()[:, 0] for test in tests])
+    splits = problem.splits(num_splits, args.seed)
+    tested = torch.cat([test for _, test in splits])
 
     report = Report(args.data.name, problem, tested, num_splits, args.seed)
     for method in methods:
         try:
-            report.results = ranked([*report.results, _result(problem, method, tests, tested)])
+            report.results = ranked([*report.results, _result(problem, method, splits, tested)])
             if not report.references:
-                report.references = _references(problem, tests, tested, args.seed)
+                report.references = _references(problem, splits, tested, args.seed)
         except Exception as error:  # whatever stops one method, the others' results stand
             report.failures[method] = for_command_line(error) or type(error).__name__
             say(f"pyrobcnn: warning: {method} failed: {report.failures[method]}")
@@ -64,32 +66,35 @@ def run(args: Namespace) -> None:
 def _default_methods(problem: Problem) -> list[str]:
     if problem.classes is not None:
         return ["auto"] * (problem.x is not None) + list(NETWORK_METHODS)
+    if problem.is_series:  # the others cannot carry a trend on, and two of them show that well enough
+        return ["auto", "exact" if len(problem.y) <= _MOST_FOR_EXACT else "svgp", "bernoulli"]
     return ["auto", "exact" if len(problem.y) <= _MOST_FOR_EXACT else "svgp", "fvssgp", *NETWORK_METHODS]
 
 
-def _result(problem: Problem, method: str, tests: list[Tensor], tested: Tensor) -> Result:
+def _result(problem: Problem, method: str, splits: Splits, tested: Tensor) -> Result:
     problem.check_method(method)
     began, histories = time.perf_counter(), []
     parts: list[Prediction] = []
-    for index, test in enumerate(tests, 1):
-        say(f"{method}, split {index} of {len(tests)}")
-        posterior = problem.train(method, (~test).nonzero()[:, 0]).posterior
-        parts.append(posterior.predict(problem.inputs(test.nonzero()[:, 0]), seed=0))
+    for index, (train, test) in enumerate(splits, 1):
+        say(f"{method}, split {index} of {len(splits)}")
+        posterior = problem.train(method, train).posterior
+        with warnings.catch_warnings(action="ignore", category=NoveltyWarning):  # the report counts them
+            parts.append(posterior.predict(problem.inputs(test), seed=0))
         histories.append(posterior.history)
-    seconds = (time.perf_counter() - began) / len(tests)
+    seconds = (time.perf_counter() - began) / len(splits)
     prediction = parts[0].join(parts)
     prediction.check_finite()
     return Result.of(method, prediction, problem.y[tested], histories[0], seconds)
 
 
-def _references(problem: Problem, tests: list[Tensor], tested: Tensor, seed: int) -> list[Result]:
+def _references(problem: Problem, splits: Splits, tested: Tensor, seed: int) -> list[Result]:
     """What the methods have to beat."""
     results, y, num_classes = [], problem.y, len(problem.classes or ())
     x = torch.empty(len(y), 0) if problem.x is None else problem.x
     for name in REFERENCES if problem.x is not None else ["baseline"]:
         began = time.perf_counter()
-        parts = [REFERENCES[name](x[~test], y[~test], x[test], num_classes, seed) for test in tests]
-        seconds = (time.perf_counter() - began) / len(tests)
+        parts = [REFERENCES[name](x[train], y[train], x[test], num_classes, seed) for train, test in splits]
+        seconds = (time.perf_counter() - began) / len(splits)
         results.append(Result.of(name, parts[0].join(parts), y[tested], History(), seconds))
     return results
 

@@ -1,14 +1,15 @@
 """`pyrobcnn fit`."""
 
+import warnings
 from argparse import Namespace
 
 import torch
 
 from pyrobcnn.cli.console import SCORE_NAMES, check_output, counted, format_score, say
 from pyrobcnn.cli.problems import Problem, open_problem
-from pyrobcnn.estimators.folds import fold_of_each_row
 from pyrobcnn.estimators.summary import HeldOutScores, held_out_scores
 from pyrobcnn.estimators.task import Trained
+from pyrobcnn.inference.novelty import NoveltyWarning
 from pyrobcnn.messages import warn
 
 _FEWEST_ROWS = 20  # for a second fit that holds some out
@@ -26,7 +27,7 @@ def run(args: Namespace) -> None:
     if (held_out := _held_out_scores(problem, trained, args)) is None:
         say("There are too few rows to hold some out, so the model is unchecked.")
     else:
-        _say_scores(held_out)
+        _say_scores(held_out, "latest row" if problem.is_series else "held-out row")
 
 
 def _held_out_scores(problem: Problem, trained: Trained, args: Namespace) -> HeldOutScores | None:
@@ -34,21 +35,24 @@ def _held_out_scores(problem: Problem, trained: Trained, args: Namespace) -> Hel
         return held_out_scores(*trained.held_out)
     if len(problem.y) < _FEWEST_ROWS:
         return None
-    say("That model trained on every row. To check it, a second one trains without a fifth of them.")
-    held = fold_of_each_row(problem.x, problem.y, 5, args.seed, stratify=problem.classes is not None) == 0
-    if not held.any():
+    say("That model trained on every row. To check it, a second one trains without some of them.")
+    ((kept, held),) = problem.splits(1, args.seed)
+    if not len(held):
         return None
-    posterior = problem.train(args.method, (~held).nonzero()[:, 0]).posterior
-    return held_out_scores(posterior.predict(problem.inputs(held.nonzero()[:, 0]), seed=0), problem.y[held])
+    posterior = problem.train(args.method, kept).posterior
+    with warnings.catch_warnings(action="ignore", category=NoveltyWarning):  # the latest rows are
+        return held_out_scores(
+            posterior.predict(problem.inputs(held), seed=0), problem.y[held], problem.y[kept]
+        )
 
 
-def _say_scores(held_out: HeldOutScores) -> None:
+def _say_scores(held_out: HeldOutScores, kind: str) -> None:
     def listed(scores: dict[str, float]) -> str:
         return ", ".join(
             f"{SCORE_NAMES[n]} {format_score(n, value)}" for n, value in scores.items() if n in _SHOWN
         )
 
-    say(f"On {counted(held_out.rows, 'held-out row')}: {listed(held_out.scores)}.")
+    say(f"On {counted(held_out.rows, kind)}: {listed(held_out.scores)}.")
     say(f"A baseline that ignores the inputs: {listed(held_out.baseline)}.")
     if "coverage" in held_out.scores:
         say(f"The 95% intervals hold {held_out.scores['coverage']:.1%} of those rows.")

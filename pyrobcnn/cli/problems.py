@@ -11,10 +11,12 @@ from pyrobcnn.cli.console import counted, read_options, say, say_unlabelled
 from pyrobcnn.data.images import open_images
 from pyrobcnn.data.kinds import is_images
 from pyrobcnn.data.tables import read_training_table
+from pyrobcnn.estimators import series
+from pyrobcnn.estimators.folds import fold_of_each_row
 from pyrobcnn.estimators.images import ImageTask
-from pyrobcnn.estimators.methods import CLASSIFIER_METHODS
+from pyrobcnn.estimators.methods import CLASSIFIER_METHODS, GP_METHODS
 from pyrobcnn.estimators.table_estimator import train
-from pyrobcnn.estimators.task import TableTask, Trained
+from pyrobcnn.estimators.task import Clock, TableTask, Trained
 from pyrobcnn.inference.ranks import resolve_device
 
 
@@ -28,6 +30,15 @@ class Problem:
 
     def train(self, method: str, rows: Tensor) -> Trained:
         raise NotImplementedError
+
+    @property
+    def is_series(self) -> bool:
+        return False
+
+    def splits(self, count: int, seed: int) -> list[tuple[Tensor, Tensor]]:
+        """The rows to train on and those to test on: that many fifths in turn."""
+        folds = fold_of_each_row(self.x, self.y, 5, seed, stratify=self.classes is not None)
+        return [((folds != fold).nonzero()[:, 0], (folds == fold).nonzero()[:, 0]) for fold in range(count)]
 
     def check_method(self, method: str) -> None:
         if self.classes is not None and method not in CLASSIFIER_METHODS:
@@ -58,6 +69,8 @@ class TableProblem(Problem):
             raise ValueError(
                 "--likelihood is for regression. If the target is a quantity, pass --task regression."
             )
+        if args.kernel and getattr(args, "method", GP_METHODS[0]) not in GP_METHODS:
+            raise ValueError(f"--kernel is for a GP. Name one with --method: {', '.join(GP_METHODS)}.")
         self.task = TableTask(
             self.x,
             self.y[:, None] if self.classes is None else self.y,
@@ -70,6 +83,8 @@ class TableProblem(Problem):
             progress=True,
             epochs=args.epochs,
             likelihood=args.likelihood,
+            kernel=args.kernel,
+            clock=Clock.of(encoder, self.x),
         )
         rows, columns = counted(len(self.x), "row"), counted(len(encoder.columns), "column")
         say(f"Read {rows}, to predict {encoder.target!r} from {columns}.")
@@ -78,6 +93,14 @@ class TableProblem(Problem):
             f"The task is {encoder.task} because {table.task_reason}."
             + ("" if args.task else " --task changes it.")
         )
+
+    @property
+    def is_series(self) -> bool:
+        return series.suits(self.task)
+
+    def splits(self, count: int, seed: int) -> list[tuple[Tensor, Tensor]]:
+        """A series is tested on its latest stretches, each after training on all that came before."""
+        return series.latest(self.task, count) if self.is_series else super().splits(count, seed)
 
     def inputs(self, rows: Tensor) -> Tensor:
         return self.task.x[rows]
@@ -96,11 +119,12 @@ class ImageProblem(Problem):
             or args.drop
             or args.categorical
             or args.weight
+            or args.kernel
             or args.likelihood != "auto"
         ):
             raise ValueError(
-                "--target, --task, --drop, --categorical, --weight and --likelihood are for tables, "
-                f"but {args.data} holds images to classify."
+                "--target, --task, --drop, --categorical, --weight, --kernel and --likelihood are for "
+                f"tables, but {args.data} holds images to classify."
             )
         source = open_images(args.data, split="train")
         if source.classes is None:

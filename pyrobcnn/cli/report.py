@@ -12,7 +12,8 @@ from PIL import Image
 from torch import Tensor
 
 from pyrobcnn.cli.console import SCORE_NAMES, format_score
-from pyrobcnn.cli.problems import ImageProblem, Problem
+from pyrobcnn.cli.problems import ImageProblem, Problem, TableProblem
+from pyrobcnn.cli.series_plot import forecasts
 from pyrobcnn.evaluation import plots
 from pyrobcnn.evaluation.comparison import ClassScores, Result, by_class
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
@@ -79,13 +80,18 @@ class Report:
             f"Ranked by log-likelihood on {len(self.rows):,} held-out rows, from {self.num_splits} split(s). "
             "± is one standard error over those rows. Times are for one split."
         )
+        if self.problem.is_series:
+            yield (
+                "This is a series, so each split forecasts one of its latest stretches from all before it. "
+                "Neighbouring errors go together, so those standard errors are too small."
+            )
         if any(result.ties_with(self.results[0]) for result in [*self.results[1:], *self.references]):
             yield "* Better than the best, or within two standard errors of it, compared row by row."
         yield "The rows without a rank are for reference. The baseline ignores the inputs."
         y = self.problem.y
         if self.problem.classes is None and (y == 0).any() and any(r.method == "auto" for r in self.results):
             yield "auto may give zeros a probability, and the others a density. CRPS is fair to both."
-        if (novelty := self.results[0].prediction.novelty) is not None:
+        if (novelty := self.results[0].prediction.novelty) is not None and not self.problem.is_series:
             yield self._novelty_note(novelty > 1)
         yield from (f"{method} failed: {reason}" for method, reason in self.failures.items())
 
@@ -117,7 +123,7 @@ class Report:
 
     def _novelty_note(self, is_novel: Tensor) -> str:
         best = self.results[0]
-        note = f"For {best.method}, {is_novel.double().mean():.1%} of the rows have a novelty above 1."
+        note = f"For {best.method}, {int(is_novel.sum()):,} of the rows have a novelty above 1."
         if is_novel.all() or not is_novel.any():
             return note
         losses, name = best.prediction.errors(self.problem.y[self.rows]).loss, best.prediction.error_name
@@ -144,6 +150,15 @@ class Report:
     def _sections(self) -> Iterator[tuple[str, str, str]]:
         """Each title, with its text and its HTML."""
         y, best = self.problem.y[self.rows], self.results[0]
+        if self.problem.is_series:
+            yield (
+                f"The series, and the forecasts of {best.method}",
+                "Each forecast was made at the dotted line before it. The band is its 95% interval.",
+                _plot(
+                    "The series and its forecasts",
+                    forecasts(cast(TableProblem, self.problem), best, self.num_splits),
+                ),
+            )
         figure = Figure(figsize=(10, 4), layout="constrained")
         left, right = figure.subplots(1, 2)
         for result in [*self.results, *self.references[:-1]]:
@@ -177,9 +192,14 @@ class Report:
                 self._gallery(cast(Tensor, best.prediction.novelty)),
             )
 
-        figure = Figure(figsize=(10, 3), layout="constrained")
-        plots.training_curves(figure.subplots(), best.history)
-        yield f"How {best.method} trained", "On the first split.", _plot("The losses in each epoch", figure)
+        if best.history.nll:
+            figure = Figure(figsize=(10, 3), layout="constrained")
+            plots.training_curves(figure.subplots(), best.history)
+            yield (
+                f"How {best.method} trained",
+                "On the first split.",
+                _plot("The losses in each epoch", figure),
+            )
 
     def _gallery(self, ranking: Tensor) -> str:
         """The captions are text, since a browser has fonts for scripts that matplotlib lacks."""

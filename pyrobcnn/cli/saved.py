@@ -66,7 +66,7 @@ class SavedModel:
                 prediction.check_finite()
                 yield Block(prediction, y, names, kept)
                 bar.update(len(x))
-        if novelties:
+        if novelties and not self.posterior.expects_novelty():
             warn_if_novel(torch.cat(novelties))
         if labelled:
             say_unlabelled(self.num_unlabelled)

@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 import torch
+from gpytorch.kernels import Kernel
 from numpy.typing import ArrayLike, NDArray
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
@@ -26,11 +27,13 @@ class BayesianRegressor(RegressorMixin, TableEstimator[RegressionPrediction]):
 
     Args:
         method: "auto"; a network's guide: "bernoulli", "concrete", "meanfield" or "point"; or a GP:
-            "exact", "sgpr", "svgp", "vssgp", "fvssgp", "ssgp" or "rff".
+            "exact", "sgpr", "svgp", "vssgp", "fvssgp", "ssgp" or "rff"; or "series", the model of trend and
+            season that "auto" takes for dates.
         likelihood: Of "auto" or a network: "gaussian", "student_t", "heteroscedastic", "mixture", "poisson"
             or "negative_binomial". By default "auto" fits one to the targets, and a network takes "gaussian".
         num_features: K, a sparse GP's number of features or inducing points.
-        kernel: A GP's kernel. The default is "matern52", or for spectral GPs "squared_exponential".
+        kernel: A GP's kernel, by name or from GPyTorch. The default is "matern52", or for spectral GPs
+            "squared_exponential".
         widths: A network's hidden layers.
         drop_prob: A network's drop probability, or where "concrete" starts it.
         noise: "input" is `likelihood="heteroscedastic"`, for a network's method.
@@ -54,7 +57,7 @@ class BayesianRegressor(RegressorMixin, TableEstimator[RegressionPrediction]):
         *,
         likelihood: str = "auto",
         num_features: int | None = None,
-        kernel: str | None = None,
+        kernel: str | Kernel | None = None,
         widths: Sequence[int] | None = None,
         drop_prob: float | None = None,
         noise: str = "constant",

@@ -15,8 +15,10 @@ class HeldOutScores(NamedTuple):
     beats_baseline: bool  # by two standard errors, in CRPS or NLL
 
 
-def held_out_scores(prediction: Prediction, y: Tensor) -> HeldOutScores:
-    ours, baseline = (scores.summary_terms(p, y) for p in (prediction, prediction.ignoring_inputs(y)))
+def held_out_scores(prediction: Prediction, y: Tensor, past: Tensor | None = None) -> HeldOutScores:
+    """A series gives its `past` targets for the baseline, which must not know the level of the latest."""
+    blind = prediction.ignoring_inputs(y if past is None else past)
+    ours, baseline = (scores.summary_terms(p, y) for p in (prediction, blind))
     gains = (
         (baseline[prediction.proper_score].values - ours[prediction.proper_score].values).flatten().double()
     )

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from pyrobcnn.data.tables import TableEncoder, read_training_table
 from pyrobcnn.data.tables.typed import Columns, Frame, is_frame
-from pyrobcnn.estimators import auto, tabular
+from pyrobcnn.estimators import auto, series, tabular
 from pyrobcnn.estimators.base import Estimator, Predicted
 from pyrobcnn.estimators.methods import CLASSIFIER_METHODS, GP_METHODS
 from pyrobcnn.estimators.targets import wild_rows
-from pyrobcnn.estimators.task import TableTask, Trained
+from pyrobcnn.estimators.task import Clock, TableTask, Trained
 from pyrobcnn.inference.inputs import Stream, as_weights
 from pyrobcnn.inference.predictor import Raw
 from pyrobcnn.messages import option, warn
@@ -63,7 +63,8 @@ class TableEstimator(Estimator[Predicted]):
         self._seen = _fingerprints(x)
         weights = None if sample_weight is None else as_weights(np.asarray(sample_weight), len(x))
         settings = (self.device, self.verbose, self.epochs, self.widths, self.drop_prob)
-        return TableTask(torch.tensor(x), torch.tensor(y), weights, num_classes, self._draw_seed(), *settings)
+        task = TableTask(torch.tensor(x), torch.tensor(y), weights, num_classes, self._draw_seed(), *settings)
+        return replace(task, clock=Clock.of(self._encoder, task.x))
 
     def _train(self, task: TableTask, target: object, labels: Sequence[object] = ()) -> None:
         trained = train(self.method, task)
@@ -112,7 +113,11 @@ def train(method: str, task: TableTask, places: Sequence[str] | None = None) -> 
         task = task.of_rows(kept)
     if task.num_classes is None:
         task = _checked(task, places, leave_out=method == "auto")
-    if method == "auto":
+    if method == "series" and (lacking := series.obstacle(task)):
+        raise ValueError(f"The model of a series needs {lacking}. Leave out " + option("method") + ".")
+    if method == "series" or (method == "auto" and series.suits(task)):
+        trained = series.choose(task, or_table=method == "auto")
+    elif method == "auto":
         trained = auto.choose(task)
     else:
         weights = None if task.weights is None else task.weights / task.weights.mean()

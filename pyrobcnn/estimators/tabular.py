@@ -80,6 +80,8 @@ def _gp_guide(method: str, task: TableTask) -> Guide:
             min(rows, 100 if method == "sgpr" else 256) if task.num_features is None else task.num_features
         )
         return BaselineGuide((SGPR if method == "sgpr" else SVGP)(*sizes, num_inducing=points, **options))
+    if not isinstance(task.kernel, str | None):
+        raise ValueError(f"{method} takes a kernel's name. A GPyTorch kernel needs exact, sgpr or svgp.")
     features = task.num_features
     if features is None and method != "fvssgp":  # a step of these costs K² a row
         features = 300 if method == "rff" else 50

@@ -12,6 +12,7 @@ from pyrobcnn.models.scaling import mean_and_scale
 _KNEES = (3.0, 1.0, 0.3, 0.1, 0.02)  # in units of the median size of the targets
 _STRAIGHT = 1e12  # a knee this far out bends nothing
 _LEAST_GAIN = 0.03  # nats a row that a bend must be worth, beyond two in all for luck
+_MOST_GROWTH = 20.0  # times the largest target, past which a forecast stops growing exponentially
 _WILD = 15.0  # times as far from the median as any other target
 
 
@@ -37,6 +38,24 @@ def units_of(x: Tensor, y: Tensor, weights: Tensor) -> Units:
     scale = torch.where(y.amax(0) > y.amin(0), scale, 1e-9 * sizes)  # a constant is as good as known
     is_plain = not (whole or bounded.any() or (knees < _STRAIGHT * sizes).any())
     return Units(*mean_and_scale(x, weights), mean, scale, None if is_plain else warp)
+
+
+def series_scales(x: Tensor, y: Tensor, weights: Tensor) -> dict[str, Units]:
+    """The target as it is and, if it is positive but for a few zeros, a logarithm that is straight near 0."""
+    usual, size = units_of(x, y, weights), y.abs().amax(0)
+    if not y.max() > y.min():
+        return {"the target": usual}
+    floor, whole = (-math.inf * size, False) if usual.warp is None else usual.warp[2:]
+    warps = {"the target": Warp(_STRAIGHT * size, size, floor, whole) if usual.warp else None}
+    if y.min() >= 0 and (y == 0).double().mean() <= 0.1:
+        knee = 0.1 * y.amin(0) if y.min() > 0 else 0.3 * y[y > 0].median()[None]
+        warps["its logarithm"] = Warp(knee, _MOST_GROWTH * size, 0 * size, whole)
+    return {
+        name: Units(
+            usual.x_mean, usual.x_scale, *mean_and_scale(y if warp is None else warp.latent(y), weights), warp
+        )
+        for name, warp in warps.items()
+    }
 
 
 def least_spread(units: Units, y: Tensor) -> float:

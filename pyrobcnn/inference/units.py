@@ -39,6 +39,11 @@ class Units:
         y = shaped(y, self.y_mean.shape).double()
         return self._standardised(y if self.warp is None else self.warp.to(y.device).latent(y))
 
+    def log_slope(self, y: Tensor) -> Tensor:
+        """Of `targets`: what turns a log density of its values into one of y."""
+        assert self.y_scale is not None
+        return ((torch.ones_like(y) if self.warp is None else self.warp.slope(y)) / self.y_scale).log()
+
     def ranges(self, y: Tensor) -> Tensor:
         """The two ends of what each target says of its standardised latent, [N, D, 2]."""
         assert self.warp is not None

@@ -29,8 +29,8 @@ class Averaged(Belief):
     @cached_property
     def moments(self) -> Moments:
         means, variances = map(self._by_draw, marginals.moments(self._distribution, self.draws.double()))
-        epistemic = means.var(0, correction=0)
-        return Moments(means.mean(0), epistemic + variances.mean(0), epistemic)
+        between, within = means.var(0, correction=0), self.likelihood.integrated_variance(self.draws)  # type: ignore[operator]
+        return Moments(means.mean(0), between + variances.mean(0), between + within)
 
     def means(self) -> Tensor:
         """Of each draw, [T, N, ...]."""

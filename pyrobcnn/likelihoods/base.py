@@ -105,6 +105,10 @@ class Likelihood(RemembersArguments):
         assert isinstance(d, Categorical)
         return d.logits
 
+    def integrated_variance(self, draws: Tensor) -> Tensor | float:
+        """The part of `forward`'s variance that is doubt about the function, over draws [T, N, ...]."""
+        return 0.0
+
     def gaussian_noise(self) -> Tensor | None:
         """If y is f plus Gaussian noise, its standard deviation. GPs then have closed forms."""
         return None

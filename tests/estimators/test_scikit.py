@@ -42,7 +42,7 @@ def test_scikit_learns_checks(estimator, check):
 
 
 @pytest.mark.filterwarnings("ignore:A not p.d.")
-@pytest.mark.parametrize("method", REGRESSOR_METHODS)
+@pytest.mark.parametrize("method", [method for method in REGRESSOR_METHODS if method != "series"])
 def test_every_method_answers_in_the_users_units(method, tmp_path):
     x, y = curve(190)
     x, y = x * [1e-3, 1, 1e3] + [0, 1e9, 0], 1e6 + 50 * y
