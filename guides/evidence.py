@@ -1,8 +1,9 @@
-"""Choosing the precision α of a last layer's prior by the evidence.
+"""Tuning a last layer's Gaussian, with the precision βH + α, by the evidence.
 
 Laplace's estimate of the evidence takes the loss to be quadratic. A classifier's is not: a row that it is
 sure of has no curvature, but a steep cost further out. That estimate then picks a prior so wide that its
-draws misclassify the training data. The lower bound on the evidence measures what the draws really lose.
+draws misclassify the training data. The lower bound on the evidence measures what the draws really lose,
+and so also finds the factor β by which the curvature H at the mean understates that.
 """
 
 import math
@@ -10,7 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from scipy.optimize import minimize_scalar
+from scipy.optimize import minimize, minimize_scalar
 from torch import Tensor
 
 from pyrobcnn.guides.curvature import Spectrum, of_all_processes
@@ -48,30 +49,47 @@ class Sample:
         return seen._replace(weights=seen.weights / self.share)
 
 
-def best_precision(spectrum: Spectrum, mean: Tensor, seen: Seen, likelihood: Likelihood) -> float:
-    """It maximises E_q log p(y | w) − KL(q ‖ prior), where q is N(mean, (H + α)⁻¹)."""
-    squared_norm, is_quadratic = float(mean.square().sum()), likelihood.gaussian_noise() is not None
-    loss_of_draws = None if is_quadratic else _loss_of_draws(spectrum, mean, seen, likelihood)
+def tuned(spectrum: Spectrum, mean: Tensor, seen: Seen, likelihood: Likelihood) -> tuple[float, float]:
+    """The α and β that maximise E_q log p(y | w) − KL(q ‖ prior). With Gaussian noise, β is exactly 1."""
+    squared_norm = float(mean.square().sum())
 
-    def cost(log_precision: float) -> float:
-        ratios = spectrum.values / (precision := math.exp(log_precision))
-        quadratic_loss = float((ratios / (1 + ratios)).sum()) / 2
-        kl = (precision * squared_norm + float(ratios.log1p().sum())) / 2 - quadratic_loss
-        return kl + (quadratic_loss if loss_of_draws is None else loss_of_draws(precision))
+    def kl(alpha: float, beta: float) -> float:
+        ratios = beta * spectrum.values / alpha
+        return (alpha * squared_norm + float((ratios.log1p() - ratios / (1 + ratios)).sum())) / 2
 
-    return math.exp(minimize_scalar(cost, bounds=(-20, 20), method="bounded", options={"xatol": 0.005}).x)
+    def laplaces_cost(log_alpha: float) -> float:
+        return math.exp(log_alpha) * squared_norm + float(
+            (spectrum.values / math.exp(log_alpha)).log1p().sum()
+        )
+
+    start = minimize_scalar(laplaces_cost, bounds=(-20, 20), method="bounded").x
+    if likelihood.gaussian_noise() is not None:
+        return math.exp(start), 1.0
+    loss = _loss_of_draws(spectrum, mean, seen, likelihood)
+    best = minimize(
+        lambda logs: kl(*map(math.exp, logs)) + loss(*map(math.exp, logs)),
+        [start, 1],
+        method="Nelder-Mead",
+        bounds=[(-21, 23), (0, 10)],
+        options={
+            "initial_simplex": [[start, 1], [start + 2, 1], [start, 3]],
+            "xatol": 0.15,
+            "fatol": math.inf,
+        },
+    )
+    return math.exp(best.x[0]), math.exp(best.x[1])
 
 
 def _loss_of_draws(
     spectrum: Spectrum, mean: Tensor, seen: Seen, likelihood: Likelihood
-) -> Callable[[float], float]:
-    """The expected NLL for each α, from the same draws. Opposite pairs cancel its slope at the mean."""
+) -> Callable[[float, float], float]:
+    """The expected NLL, always from the same draws. Opposite pairs cancel its slope at the mean."""
     left, right, values = (part.to(mean) for part in spectrum)
-    standard = mean.new_empty(min(max(2**17 // mean.numel(), 1), 16), *values.shape).normal_()
+    standard = mean.new_empty(min(max(2**16 // mean.numel(), 1), 8), *values.shape).normal_()
 
-    def loss(precision: float) -> float:
-        offsets = (left @ (standard * (values + precision).rsqrt()) @ right.T).reshape(-1, *mean.shape)
-        changes = seen.features @ offsets.mT
+    def loss(alpha: float, beta: float) -> float:
+        offsets = (left @ (standard * (beta * values + alpha).rsqrt()) @ right.T).reshape(-1, *mean.shape)
+        changes = torch.einsum("nf,sof->sno", seen.features, offsets)
         if seen.jacobian.numel():
             changes = torch.einsum("ndo,sno->snd", seen.jacobian, changes)
         draws = torch.cat([seen.f + changes, seen.f - changes])

@@ -31,7 +31,7 @@ class FactorisedGuide(SpectralGuide):
     ) -> None:
         super().__init__(model, frequencies, phases, restarts)
         self.single_precision = single_precision
-        self.a_loc = nn.Parameter(model.anchor.new_zeros(model.num_outputs, model.width))
+        self.a_loc = nn.Parameter(model.anchor.new_zeros(model.num_outputs, model.num_amplitudes))
         self.a_log_scale = nn.Parameter(torch.full_like(self.a_loc, -2.0))
 
     @property
@@ -39,7 +39,7 @@ class FactorisedGuide(SpectralGuide):
         return torch.float32 if self.single_precision else super().working_dtype
 
     def reset(self, x: Inputs, y: Tensor, weights: Tensor | None) -> None:
-        self.q_features.reset(self.model.standardise(x))
+        self.q_features.reset(self.model, self.model.standardise(x))
         self.a_loc.zero_()
         self.a_log_scale.fill_(-2.0)
 

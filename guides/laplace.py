@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from pyrobcnn import checks, rows
 from pyrobcnn.guides.base import Recipe
 from pyrobcnn.guides.curvature import Full, Kronecker
-from pyrobcnn.guides.evidence import Sample, Seen, best_precision
+from pyrobcnn.guides.evidence import Sample, Seen, tuned
 from pyrobcnn.guides.network import NetworkGuide
 from pyrobcnn.likelihoods.base import Likelihood
 from pyrobcnn.messages import warn
@@ -37,7 +37,8 @@ class LaplaceGuide(NetworkGuide):
 
     Args:
         model: The model to guide.
-        tune_prior: Choose this layer's prior scale by the evidence, in place of the model's own.
+        tune_prior: Choose this layer's prior scale by the evidence, in place of the model's own, and
+            with it one factor on the curvature. Without it, this is the textbook approximation.
         layer: The dense layer, by default the last to run. It must meet each row once.
         covariance: "full", or "kronecker". By default it is full for up to 2,048 weights.
     """
@@ -147,7 +148,8 @@ class LaplaceGuide(NetworkGuide):
         if not self._is_training:
             _warn_if_untrained(seen, self.model.likelihood)
         if self.tune_prior:
-            precision = best_precision(spectrum, mean, seen, self.model.likelihood)
+            precision, factor = tuned(spectrum, mean, seen, self.model.likelihood)
+            values = factor * values
         self.left.copy_(left)
         self.right.copy_(right)
         self.spreads.copy_((values + precision).rsqrt())

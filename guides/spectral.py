@@ -63,7 +63,7 @@ class SpectralGuide(GPGuide):
 
     @property
     def chunk_rows(self) -> int:
-        return max(1, _CHUNK // self.model.width)
+        return max(1, _CHUNK // self.model.num_amplitudes)
 
     def draw(self, x: Inputs, draws: Draws) -> Tensor:
         w = self.q_features.draw_w(len(draws.indices))

@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 import pyro
 import torch
-from pyro.distributions import Delta, Independent, Normal, TorchDistribution
+from pyro.distributions import Delta, Normal, TorchDistribution
 from torch import Tensor, nn
 
 from pyrobcnn import checks
 from pyrobcnn.models.features import ACTIVATIONS, cos_moments, relu_moments, tanh_moments
 from pyrobcnn.models.spectral import SpectralGP
+from pyrobcnn.models.student_rows import GaussianRows
+from pyrobcnn.models.trend import Trend
 
 
 class Features(NamedTuple):
@@ -23,9 +25,21 @@ class Features(NamedTuple):
     linear: Tensor  # [Q + 1, K], on (x, 1)
     quadratic: Tensor | None  # [2Q + 1, K], on (x², x, 1); None for point frequencies
     half_width: Tensor | None  # [K], of uniform phases
+    trend: Trend | None  # whose features follow the K, and are certain
 
     def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and variance of each feature, [N, K], before its amplitude."""
+        mean, variance = self._random_moments(x)
+        if self.trend is None:
+            return mean, variance
+        return self._with_trend(mean, x), nn.functional.pad(variance, (0, self.trend.width))
+
+    def _with_trend(self, values: Tensor, x: Tensor) -> Tensor:
+        return (
+            values if self.trend is None else torch.cat([values, self.trend.features(x[:, 0]).to(values)], 1)
+        )
+
+    def _random_moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
         mean, variance = self._preactivation(x)
         if variance is None:
             return ACTIVATIONS[self.kind](mean), mean.new_zeros(()).expand_as(mean)
@@ -40,7 +54,7 @@ class Features(NamedTuple):
             value = value + variance.clamp_min(1e-12).sqrt() * torch.randn_like(value)
         if self.half_width is not None:
             value = value + self.half_width * (2 * torch.rand_like(value) - 1)
-        return ACTIVATIONS[self.kind](value)
+        return self._with_trend(ACTIVATIONS[self.kind](value), x)
 
     def _preactivation(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         x = x.to(self.linear.dtype)
@@ -76,7 +90,7 @@ class FeaturePosterior(nn.Module):
             "b_spread": parameter(phases == "uniform" or (self.is_gaussian and not self.is_cos)),
         }.items():
             self.register_parameter(name, value)
-        self.reset(torch.randn(model.width, model.num_inputs).to(model.anchor))
+        self.reset(model, torch.randn(model.width, model.num_inputs).to(model.anchor))
 
     w_loc: Tensor
     w_log_scale: Tensor
@@ -85,9 +99,9 @@ class FeaturePosterior(nn.Module):
     b_spread: Tensor | None  # the logit of an arc's share of the circle, or the log of a Gaussian's scale
 
     @torch.no_grad()
-    def reset(self, x: Tensor) -> None:
+    def reset(self, model: SpectralGP, x: Tensor) -> None:
         """Means from the prior, small spreads, and centres on rows of the standardised `x`."""
-        self.w_loc.normal_()
+        self.w_loc.copy_(model.prior("w").sample())
         self.b_loc.uniform_(0, 2 * math.pi) if self.is_cos else self.b_loc.normal_()
         for spread in (self.w_log_scale, self.b_spread):
             if spread is not None:
@@ -99,7 +113,7 @@ class FeaturePosterior(nn.Module):
         weights = model.input_weights(self.w_loc)
         linear = torch.cat([weights.T, self._shifted(self.b_loc, weights)[None]]).to(dtype)
         if not self.is_gaussian:
-            return Features(model.features, linear, None, None)
+            return Features(model.features, linear, None, None, model.trend)
         v = (self.w_log_scale.exp() * model.inverse_lengthscale()).square()
         if self.centre is None:
             cross, constant = torch.zeros_like(v), self._b_scale().square()
@@ -107,7 +121,11 @@ class FeaturePosterior(nn.Module):
             cross, constant = -2 * v * self.centre, (v * self.centre.square()).sum(1)
         half_width = self._b_scale().to(dtype) if self.phases == "uniform" else None
         return Features(
-            model.features, linear, torch.cat([v.T, cross.T, constant[None]]).to(dtype), half_width
+            model.features,
+            linear,
+            torch.cat([v.T, cross.T, constant[None]]).to(dtype),
+            half_width,
+            model.trend,
         )
 
     def sample_sites(self, model: SpectralGP) -> Tensor:
@@ -135,7 +153,7 @@ class FeaturePosterior(nn.Module):
     def _q_w(self) -> TorchDistribution:
         if not self.is_gaussian:
             return Delta(self.w_loc, event_dim=2, validate_args=False)
-        return Independent(
+        return GaussianRows(
             Normal(self.w_loc, self.w_log_scale.exp(), validate_args=False), 2, validate_args=False
         )
 

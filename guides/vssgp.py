@@ -41,7 +41,7 @@ class VSSGPGuide(SpectralGuide):
         super().__init__(model, frequencies, phases, restarts)
         if model.likelihood.gaussian_noise() is None:
             raise ValueError("The collapsed bound needs a Gaussian likelihood. FactorisedGuide takes any.")
-        self.register_buffer("a_loc", model.anchor.new_zeros(model.num_outputs, model.width))
+        self.register_buffer("a_loc", model.anchor.new_zeros(model.num_outputs, model.num_amplitudes))
         self.register_buffer("a_tril", torch.diag_embed(torch.ones_like(self.a_loc)))
 
     def forward(self, x: Inputs, y: Tensor | None = None, weights: Tensor | None = None) -> None:
@@ -57,7 +57,10 @@ class VSSGPGuide(SpectralGuide):
         model = self.model
         x, residual, amplitude = model.standardise(x), model.residuals(x, y), model.amplitude()
         features = self.q_features.features(model, x.dtype)
-        gram, projected = x.new_zeros(model.width, model.width), torch.zeros_like(self.a_loc)
+        gram, projected = (
+            x.new_zeros(model.num_amplitudes, model.num_amplitudes),
+            torch.zeros_like(self.a_loc),
+        )
         for first in range(0, len(x), self.chunk_rows):
             rows = slice(first, first + self.chunk_rows)
             mean, variance = weighted, _ = features.moments(x[rows])
@@ -66,7 +69,7 @@ class VSSGPGuide(SpectralGuide):
             gram.addmm_(weighted.T, mean).diagonal().add_(variance.sum(0).clamp_min(0))
             projected.addmm_(residual[rows].T, weighted)
         tau = (model.y_scale / cast(Tensor, model.likelihood.gaussian_noise())).square()[:, None, None]
-        identity = torch.eye(model.width).to(x)
+        identity = torch.eye(model.num_amplitudes).to(x)
         # Factorising the precision back to front gives a lower-triangular root of its inverse.
         root, failed = torch.linalg.cholesky_ex(
             (identity + tau * gram * amplitude.outer(amplitude)).flip(1, 2)
@@ -76,7 +79,7 @@ class VSSGPGuide(SpectralGuide):
         self.a_loc = (self.a_tril @ (self.a_tril.mT @ (tau * (projected * amplitude)[..., None])))[..., 0]
 
     def reset(self, x: Inputs, y: Tensor, weights: Tensor | None) -> None:
-        self.q_features.reset(self.model.standardise(x))
+        self.q_features.reset(self.model, self.model.standardise(x))
         self.condition(x, y, weights)
 
     def q_amplitudes(self) -> TorchDistribution:

@@ -33,6 +33,7 @@ class Model(FullPrecision):
 
     anchor: Tensor
     takes_bfloat16 = False
+    expects_novelty = False  # whether it is made for rows unlike its training ones
     unscaled: tuple[str, ...] = ("x", "y")  # what the user has to standardise
 
     def __init__(self, likelihood: Likelihood, num_data: int | None) -> None:
@@ -69,6 +70,10 @@ class Model(FullPrecision):
     def example_output(self, x: Inputs) -> Tensor:
         """One made-up row of f, which any likelihood can take."""
         return self.anchor.new_full((1, *self.output_shape(x)), 0.5)
+
+    def compared_columns(self, x: Tensor) -> Tensor:
+        """Those of [N, Q] by which `novelty` judges a row."""
+        return x
 
     def check_size(self, num_rows: int) -> None:
         """Raise if that many training rows cannot fit in memory."""

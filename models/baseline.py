@@ -1,20 +1,22 @@
 """GPyTorch's GPs as Pyro models, one independent GP for each output."""
 
+import copy
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypedDict
+from typing import Self, TypedDict
 
 import gpytorch
 import torch
 from gpytorch.distributions import MultivariateNormal
+from gpytorch.kernels import Kernel
 from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor, nn
 
 from pyrobcnn import checks, rows
 from pyrobcnn.models.baseline_noise import BaselineNoise
 from pyrobcnn.models.gp import NOISE_FLOOR, GaussianProcess, Start
-from pyrobcnn.models.kernels import KERNELS, make_kernel, start_kernel
+from pyrobcnn.models.kernels import KERNELS, make_kernel, start_kernel, suit_to_data
 from pyrobcnn.rows import Inputs
 from pyrobcnn.sites import expose, outer_plates
 
@@ -24,7 +26,7 @@ _ROWS_AT_ONCE = 1024  # GPyTorch may form the covariance of all the rows it is a
 class Options(TypedDict, total=False):
     """The arguments that all baselines take."""
 
-    kernel: str
+    kernel: str | Kernel
     num_components: int | None
     linear_mean: bool
     lengthscale: float | Sequence[float] | None
@@ -36,6 +38,7 @@ class Baseline(GaussianProcess):
     """A GP whose posterior GPyTorch holds. `model(x)` draws f from that posterior, jointly over the rows."""
 
     likelihood: BaselineNoise
+    own_kernel: Kernel | None
     takes_minibatches = False
 
     def __init__(
@@ -43,7 +46,7 @@ class Baseline(GaussianProcess):
         num_inputs: int,
         num_outputs: int = 1,
         *,
-        kernel: str = "squared_exponential",
+        kernel: str | Kernel = "squared_exponential",
         num_components: int | None = None,
         linear_mean: bool = False,
         lengthscale: float | Sequence[float] | None = None,
@@ -55,20 +58,53 @@ class Baseline(GaussianProcess):
             num_outputs,
             BaselineNoise(checks.count("num_outputs", num_outputs)),
             num_data,
-            kernel=checks.choice("kernel", kernel, KERNELS),
+            kernel="custom" if isinstance(kernel, Kernel) else checks.choice("kernel", kernel, KERNELS),
             num_components=num_components,
             lengthscale=lengthscale,
             noise=noise,
             linear_mean=linear_mean,
         )
+        # As it was given, and outside the module's own parameters.
+        vars(self)["own_kernel"] = (
+            _checked(kernel, num_inputs, lengthscale) if isinstance(kernel, Kernel) else None
+        )
         self.kernels = nn.ModuleList(
-            make_kernel(kernel, num_inputs, self.num_components) for _ in range(num_outputs)
+            make_kernel(kernel, num_inputs, self.num_components)
+            if isinstance(kernel, str)
+            else copy.deepcopy(kernel)
+            for _ in range(num_outputs)
         )
         self.gps = nn.ModuleList()  # for a subclass to fill
 
     @property
     def processes(self) -> list[gpytorch.models.GP]:
         return list(self.gps)
+
+    def kernel_inputs(self, x: Inputs) -> Tensor:
+        """A user's kernel keeps the user's units, in which its periods and priors are written."""
+        standard = self.standardise(x)
+        return (
+            standard
+            if self.own_kernel is None
+            else self.tensor(rows.single(x, "A GP")).reshape(standard.shape)
+        )
+
+    def inducing_rows(self, x: Inputs, count: int) -> Tensor:
+        """Distinct rows of `x`. If there are too few, the rest are random points."""
+        distinct = self.standardise(x).unique(dim=0)
+        chosen = distinct[torch.randperm(len(distinct))[:count]]
+        points = torch.cat([chosen, torch.randn(count - len(chosen), self.num_inputs).to(chosen)])
+        return points if self.own_kernel is None else self.x_mean + self.x_scale * points
+
+    def starts(self, x: Inputs, y: Tensor, weights: Tensor | None, count: int | None) -> list[Start]:
+        """A user's kernel is tried as it was given, and then with its scales suited to the data."""
+        suited = super().starts(x, y, weights, count)
+        if self.own_kernel is None:
+            return suited
+        return [suited[0]._replace(as_given=True), *suited][:count]
+
+    def settings(self) -> dict[str, object]:
+        return super().settings() | {"kernel": self.kernel if self.own_kernel is None else self.own_kernel}
 
     def score(self, x: Tensor, y: Tensor, weights: Tensor | None) -> None:
         """Add the likelihood's part of the objective to the Pyro trace."""
@@ -109,7 +145,7 @@ class Baseline(GaussianProcess):
 
     def posteriors(self, x: Tensor) -> list[MultivariateNormal]:
         """Of each output, in standardised units."""
-        return [gp(self.standardise(x)) for gp in self.gps]
+        return [gp(self.kernel_inputs(x)) for gp in self.gps]
 
     def marginals(self, x: Tensor) -> tuple[Tensor, Tensor]:
         posteriors = self.posteriors(x)
@@ -122,7 +158,12 @@ class Baseline(GaussianProcess):
         super().apply_start(start)
         self.likelihood.scale.copy_(self.y_scale)
         for kernel, likelihood, noise in zip(self.kernels, self.likelihood.levels, start.noise, strict=True):
-            start_kernel(kernel, start)
+            if self.own_kernel is None:
+                start_kernel(kernel, start)
+            else:
+                kernel.load_state_dict(self.own_kernel.state_dict())
+                if not start.as_given:
+                    suit_to_data(kernel, start, self.x_mean, self.x_scale)
             likelihood.noise = noise.square().clamp_min(2 * NOISE_FLOOR**2)
 
     @contextmanager
@@ -143,18 +184,40 @@ class Baseline(GaussianProcess):
         ):
             yield
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A move to another device or precision would leave GPyTorch's caches behind."""
+        if (moved := fn(self.anchor)).dtype != self.anchor.dtype or moved.device != self.anchor.device:
+            self._empty_caches()
+        return super()._apply(fn, recurse)
+
     def __getstate__(self) -> dict[str, object]:
-        self.gps.train()  # empties the caches, which are large and cannot be copied
-        for module in self.gps.modules():
-            getattr(module, "_clear_cache", lambda: None)()
+        self._empty_caches()  # they are large, and cannot be copied
         return super().__getstate__()
 
+    def _empty_caches(self) -> None:
+        self.gps.train()
+        for module in self.gps.modules():
+            getattr(module, "_clear_cache", lambda: None)()
 
-def inducing_rows(x: Tensor, count: int) -> Tensor:
-    """Distinct rows of `x`. If there are too few, the rest are random points."""
-    distinct = x.unique(dim=0)
-    chosen = distinct[torch.randperm(len(distinct))[:count]]
-    return torch.cat([chosen, torch.randn(count - len(chosen), x.shape[1]).to(x)])
+
+def _checked(kernel: Kernel, num_inputs: int, lengthscale: object) -> Kernel:
+    """A copy, in float64."""
+    if lengthscale is not None:
+        raise ValueError(
+            "A kernel object has its own length-scales. Set them on it, and leave out `lengthscale`."
+        )
+    kernel = copy.deepcopy(kernel).double().cpu()
+    try:
+        shape = kernel(torch.eye(2, num_inputs, dtype=torch.float64)).to_dense().shape
+    except (RuntimeError, IndexError) as error:
+        raise ValueError(
+            f"The kernel cannot take rows of {num_inputs} input(s). GPyTorch says: {error}"
+        ) from error
+    if shape != (2, 2):
+        raise ValueError(
+            "The kernel must give one number for each pair of rows. Leave out its batch shape or tasks."
+        )
+    return kernel
 
 
 def _draw(posterior: MultivariateNormal, outer: torch.Size) -> Tensor:

@@ -13,7 +13,7 @@ from linear_operator.utils.errors import NanError, NotPSDError
 from torch import Tensor
 
 from pyrobcnn import checks
-from pyrobcnn.models.baseline import Baseline, Options, inducing_rows
+from pyrobcnn.models.baseline import Baseline, Options
 from pyrobcnn.rows import Inputs
 from pyrobcnn.sites import add_term
 
@@ -24,7 +24,7 @@ _LEAST_WEIGHT = 1e-12  # stands in for 0, whose noise would be infinite
 class _Conditioned(Baseline):
     def build(self, kernels: Iterable[gpytorch.kernels.Kernel]) -> None:
         self.gps.extend(map(_Regression, kernels, self.likelihood.levels))
-        self.double().apply_start(self.default_start())
+        self.double().apply_start(self.default_start()._replace(as_given=True))
 
     def fitted_rows(self, num_rows: int) -> slice | Tensor:
         return slice(None)
@@ -34,7 +34,7 @@ class _Conditioned(Baseline):
             self.require_all_rows(x, type(self).__name__)
             self.condition(x, y, weights)
         rows = self.fitted_rows(len(x))
-        inputs, targets = self.standardise(x)[rows], self.residuals(x, y)[rows]
+        inputs, targets = self.kernel_inputs(x)[rows], self.residuals(x, y)[rows]
         own = None if weights is None else self.tensor(weights).clamp_min(_LEAST_WEIGHT)[rows]
         per_row = -self.y_scale.log().sum() * (1 if own is None else own.mean())
         for gp, column in zip(self.processes, targets.T, strict=True):
@@ -43,7 +43,7 @@ class _Conditioned(Baseline):
 
     def condition(self, x: Inputs, y: Tensor, weights: Tensor | None) -> None:
         own = {} if weights is None else {"weights": self.tensor(weights).clamp_min(_LEAST_WEIGHT)}
-        self.set_extra_state({"x": self.standardise(x), "y": self.residuals(x, y).detach(), **own})
+        self.set_extra_state({"x": self.kernel_inputs(x), "y": self.residuals(x, y).detach(), **own})
 
     def reset(self, x: Inputs, y: Tensor, weights: Tensor | None) -> None:
         self.condition(x, y, weights)
@@ -79,9 +79,10 @@ def _evidence(gp: gpytorch.models.GP, x: Tensor, y: Tensor, weights: Tensor | No
 class ExactGP(_Conditioned):
     """GPyTorch's exact GP, in float64 and by Cholesky, at O(N³) time and O(N²) memory.
 
-    `kernel` is "squared_exponential", "matern12", "matern32", "matern52", "spectral_mixture" or
-    "arc_cosine". With `max_fit_rows`, the hyperparameters are learned on that many rows, while
-    predictions still use them all. The other arguments are `SpectralGP`'s.
+    `kernel` is a GPyTorch kernel, which is copied, or one of "squared_exponential", "matern12", "matern32",
+    "matern52", "rational_quadratic", "periodic", "linear", "spectral_mixture" and "arc_cosine". With
+    `max_fit_rows`, the hyperparameters are learned on that many rows, while predictions still use them all.
+    The other arguments are `SpectralGP`'s.
     """
 
     def __init__(
@@ -133,7 +134,7 @@ class SGPR(_Conditioned):
 
     def reset(self, x: Inputs, y: Tensor, weights: Tensor | None) -> None:
         for gp in self.processes:
-            gp.kernel.inducing_points.copy_(inducing_rows(self.standardise(x), self.num_inducing))
+            gp.kernel.inducing_points.copy_(self.inducing_rows(x, self.num_inducing))
         super().reset(x, y, weights)
 
     def posteriors(self, x: Tensor) -> list[MultivariateNormal]:
@@ -141,7 +142,7 @@ class SGPR(_Conditioned):
         training rows as well, which is FITC, so it stays off and the term is added here."""
         # GPyTorch fails when asked about exactly the training rows, so then ask about one row more.
         asked = torch.cat([x, x[:1]]) if len(x) == len(self.processes[0].train_targets) else x
-        inputs, results = self.standardise(x), []
+        inputs, results = self.kernel_inputs(x), []
         for gp, posterior in zip(self.processes, super().posteriors(asked), strict=True):
             unexplained = gp.kernel.base_kernel(inputs).to_dense() - gp.kernel(inputs).to_dense()
             covariance = posterior.covariance_matrix[: len(x), : len(x)] + unexplained

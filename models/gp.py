@@ -27,6 +27,7 @@ class Start(NamedTuple):
     frequency: Tensor  # [C, Q], which is 2π / period
     variance: Tensor  # [C]
     noise: Tensor  # [D], a standard deviation
+    as_given: bool = False  # whether a user's kernel keeps its own values
 
 
 class GaussianProcess(Model):
@@ -39,6 +40,7 @@ class GaussianProcess(Model):
     x_scale: Tensor
     y_mean: Tensor
     y_scale: Tensor
+    has_trend = False  # beside its kernel
 
     def __init__(
         self,
@@ -131,7 +133,7 @@ class GaussianProcess(Model):
         if self.likelihood.is_additive:
             _measure(shaped(self.tensor(y), [self.num_outputs]), weights, self.y_mean, self.y_scale)
         start = self.default_start()
-        if self.is_mixture and self.likelihood.is_additive:
+        if (self.is_mixture or self.kernel == "periodic") and self.likelihood.is_additive:
             counted = slice(None) if weights is None else weights > 0
             start = self._with_periods(start, self.standardise(x)[counted], self.standard_targets(y)[counted])
         if self.given_lengthscale is not None:
@@ -171,9 +173,9 @@ class GaussianProcess(Model):
         }
 
     def _with_periods(self, start: Start, x: Tensor, y: Tensor) -> Start:
-        """Give each component a peak of the periodogram. Of several, the first is left for the trend."""
+        """Give each component a peak of the periodogram. Of several, the first may be left for the trend."""
         some = torch.randperm(len(x))[:_PERIODOGRAM_ROWS]
-        first = int(self.num_components > 1)
+        first = int(self.num_components > 1 and not self.has_trend)
         peaks = find_peaks(x[some].cpu().numpy(), y[some, 0].cpu().numpy(), self.num_components - first)
         frequency, variance = start.frequency.clone(), start.variance.clone()
         variance[0] = max(0.01, 1 - sum(peak.variance for peak in peaks))

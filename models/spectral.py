@@ -16,8 +16,12 @@ from pyrobcnn.models.base import Footprint
 from pyrobcnn.models.features import ACTIVATIONS
 from pyrobcnn.models.gp import NOISE_FLOOR, GaussianProcess, Start
 from pyrobcnn.models.priors import IsotropicNormal
+from pyrobcnn.models.student_rows import StudentRows
+from pyrobcnn.models.trend import Trend
 from pyrobcnn.rows import Inputs
 from pyrobcnn.sites import Received, expose, outer_plates
+
+_MATERN = {"matern12": 1, "matern32": 3, "matern52": 5}  # the degrees of freedom of each one's spectrum
 
 
 @dataclass(frozen=True)
@@ -35,10 +39,11 @@ class SpectralGP(GaussianProcess):
         num_outputs: The width of f: the number of targets, or of classes.
         num_features: K, for each component of the kernel. The default is one for every 50 rows of
             `num_data`, but from 50 to 400.
-        kernel: "squared_exponential" or "spectral_mixture".
+        kernel: "squared_exponential", "matern12", "matern32", "matern52" or "spectral_mixture".
         num_components: Of a spectral mixture. The default is 3: a trend and two periods.
         features: "cos", or "relu" or "tanh" for a network with one hidden layer.
         linear_mean: Add a learned linear function of x.
+        trend: Add a level and a slope that drift along the first input, so that forecasts widen.
         likelihood: Any that `BayesianNetwork` takes. Only "gaussian" has closed forms.
         lengthscale: Where the length-scales start, in the units of x. By default `fit` tries several.
         noise: Where the noise's standard deviation starts, in the units of y.
@@ -55,6 +60,7 @@ class SpectralGP(GaussianProcess):
         num_components: int | None = None,
         features: str = "cos",
         linear_mean: bool = False,
+        trend: bool = False,
         likelihood: str | Likelihood = "gaussian",
         lengthscale: float | Sequence[float] | None = None,
         noise: float | None = None,
@@ -65,7 +71,7 @@ class SpectralGP(GaussianProcess):
             num_outputs,
             resolve(likelihood, lambda: checks.count("num_outputs", num_outputs)),
             num_data,
-            kernel=checks.choice("kernel", kernel, ("squared_exponential", "spectral_mixture")),
+            kernel=checks.choice("kernel", kernel, ("squared_exponential", *_MATERN, "spectral_mixture")),
             num_components=num_components,
             lengthscale=lengthscale,
             noise=noise,
@@ -75,8 +81,9 @@ class SpectralGP(GaussianProcess):
             num_features = min(max((num_data or 0) // 50, 50), 400)
         self.num_features = checks.count("num_features", num_features)
         self.features = checks.choice("features", features, ACTIVATIONS)
-        if self.is_mixture and features != "cos":
-            raise ValueError("A spectral mixture is made of cosines. Use features='cos'.")
+        if kernel != "squared_exponential" and features != "cos":
+            raise ValueError(f"The {kernel} kernel is made of cosines. Use features='cos'.")
+        self.has_trend, self.trend = trend, Trend() if trend else None
         shape = (self.num_components, num_inputs)
         self.log_lengthscale = nn.Parameter(torch.zeros(shape))
         self.frequency = nn.Parameter(torch.zeros(shape), requires_grad=self.is_mixture)
@@ -97,6 +104,11 @@ class SpectralGP(GaussianProcess):
     def width(self) -> int:
         """The number of features in all components together."""
         return self.num_components * self.num_features
+
+    @property
+    def num_amplitudes(self) -> int:
+        """Those of the features, and then those of any trend."""
+        return self.width + (0 if self.trend is None else self.trend.width)
 
     def forward(
         self, x: Inputs | None, y: Tensor | None = None, weights: Tensor | None = None
@@ -119,7 +131,11 @@ class SpectralGP(GaussianProcess):
             return self.observe_moments(f, variance, y, weights)
 
     def latents(self) -> dict[str, torch.Size]:
-        shapes = {"w": (self.width, self.num_inputs), "b": (self.width,), "a": (self.num_outputs, self.width)}
+        shapes = {
+            "w": (self.width, self.num_inputs),
+            "b": (self.width,),
+            "a": (self.num_outputs, self.num_amplitudes),
+        }
         return {site: torch.Size(shape) for site, shape in shapes.items()}
 
     def prior(self, site: str) -> TorchDistribution:
@@ -128,6 +144,8 @@ class SpectralGP(GaussianProcess):
             return Independent(
                 Uniform(zeros, zeros + 2 * math.pi, validate_args=False), 1, validate_args=False
             )
+        if site == "w" and self.kernel in _MATERN:
+            return StudentRows(_MATERN[self.kernel], zeros)
         return IsotropicNormal(1.0, zeros)
 
     def outputs(self, x: Inputs, values: Mapping[str, Tensor]) -> Tensor:
@@ -136,10 +154,16 @@ class SpectralGP(GaussianProcess):
         hidden = ACTIVATIONS[self.features](
             x @ self.input_weights(values["w"]).mT + values["b"][..., None, :]
         )
+        if self.trend is not None:
+            hidden = torch.cat([hidden, self.trend.features(x[:, 0]).expand(*hidden.shape[:-1], -1)], -1)
         return self.in_target_units(x, hidden @ (values["a"] * self.amplitude()).mT)
 
     def footprint(self, x: Inputs) -> Footprint:
-        return Footprint(self.width, self.width, self.width * (self.num_inputs + self.num_outputs))
+        return Footprint(
+            self.num_amplitudes,
+            self.num_amplitudes,
+            self.num_amplitudes * (self.num_inputs + self.num_outputs),
+        )
 
     def inverse_lengthscale(self) -> Tensor:
         """[K, Q]."""
@@ -151,8 +175,15 @@ class SpectralGP(GaussianProcess):
         return scaled + self._per_feature(self.frequency) if self.is_mixture else scaled
 
     def amplitude(self) -> Tensor:
-        """√(2σ²/K) for each feature."""
-        return self._per_feature((0.5 * self.log_variance).exp() * math.sqrt(2 / self.num_features))
+        """√(2σ²/K) for each feature, and then the trend's."""
+        own = self._per_feature((0.5 * self.log_variance).exp() * math.sqrt(2 / self.num_features))
+        return own if self.trend is None else torch.cat([own, self.trend.amplitude()])
+
+    def starts(self, x: Inputs, y: Tensor, weights: Tensor | None, count: int | None) -> list[Start]:
+        found = super().starts(x, y, weights, count)
+        if self.trend is not None:
+            self.trend.start(self.standardise(x)[:, 0])
+        return found
 
     @torch.no_grad()
     def apply_start(self, start: Start) -> None:
@@ -160,12 +191,14 @@ class SpectralGP(GaussianProcess):
         self.frequency.copy_(start.frequency)
         self.log_variance.copy_(start.variance.log())
         super().apply_start(start)
+        if self.trend is not None:
+            self.trend.restart()
         noise, floor = start.noise * self.y_scale, NOISE_FLOOR * self.y_scale
         self.likelihood.start_noise(noise, floor, given=self.given_noise is not None)
 
     def settings(self) -> dict[str, object]:
         own = ("num_features", "features", "likelihood")
-        return super().settings() | {name: getattr(self, name) for name in own}
+        return super().settings() | {name: getattr(self, name) for name in own} | {"trend": self.has_trend}
 
     def _per_feature(self, per_component: Tensor) -> Tensor:
         return per_component.repeat_interleave(self.num_features, dim=0, output_size=self.width)

@@ -1,13 +1,16 @@
 """The stochastic variational GP of Hensman and others, from GPyTorch."""
 
+from collections.abc import Callable, Iterator
 from typing import Unpack
 
 import gpytorch
 import torch
+from gpytorch.kernels import Kernel
+from gpytorch.priors import Prior
 from torch import Tensor
 
 from pyrobcnn import checks
-from pyrobcnn.models.baseline import Baseline, Options, inducing_rows
+from pyrobcnn.models.baseline import Baseline, Options
 from pyrobcnn.rows import Inputs
 
 
@@ -24,25 +27,27 @@ class SVGP(Baseline):
         self.gps.extend(
             _Variational(kernel, torch.randn(num_inducing, num_inputs)) for kernel in self.kernels
         )
-        self.double().apply_start(self.default_start())
+        self.double().apply_start(self.default_start()._replace(as_given=True))
 
     def score(self, x: Tensor, y: Tensor, weights: Tensor | None) -> None:
         with self.rows(x, y):
             self.observe_moments(*self.marginals(x), y, weights)
 
     def kl(self) -> Tensor:
-        """Of the whitened inducing values, whose prior is N(0, I)."""
+        """Of the whitened inducing values, whose prior is N(0, I), less the log of any kernel's priors."""
         terms = [
             torch.distributions.kl_divergence(gp.q(), gp.variational_strategy.prior_distribution)
             for gp in self.processes
         ]
+        terms += [-prior.log_prob(value(owner)).sum() for _, owner, prior, value, _ in self._priors()]
         return torch.stack(terms).sum()
+
+    def _priors(self) -> Iterator[tuple[str, Kernel, Prior, Callable[[Kernel], Tensor], object]]:
+        return (prior for gp in self.processes for prior in gp.kernel.named_priors())
 
     def reset(self, x: Inputs, y: Tensor, weights: Tensor | None) -> None:
         for gp in self.processes:
-            gp.variational_strategy.inducing_points.copy_(
-                inducing_rows(self.standardise(x), self.num_inducing)
-            )
+            gp.variational_strategy.inducing_points.copy_(self.inducing_rows(x, self.num_inducing))
             gp.q.initialize_variational_distribution(gp.variational_strategy.prior_distribution)
 
     def settings(self) -> dict[str, object]:

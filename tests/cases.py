@@ -99,6 +99,8 @@ GP_CASES = {
     ),
     "ssgp": ({}, partial(VSSGPGuide, frequencies="point")),
     "rff": ({"features": "tanh"}, partial(VSSGPGuide, frequencies="fixed")),
+    "vssgp matern": ({"kernel": "matern52"}, VSSGPGuide),
+    "fvssgp trend": ({"trend": True, "kernel": "matern32"}, FactorisedGuide),
     "fvssgp": ({}, FactorisedGuide),
     "fvssgp relu": ({"features": "relu"}, FactorisedGuide),
     "fvssgp tanh": ({"features": "tanh"}, FactorisedGuide),

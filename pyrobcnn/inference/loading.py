@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
 
+from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from pyrobcnn import checks
@@ -34,6 +35,7 @@ def load(
     *,
     classes: Iterable[type] = (),
     guide: Callable[[Model], AnyGuide] | None = None,
+    kernel: Kernel | None = None,
     device: str = "cpu",
 ) -> Posterior | Ensemble:
     """Read a saved model or a checkpoint. No code in the file is ever run.
@@ -44,12 +46,13 @@ def load(
             ensemble's members have different ones, a list of them in order.
         classes: Your own guide or likelihood classes, if the file has any.
         guide: A function from the model to the guide, for an autoguide that a file cannot describe.
+        kernel: A GPyTorch kernel that is built as your own was. Its values don't matter.
         device: Where to put the model.
     """
     saved = container.read(path)
     nets = repeat(net) if net is None or isinstance(net, nn.Module) else iter(net)
     try:
-        result = _built(saved, Code(nets, tuple(classes), guide, any_net="members" not in saved))
+        result = _built(saved, Code(nets, tuple(classes), guide, kernel, any_net="members" not in saved))
     except MissingCodeError:
         raise
     except (
@@ -62,6 +65,7 @@ def load(
         AssertionError,
     ) as error:
         cause = "is damaged" if net is None else "was not saved from a network like the `net` given"
+        cause = cause if kernel is None else "was not saved from a kernel like the one given"
         raise ValueError(f"{path} {cause}: {error}") from error
     return result.to(device)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, cast
 
 import torch
+from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from pyrobcnn import guides, models
@@ -12,9 +13,12 @@ from pyrobcnn.guides.base import Guide
 from pyrobcnn.guides.bernoulli import AdoptedDropoutGuide
 from pyrobcnn.guides.members import MembersGuide
 from pyrobcnn.guides.sampled import SampledGuide
+from pyrobcnn.guides.series import SeriesGuide
 from pyrobcnn.likelihoods.censored import CensoredMixtureLikelihood
 from pyrobcnn.models.base import Model
+from pyrobcnn.models.kernels import structure
 from pyrobcnn.models.ledger import copied
+from pyrobcnn.models.series import SeriesGP
 from pyrobcnn.models.table import TableModel, TableNet
 from pyrobcnn.passes.budget import Budget
 from pyrobcnn.seeding import TURN, seeded
@@ -26,7 +30,7 @@ _BUILT_IN: dict[str, type] = {
         *(getattr(models, name) for name in models.__all__),
         *(getattr(guides, name) for name in guides.__all__),
         *(AdoptedDropoutGuide, PyroGuide, SampledGuide, MembersGuide),
-        *(TableModel, TableNet, CensoredMixtureLikelihood),
+        *(TableModel, TableNet, CensoredMixtureLikelihood, SeriesGP, SeriesGuide),
     )
 }
 
@@ -37,6 +41,7 @@ class Code(NamedTuple):
     nets: Iterator[nn.Module | None]
     classes: tuple[type, ...]
     guide: Callable[[Model], AnyGuide] | None
+    kernel: Kernel | None
     any_net: bool  # whether a given network stands in for a built-in one too
 
 
@@ -49,6 +54,8 @@ def describe(module: nn.Module) -> Description:
     name = cls.__name__ if _BUILT_IN.get(cls.__name__) is cls else f"custom:{cls.__name__}"
     is_ours = isinstance(module, (*_BUILT_IN.values(), Guide))
     settings: dict[str, object] = module.settings() if is_ours else {}  # type: ignore[operator]
+    if isinstance(module, Kernel):
+        settings = {"structure": structure(module)}
     return {
         "class": name,
         "settings": {key: value for key, value in settings.items() if not isinstance(value, nn.Module)},
@@ -116,9 +123,8 @@ def _guide(description: Description, code: Code, model: Model) -> Guide:
 
 def _build(description: Description, code: Code, *args: object) -> nn.Module:
     known = _BUILT_IN | {f"custom:{cls.__name__}": cls for cls in code.classes}
-    parts = {
-        key: (_network if key == "net" else _build)(part, code) for key, part in description["parts"].items()
-    }
+    makers: dict[str, Callable[[Description, Code], nn.Module]] = {"net": _network, "kernel": _kernel}
+    parts = {key: makers.get(key, _build)(part, code) for key, part in description["parts"].items()}
     if description["class"] not in known:
         name = description["class"].removeprefix("custom:")
         raise MissingCodeError(
@@ -139,3 +145,14 @@ def _network(description: Description, code: Code) -> nn.Module:
             "Pass an instance: load(path, net=MyNet())."
         )
     return _build(description, code)
+
+
+def _kernel(description: Description, code: Code) -> nn.Module:
+    saved = description["settings"]["structure"]
+    if code.kernel is None or structure(code.kernel) != saved:
+        given = "" if code.kernel is None else f", and not of {structure(code.kernel)}"
+        raise MissingCodeError(
+            f"The file holds the values of your own kernel, made of {saved}{given}. "
+            "Pass one that is built alike: load(path, kernel=...)."
+        )
+    return code.kernel

@@ -38,6 +38,13 @@ def test_it_learns_around_unlabelled_pixels_and_reloads(tmp_path):
     assert scores.mean_iou(load(tmp_path / "m").predict(x, 5), y) > 0.9
 
 
+def test_conformal_scores_leave_out_unlabelled_pixels():
+    posterior, x, y = Posterior(*bayesian()), torch.randn(3, 1, 4, 4), torch.full((3, 4, 4), 255)
+    y[:, 0, 0] = 2
+    expected = 1 - posterior.predict(x, 4, seed=0, joint=True).probs[:, 2, 0, 0].double()
+    torch.testing.assert_close(posterior.conformalize(x, y, num_samples=4).conformal.scores, expected)
+
+
 def test_mean_iou_is_scikit_learns_over_the_classes_that_are_labelled():
     y = torch.tensor([0, 2, 255])[torch.randint(3, (4, 6, 6))]
     prediction = CategoricalLikelihood(ignore_index=255).predict(torch.randn(1, 4, 3, 6, 6))
