@@ -5,9 +5,18 @@ from pathlib import Path
 
 import pytest
 
+from tests import stand_ins
+
 ROOT = Path(__file__).parents[1]
 PAGES = {
-    str(path.relative_to(ROOT)): path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+    path.relative_to(ROOT).as_posix(): path
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+}
+
+# What a page would download, at a small size.
+STAND_INS = {
+    "docs/walkthroughs/active-learning.md": lambda folder: stand_ins.write_mnist(folder / "data"),
+    "docs/walkthroughs/transformer.md": stand_ins.write_sentiment,
 }
 
 
@@ -18,6 +27,8 @@ def examples(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
 def test_the_examples_run_in_order_and_their_assertions_hold(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if page in STAND_INS:
+        STAND_INS[page](tmp_path)
     exec(compile("\n".join(examples(page)), page, "exec"), {"__name__": "example"})
 
 

@@ -71,6 +71,8 @@ def error(prediction: ClassPrediction, y: Array) -> float:
 def mean_iou(prediction: ClassPrediction, y: Array) -> float:
     """Each class's intersection over union across all labelled pixels, averaged over the classes in `y`."""
     probs, labels = prediction.labelled(y)
+    if not len(labels):
+        raise ValueError("No pixel of y has a label, so there is nothing to score. Check ignore_index.")
     guesses, count = probs.argmax(1), probs.shape[1]
     both, guessed, true = (v.bincount(minlength=count) for v in (labels[guesses == labels], guesses, labels))
     return float((both.double() / (guessed + true - both))[true > 0].mean())

@@ -23,7 +23,6 @@ from pyrobcnn.inference.inputs import (
     block_slices,
     check_pair,
     collated_pair,
-    items_at_once,
 )
 from pyrobcnn.inference.ranks import Ranks
 from pyrobcnn.rows import Array, Inputs
@@ -126,7 +125,7 @@ class _Indexed(Batches):
             self.data = self._checked_and_placed(*self.data)
             return
         self._reseed(-1, 0)
-        for index in torch.arange(self.num_rows)[ranks.rank :: ranks.size].split(items_at_once(self.data)):
+        for index in torch.arange(self.num_rows)[ranks.rank :: ranks.size].split(min(batch_size or 256, 256)):
             self._check(*self._read(index), int(index[0]) if ranks.size == 1 else None)
 
     def epoch(self, epoch: int, first_step: int = 0) -> Iterator[Batch]:

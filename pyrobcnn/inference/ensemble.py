@@ -86,8 +86,11 @@ class Ensemble(Predictor):
         ]
         return HeldOut.mix(parts, self.weights)
 
-    def are_vectors(self, x: Inputs) -> bool:
-        return self.members[0].are_vectors(x)
+    def vectors(self, x: Inputs) -> Tensor | None:
+        return self.members[0].vectors(x)
+
+    def expects_novelty(self) -> bool:
+        return self.members[0].expects_novelty()
 
     def features(self, x: Inputs) -> Tensor:
         return self.members[0].features(x)

@@ -133,7 +133,7 @@ def _inputs_of(data: Stream) -> Iterator[Inputs]:
     return (as_inputs(batch[0] if isinstance(batch, tuple) else batch) for batch in batches)
 
 
-def items_at_once(data: Dataset[object]) -> int:
+def _items_at_once(data: Dataset[object]) -> int:
     """How many of its items to read together: 256, or fewer if they are large."""
     if isinstance(data, IterableDataset) or not isinstance(data, Sized) or not len(data):
         return 256
@@ -147,7 +147,7 @@ def _batches(data: Stream) -> Iterator[object]:
     loader = (
         data
         if isinstance(data, DataLoader)
-        else DataLoader(data, items_at_once(data), generator=torch.Generator())
+        else DataLoader(data, _items_at_once(data), generator=torch.Generator())
     )
     empty = True
     for batch in loader:

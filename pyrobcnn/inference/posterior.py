@@ -100,14 +100,20 @@ class Posterior(Predictor):
                 x, request, self._summary(check_inputs(self.family, x, first_row), calibration)
             )
 
-    def are_vectors(self, x: Inputs) -> bool:
-        return isinstance(x := self._inputs(x), Tensor) and x.ndim <= 2 and x.is_floating_point()
+    def vectors(self, x: Inputs) -> Tensor | None:
+        taken = self._inputs(x)
+        if not isinstance(x, Tensor) or x.ndim > 2 or not rows.single(taken, "novelty").is_floating_point():
+            return None
+        return self.model.compared_columns(x.detach().reshape(len(x), -1).double())
+
+    def expects_novelty(self) -> bool:
+        return self.model.expects_novelty
 
     def features(self, x: Inputs) -> Tensor:
         x = self._inputs(x)
         with self._ready(), torch.no_grad():
             check_inputs(self.family, x, None)
-            tap = Tap.of(self.model, x)
+            tap = Tap(self.family, x)
             for _, draws in chunks(self.family, x, Request(at_mean=True, watch=tap.watching)):
                 next(draws)
         return tap.features()
@@ -116,7 +122,7 @@ class Posterior(Predictor):
         self, x: Inputs, first_row: int, request: Request, calibration: float
     ) -> tuple[Prediction, Tensor]:
         """If nothing random comes before the last layer, one pass of the network's body serves both."""
-        tap = Tap.of(self.model, self._inputs(x))
+        tap = Tap(self.family, self._inputs(x))
         if not (request.at_mean or self.family.varies_only(tap.last)):
             return super().predict_with_features(x, first_row, request, calibration)
         return self.predict_block(

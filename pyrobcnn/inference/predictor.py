@@ -124,16 +124,19 @@ class Predictor:
         """Learn what the training inputs `x` look like, so that predictions have a `novelty`.
 
         A network has fitted its training rows, so new ones can look stranger to it. `held_out`, familiar
-        rows that it has not trained on, corrects the scale for that. Any targets are ignored.
+        rows that it has not trained on, corrects the scale for that. A Dataset's targets are ignored.
         """
         blocks = thinned_blocks(self.encoded(x), MOST_ROWS)
         features, are_inputs = self._features_of(blocks)
-        unseen = (
-            None
-            if held_out is None
-            else self._features_of(thinned_blocks(self.encoded(held_out), MOST_ROWS))[0]
-        )
-        self.familiar = Familiar.of(features, unseen, standardise=are_inputs)
+        unseen = None
+        if held_out is not None:
+            try:
+                unseen, _ = self._features_of(thinned_blocks(self.encoded(held_out), MOST_ROWS))
+            except ValueError as error:
+                raise ValueError(
+                    f"held_out must be more inputs like x, and not the targets. {error}"
+                ) from error
+        self.familiar = Familiar.of(features, unseen, are_columns=are_inputs)
         return self
 
     def conformalize(self, x: Raw, y: Array, *, num_samples: int | None = None, seed: int = 0) -> Self:
@@ -188,8 +191,12 @@ class Predictor:
     def held_out_block(self, x: Inputs, y: Tensor, request: Request, calibration: float) -> HeldOut:
         raise NotImplementedError
 
-    def are_vectors(self, x: Inputs) -> bool:
+    def vectors(self, x: Inputs) -> Tensor | None:
         """Rows of real numbers are their own features, since a network flattens out how far away they lie."""
+        raise NotImplementedError
+
+    def expects_novelty(self) -> bool:
+        """Whether novel rows are what the model is for, as they are for a forecast from time alone."""
         raise NotImplementedError
 
     def features(self, x: Inputs) -> Tensor:
@@ -217,16 +224,16 @@ class Predictor:
             for block in blocks:
                 check_finite("x", block, None)
                 self.kind(block)
-                are_vectors = self.are_vectors(block)
-                parts.append((_flat(block) if are_vectors else self.features(block)).cpu())
+                vectors = self.vectors(block)
+                parts.append((self.features(block) if vectors is None else vectors).cpu())
                 bar.update(rows.count(block))
-        return torch.cat(parts), are_vectors
+        return torch.cat(parts), vectors is not None
 
     def _with_novelty(self, x: Inputs, first_row: int, request: Request) -> Prediction:
         if self.familiar is None:
             return self.predict_block(x, first_row, request, self.calibration)
-        if self.are_vectors(x):
-            prediction, features = self.predict_block(x, first_row, request, self.calibration), _flat(x)
+        if (features := self.vectors(x)) is not None:
+            prediction = self.predict_block(x, first_row, request, self.calibration)
         else:
             prediction, features = self.predict_with_features(x, first_row, request, self.calibration)
         return prediction.changed(novelty=self.familiar.novelty(features))
@@ -274,10 +281,6 @@ class Predictor:
                 parts.append(part.to(rows.device(block)))
                 first_row += rows.count(block)
             prediction = parts[0].join(parts)
-        if prediction.novelty is not None:
+        if prediction.novelty is not None and not self.expects_novelty():
             warn_if_novel(prediction.novelty)
         return cast(ClassPrediction | RegressionPrediction, prediction)
-
-
-def _flat(x: Inputs) -> Tensor:
-    return rows.single(x, "novelty").detach().reshape(rows.count(x), -1).double()

@@ -88,9 +88,9 @@ class ClassPrediction(Prediction):
         return {"label": labels, **{name: rounded(values.double(), 7) for name, values in numbers.items()}}
 
     def nonconformity(self, y: Array) -> Tensor:
-        return 1 - self.by_class.double().gather(-1, self.targets(y)[..., None]).reshape(
-            len(self.probs), -1
-        ).amin(1)
+        counted = self._counts(labels := self.targets(y))
+        probs = self.by_class.double().gather(-1, (labels * counted)[..., None])[..., 0]
+        return 1 - probs.masked_fill(~counted, 1).reshape(len(probs), -1).amin(1)
 
     def conformal_set(self, threshold: float) -> Tensor:
         """Which classes have a nonconformity of at most `threshold`."""
@@ -160,9 +160,15 @@ class LabelPrediction(ClassPrediction):
 def check_labels(labels: Tensor, num_classes: int) -> None:
     wrong = (labels < 0) | (labels.long() >= num_classes) | (labels != labels.long())
     if wrong.any():
+        label = labels[wrong][0].item()
         raise ValueError(
-            f"Label {labels[wrong][0].item()} is out of range. For this model each label must be a whole "
-            f"number from 0 to {num_classes - 1}."
+            f"Label {label} is out of range. For this model each label must be a whole number from 0 to "
+            f"{num_classes - 1}. "
+            + (
+                f"If it means no label, pass CategoricalLikelihood(ignore_index={int(label)})."
+                if label % 1 == 0
+                else "For regression, pass likelihood='gaussian'."
+            )
         )
 
 

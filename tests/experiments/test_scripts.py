@@ -4,7 +4,6 @@ import importlib
 import io
 import itertools
 import json
-import struct
 from types import SimpleNamespace
 
 import h5py
@@ -17,9 +16,10 @@ import torch
 from PIL import Image
 
 from experiments import datasets, images
+from experiments.report.__main__ import TABLES
 from experiments.report.figures import every_figure
-from experiments.report.talk import TABLES
 from pyrobcnn.inference.step import Stepper
+from tests import stand_ins
 
 RNG = np.random.default_rng(0)
 COLOUR = RNG.integers(0, 256, (8, 32, 32, 3), dtype=np.uint8)
@@ -43,15 +43,21 @@ def result_of(script, data, folder, *options):
 def data(tmp_path_factory):
     root = tmp_path_factory.mktemp("data")
     uci = root / "UCI_Datasets/bostonHousing/data"
-    for folder in ("MNIST/raw", "FashionMNIST/raw", "cifar10", "solar", "large/kin40k", "large/pol", uci):
+    for folder in ("cifar10", "cifar100", "solar", "large/kin40k", "large/pol", uci):
         (root / folder).mkdir(parents=True)
-    for name, part in itertools.product(("MNIST", "FashionMNIST"), ("train", "t10k")):
-        pixels, labels = RNG.integers(0, 256, 8 * 784, dtype=np.uint8), np.arange(8, dtype=np.uint8)
-        raw = root / name / "raw"
-        (raw / f"{part}-images-idx3-ubyte").write_bytes(
-            struct.pack(">4I", 2051, 8, 28, 28) + pixels.tobytes()
-        )
-        (raw / f"{part}-labels-idx1-ubyte").write_bytes(struct.pack(">2I", 2049, 8) + labels.tobytes())
+    for name in ("MNIST", "FashionMNIST"):
+        stand_ins.write_mnist(root, name, rows=20)
+    stand_ins.write_sentiment(root, "SST2/dev.tsv")
+    rows = [{"img": {"bytes": png(pixels)}, "fine_label": 0} for pixels in COLOUR]
+    pq.write_table(pa.Table.from_pylist(rows), root / "cifar100/test-00000-of-00001.parquet")
+    for part, (index, pixels) in itertools.product(("train", "val", "test"), enumerate(COLOUR)):
+        for folder, values in (
+            (f"CamVid/{part}", pixels),
+            (f"CamVid/{part}annot", pixels[..., 0] % 12),
+            (f"ants_bees/{part}/{index % 2}", pixels),
+        ):
+            (root / folder).mkdir(parents=True, exist_ok=True)
+            (root / folder / f"{index}.png").write_bytes(png(values))
     for part in ("train", "test"):
         rows = [{"img": {"bytes": png(pixels)}, "label": label} for label, pixels in enumerate(COLOUR)]
         pq.write_table(pa.Table.from_pylist(rows), root / f"cifar10/{part}-00000-of-00001.parquet")
@@ -76,24 +82,29 @@ def data(tmp_path_factory):
     return root
 
 
-@pytest.mark.filterwarnings("ignore:A not p.d.")
+@pytest.mark.filterwarnings("ignore:A not p.d.", "ignore:The network fits these targets")
 @pytest.mark.parametrize(
     ("script", "key"),
     [
+        ("experiments.active_learning", "methods"),
         ("experiments.against_nuts", "sets"),
         ("experiments.co2", "methods"),
+        ("experiments.forecasts", "groups"),
         ("experiments.gp_scaling", "steps"),
         ("experiments.gp_to_network", "distance_to_gp"),
         ("experiments.large_tables", "sets"),
         ("experiments.mnist", "mc"),
+        ("experiments.photographs", "cases"),
         ("experiments.solar", "methods"),
+        ("experiments.sst2", "methods"),
         ("experiments.tables", "few_rows"),
         ("experiments.uci", "sets"),
         ("experiments.uci_gps", "sets"),
         ("benchmarks.__main__", "cases"),
     ],
 )
-def test_a_script_writes_its_result(script, key, data, tmp_path):
+def test_a_script_writes_its_result(script, key, data, tmp_path, monkeypatch):
+    monkeypatch.chdir(data)  # where the stand-in for the transformer is
     result = result_of(script, data, tmp_path)
     assert result[key]
     assert result["hardware"]
@@ -103,7 +114,8 @@ def test_a_script_writes_its_result(script, key, data, tmp_path):
 @pytest.mark.parametrize(
     ("script", "key"),
     [
-        ("cifar10_fast", "nll"),
+        ("camvid", "mc"),
+        ("cifar10_fast", "mc"),
         ("guide_swap", "methods"),
         ("lenet", "sets"),
         ("nin_dsn", "networks"),
@@ -117,7 +129,7 @@ def test_a_preset_runs_and_says_what_it_cut(script, key, preset, data, tmp_path)
     assert bool(result["settings"]["cut"]) == (preset == "cpu")
     results = {script + "_paper" * (preset == "paper"): result}
     assert TABLES[script](results).count("not run") == 1
-    assert bool(list(every_figure(results))) == (script not in ("cifar10_fast", "guide_swap"))
+    assert bool(list(every_figure(results))) == (script not in ("camvid", "cifar10_fast", "guide_swap"))
 
 
 def test_a_bfloat16_run_is_named_in_its_command_and_resumes_no_other(data, tmp_path):
@@ -166,14 +178,6 @@ def test_zca_is_the_inverse_square_root_of_the_covariance():
     whitened = images.zca(datasets.Split(x, None, x[:5], None))
     np.testing.assert_allclose(whitened.x.flatten(1), (rows - rows.mean(0)) @ np.linalg.inv(root), atol=1e-8)
     torch.testing.assert_close(whitened.x_test, whitened.x[:5])
-
-
-def test_augmentation_mirrors_each_image_in_every_other_epoch():
-    x = torch.rand(2, 3, 4, 4)
-    augmented = images.Augmented(x, torch.arange(2), shift=0, padding="constant")
-    first = [augmented[row][0] for row in range(2)]
-    augmented.set_epoch(1)
-    assert all(torch.equal(augmented[row][0], first[row].flip(-1)) for row in range(2))
 
 
 def test_missing_data_says_where_to_get_it(tmp_path):

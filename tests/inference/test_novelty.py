@@ -63,9 +63,11 @@ def test_a_table_of_few_distinct_rows_flags_only_an_unseen_one():
 def test_with_one_cluster_it_is_the_mahalanobis_distance():
     x, new = torch.randn(15, 3).double() @ torch.randn(3, 3).double(), torch.randn(6, 3).double()
     covariance = np.cov(x.T, bias=True)
-    precision = np.linalg.inv(covariance + 0.1001 * np.trace(covariance) / 3 * np.eye(3))
+    precision = np.linalg.inv(covariance + 0.1001 * np.diag(np.diag(covariance)))
     gaps = (new - x.mean(0)).numpy()
-    ratios = Familiar._fit(x, standardise=False).novelty(new) / np.sqrt((gaps @ precision * gaps).sum(1))
+    ratios = (
+        Familiar._fit(x, are_columns=True).novelty(new) / torch.tensor(gaps @ precision * gaps).sum(1).sqrt()
+    )
     assert ratios.tolist() == pytest.approx([ratios[0].item()] * 6, rel=1e-5)
 
 
@@ -74,7 +76,7 @@ def test_a_columns_units_do_not_matter(log_scale, shift):
     x, new = torch.randn(2, 60, 2, generator=torch.Generator().manual_seed(0)).double()
     scale = torch.tensor([10.0**log_scale, 1.0]).double()
     plain, moved = (
-        Familiar.of(f(x), None, standardise=True).novelty(f(new))
+        Familiar.of(f(x), None, are_columns=True).novelty(f(new))
         for f in (lambda v: v, lambda v: (v + shift) * scale)
     )
     torch.testing.assert_close(plain, moved, rtol=1e-3, atol=1e-3)
@@ -91,6 +93,9 @@ def test_a_convnet_flags_unseen_digits_and_held_out_rows_set_its_rate():
     familiar, unseen = (posterior.predict(rows, 2).novelty for rows in (x[test], x[y >= 7]))
     assert 0.015 < (familiar > 1).double().mean() < 0.09
     assert scores.auroc(familiar, unseen) > 0.9
+    assert (posterior.predict(255 * x[test], 1).novelty > 1).all()
+    with pytest.raises(ValueError, match="not the targets"):
+        posterior.fit_novelty(x[train], y[train])
 
 
 @pytest.mark.parametrize("name", NETWORK_GUIDES)

@@ -10,10 +10,17 @@ import numpy as np
 import torch
 from PIL import Image
 
-from pyrobcnn import load
+from pyrobcnn import BayesianRegressor, load
 from pyrobcnn.cli.main import main
-from pyrobcnn.guides import BaselineGuide, BernoulliGuide, ConcreteGuide, MeanFieldGuide, PointGuide
-from pyrobcnn.models import DSN, MLP, NIN, SGPR, SVGP, BayesianNetwork, ExactGP, FastNet, LeNet
+from pyrobcnn.guides import (
+    BaselineGuide,
+    BernoulliGuide,
+    ConcreteGuide,
+    LaplaceGuide,
+    MeanFieldGuide,
+    PointGuide,
+)
+from pyrobcnn.models import DSN, MLP, NIN, SGPR, SVGP, BayesianNetwork, ExactGP, FastNet, LeNet, UNet
 from tests.cases import gp_case, quiet_fit, table
 
 
@@ -30,7 +37,18 @@ def cases():
     yield "fastnet", network(FastNet(shape, 2, widths=[2] * 3), "categorical", PointGuide, shape, labels)
     yield "meanfield", network(MLP(2, widths=[3]), "gaussian", MeanFieldGuide, [2], values)
     yield "concrete", network(MLP(2, 2, widths=[3]), "heteroscedastic", ConcreteGuide, [2], values)
-    for name in ("vssgp arcs", "ssgp", "fvssgp", "classifier"):
+    yield "laplace", network(MLP(2, 2, widths=[3]), "categorical", LaplaceGuide, [2], labels)
+    yield (
+        "unet",
+        network(
+            UNet(1, 2, widths=[1, 1]),
+            "categorical",
+            PointGuide,
+            (1, 2, 2),
+            labels.expand(4, 4).reshape(4, 2, 2),
+        ),
+    )
+    for name in ("vssgp arcs", "fvssgp trend", "ssgp", "fvssgp", "classifier"):
         yield name.replace(" ", "_"), gp_case(name)[1:]
     for model in (ExactGP(2, 2), SGPR(2, 2, num_inducing=3), SVGP(2, 2, num_inducing=3)):
         yield type(model).__name__.lower(), (BaselineGuide(model, restarts=1), *table(8))
@@ -45,9 +63,13 @@ def checkpointed(path, epochs):
 def write(folder):
     torch.manual_seed(0)
     for name, (guide, x, y) in cases():
-        posterior = quiet_fit(guide.model, guide, (x, y), epochs=1, seed=0).calibrate(x, y)
+        posterior = quiet_fit(guide.model, guide, (x, y), epochs=1, seed=0).calibrate(x, y).fit_novelty(x)
         posterior.metadata = {"x": x[:2], "expected": vars(posterior.predict_at_mean(x[:2]))}
         posterior.save(folder / f"model_{name}.safetensors")
+    t = torch.arange(30.0).double()[:, None]
+    series = BayesianRegressor(random_state=0).fit(t, (t * torch.pi / 3).sin()[:, 0] + t[:, 0] / 9).posterior_
+    series.metadata = {"x": t[-2:] + 1, "expected": vars(series.predict_at_mean(t[-2:] + 1))}
+    series.save(folder / "model_series.safetensors")
     checkpointed(folder / "checkpoint.safetensors", epochs=1)
     assert load(folder / "checkpoint.safetensors").history.nll
 
