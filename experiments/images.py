@@ -2,10 +2,10 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import TensorDataset
 
 from experiments.datasets import Split
+from pyrobcnn.data.images.augment import Augmentation, Augmented
 
 
 def by_channel(data: Split) -> Split:
@@ -26,20 +26,5 @@ def zca(data: Split) -> Split:
     )
 
 
-class Augmented(Dataset):
-    """Shifts each image at random by up to `shift` pixels, and mirrors it in every other epoch."""
-
-    def __init__(self, x: Tensor, y: Tensor, shift: int, padding: str) -> None:
-        self.padded, self.y, self.size, self.shift = F.pad(x, [shift] * 4, padding), y, x.shape[2:], shift
-        self.epoch = 0
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
-
-    def __len__(self) -> int:
-        return len(self.y)
-
-    def __getitem__(self, row: int) -> tuple[Tensor, Tensor]:
-        top, left = torch.randint(2 * self.shift + 1, (2,)).tolist()
-        image = self.padded[row, :, top : top + self.size[0], left : left + self.size[1]]
-        return image.flip(-1) if (row + self.epoch) % 2 else image, self.y[row]
+def augmented(data: Split, augmentation: Augmentation) -> Augmented:
+    return Augmented(TensorDataset(*data.train), augmentation)

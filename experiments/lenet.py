@@ -26,6 +26,8 @@ class Training:
     curve_points: int = 50
     curve_draws: int = 50
     curve_images: int = 10_000
+    muon_lr: float | None = None  # without it, the talk's SGD
+    variants: tuple[str, ...] = tuple(MASKED)
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,18 @@ PRESETS = {
     "paper": Settings(Training((20, 50, 500), 64, 100_000), Training((192, 192, 1000), 128, 100_000)),
     "cpu": Settings(
         Training((20, 50, 500), 64, 6600, **SHORT_CURVES),
-        Training((32, 32, 256), 128, 1950, **SHORT_CURVES),
-        cut="6,566 iterations on MNIST and 1,955 on CIFAR-10, for 100,000; CIFAR-10 widths 32, 32, 256 for "
-        "192, 192, 1000; the curves use T = 10 and the first 2,000 test images",
+        Training(
+            (48, 96, 384),
+            250,
+            3600,
+            draws=50,
+            muon_lr=0.03,
+            variants=("lenet-all", "lenet-ip"),
+            **SHORT_CURVES,
+        ),
+        cut="6,566 iterations on MNIST, for 100,000. On CIFAR-10: 18 epochs for 256; widths 48, 96, 384 for "
+        "192, 192, 1000; Muon with a linear schedule and batches of 250, for SGD; T = 50; no lenet-none. The "
+        "curves use T = 10 and the first 2,000 test images",
     ),
 }
 
@@ -72,8 +83,11 @@ def train(run: Experiment, key: str, variant: str, data: datasets.Split, setting
         if (epoch := len(posterior.history.nll)) in watched:
             run.part(f"{key}-epoch-{epoch}", partial(errors, posterior))
 
-    options = run.fit_options(key) | recipes.sgd(
+    options = recipes.sgd(
         guide, lambda name: 0.02 if name.endswith("bias") else 0.01, lambda t, _: (1 + t / 1e4) ** -0.75
+    )
+    options = run.fit_options(key) | (
+        recipes.muon(run, guide, settings.muon_lr) if settings.muon_lr else options
     )
     posterior = fit(
         model, guide, data.train, epochs=epochs, batch_size=settings.batch_size, callback=watch, **options
@@ -97,7 +111,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     results: dict[str, dict] = {}
     for name in ("mnist", "cifar10"):
         data = datasets.mnist(run.data) if name == "mnist" else images.zca(datasets.cifar10(run.data))
-        for variant in MASKED:
+        for variant in getattr(run.settings, name).variants:
             key = f"{name}-{variant}"
             work = partial(train, run, key, variant, data, getattr(run.settings, name))
             results.setdefault(name, {})[variant] = run.part(key, work)

@@ -1,4 +1,4 @@
-"""NIN, DSN and Augmented-DSN on CIFAR-10: standard dropout against five repetitions of MC dropout."""
+"""NIN, DSN and Augmented-DSN on CIFAR-10: standard dropout against MC dropout."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from torch import nn
 from experiments import datasets, draws, images, recipes
 from experiments.harness import Experiment, mean_and_spread
 from pyrobcnn import Posterior, fit
+from pyrobcnn.data.images.augment import Augmentation
 from pyrobcnn.evaluation import scores
 from pyrobcnn.guides import BernoulliGuide
 from pyrobcnn.models import DSN, NIN
@@ -21,22 +22,28 @@ class Settings:
     widths: tuple[int, ...]
     nin_epochs: int
     dsn_epochs: int
-    test_images: int
-    adam_batch_size: int | None = None  # without it: the talk's batches, optimiser and first weights
+    draws: int = 100
+    repetitions: int = 5
+    drop_prob: float = 0.5
+    shift: int = 4
+    muon_lr: float | None = None  # without it: the talk's optimiser and first weights
     cut: str = ""
 
 
 PRESETS = {
-    "paper": Settings((192, 160, 96, 192, 192, 192, 192, 192), 307, 400, 10_000),
+    "paper": Settings((192, 160, 96, 192, 192, 192, 192, 192), 307, 400),
     "cpu": Settings(
-        (64, 48, 32, 64, 64, 64, 64, 64),
+        (64, 48, 48, 96, 96, 96, 128, 128),
         12,
         12,
-        1000,
-        adam_batch_size=32,
-        cut="about a third of the widths; 12 epochs for NIN's 307 and DSN's 400; Adam with a cosine "
-        "schedule, batches of 32 and He's first weights, for SGD from N(0, 0.05²); the first 1,000 test "
-        "images",
+        draws=20,
+        repetitions=1,
+        drop_prob=0.3,
+        shift=2,
+        muon_lr=0.05,
+        cut="about half of the widths, and so masks at 0.3 for 0.5; 12 epochs for NIN's 307 and DSN's 400; "
+        "Muon with a linear schedule and He's first weights, for SGD from N(0, 0.05²); shifts of 2 pixels "
+        "for 4; T = 20 once, for T = 100 five times",
     ),
 }
 
@@ -44,24 +51,24 @@ PRESETS = {
 def masked(run: Experiment, kind: type, likelihood: str, decay: float, num_rows: int) -> BernoulliGuide:
     torch.manual_seed(run.seed)
     net = kind(widths=run.size(run.settings.widths, [2] * 8))
-    for conv in (m for m in net.modules() if isinstance(m, nn.Conv2d) and not run.settings.adam_batch_size):
+    for conv in (m for m in net.modules() if isinstance(m, nn.Conv2d) and not run.settings.muon_lr):
         nn.init.normal_(conv.weight, std=0.05)
         nn.init.zeros_(conv.bias)
     model = recipes.with_decay(net, likelihood, decay, num_rows).to(run.device)
-    return BernoulliGuide(model, 0.5, layers=["conv2", "conv3"], on="input")
+    return BernoulliGuide(model, run.settings.drop_prob, layers=["conv2", "conv3"], on="input")
 
 
 def train_nin(run: Experiment, data: Any, num_rows: int) -> Posterior:
     guide = masked(run, NIN, "categorical", 1e-4, num_rows)
-    if batch_size := run.settings.adam_batch_size:
-        options = recipes.adam(guide, lambda name: 3e-3)
+    if run.settings.muon_lr:
+        options = recipes.muon(run, guide, run.settings.muon_lr)
     else:
         options = recipes.sgd(
             guide,
             lambda name: 0.01 if name.startswith("mlp3.3.") else 0.1,
             lambda step, steps: 1 if step < steps * 5 / 6 else 0.1,
         )
-    options |= run.fit_options("NIN") | {"batch_size": batch_size or 128}
+    options |= run.fit_options("NIN") | {"batch_size": 128}
     return fit(guide.model, guide, data, epochs=run.size(run.settings.nin_epochs, 2), **options)
 
 
@@ -75,25 +82,28 @@ def train_dsn(run: Experiment, key: str, data: Any, num_rows: int) -> Posterior:
         return lambda name: trunk / 1000 if name.startswith("heads.") else trunk
 
     guide, seconds = masked(run, DSN, "hinge", 5e-4, num_rows), 0.0
-    quarter, batch_size = run.size(run.settings.dsn_epochs // 4, 1), run.settings.adam_batch_size
+    quarter, muon_lr = run.size(run.settings.dsn_epochs // 4, 1), run.settings.muon_lr
     for supervise, epochs, shape in ((True, quarter, lambda step, steps: 1), (False, 3 * quarter, falling)):
         guide.model.net.supervise = supervise
-        options = recipes.adam(guide, rates(2e-3)) if batch_size else recipes.sgd(guide, rates(0.025), shape)
+        options = recipes.sgd(guide, rates(0.025), shape)
+        if muon_lr:
+            options = recipes.muon(run, guide, muon_lr) | ({"schedule": "constant"} if supervise else {})
         options |= run.fit_options(f"{key}-heads-{supervise}") | {"seed": run.seed + supervise}
-        posterior = fit(guide.model, guide, data, epochs=epochs, batch_size=batch_size or 100, **options)
+        posterior = fit(guide.model, guide, data, epochs=epochs, batch_size=100, **options)
         seconds = posterior.history.seconds[-1] = seconds + posterior.history.seconds[-1]
     return posterior
 
 
 def one_network(run: Experiment, name: str, data: datasets.Split) -> dict:
-    train = images.Augmented(*data.train, shift=4, padding="constant") if "Augmented" in name else data.train
+    augmentation = Augmentation(mirror=True, shift=run.settings.shift)
+    train = images.augmented(data, augmentation) if "Augmented" in name else data.train
     posterior = (
         train_nin(run, train, len(data.x)) if name == "NIN" else train_dsn(run, name, train, len(data.x))
     )
-    x, y = data.x_test[: run.settings.test_images], data.y_test[: run.settings.test_images]
+    x, y, num_draws = data.x_test, data.y_test, run.size(run.settings.draws, 2)
     repetitions = []
-    for repetition in range(run.size(5, 2)):
-        mc = posterior.predict(x, run.size(100, 2), seed=run.seed + repetition, return_samples=True)
+    for repetition in range(run.size(run.settings.repetitions, 2)):
+        mc = posterior.predict(x, num_draws, seed=run.seed + repetition, return_samples=True)
         repetitions.append((scores.summary(mc, y), draws.error_by_draws(posterior, mc.samples, y)))
     summaries, by_draws = map(mean_and_spread, zip(*repetitions, strict=True))
     return {

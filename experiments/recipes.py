@@ -7,12 +7,21 @@ from typing import Any
 import torch
 from torch import nn
 
+from experiments.harness import Experiment
+from pyrobcnn import Posterior
+from pyrobcnn.estimators.image_optimisers import from_scratch
+from pyrobcnn.guides import PointGuide
 from pyrobcnn.models import BayesianNetwork
 
 
 def with_decay(net: nn.Module, likelihood: str, decay: float, num_rows: int) -> BayesianNetwork:
     """The model whose prior is that weight decay. A masked weight gets 1 / keep_prob times as much."""
     return BayesianNetwork(net, likelihood, num_rows, prior_scale=(decay * num_rows) ** -0.5)
+
+
+def standard_dropout(posterior: Posterior) -> Posterior:
+    """The same weights without their masks, to be calibrated on their own."""
+    return Posterior(posterior.model, PointGuide(posterior.model))
 
 
 def epochs_of(iterations: float, batch_size: int, num_rows: int) -> int:
@@ -27,10 +36,9 @@ def sgd(guide: Any, rate_of: Callable[[str], float], shape: Callable[[int, int],
     }
 
 
-def adam(guide: Any, rate_of: Callable[[str], float]) -> dict[str, Any]:
+def muon(run: Experiment, guide: Any, lr: float) -> dict[str, Any]:
     """For runs so short that SGD would not leave its first plateau."""
-    optimizer = torch.optim.Adam(_groups(guide, rate_of), betas=(0.9, 0.99), fused=True)
-    return {"optimizer": optimizer, "schedule": "cosine"}
+    return {"optimizer": from_scratch(guide, lr, bfloat16=run.bfloat16), "schedule": "linear"}
 
 
 def _groups(guide: Any, rate_of: Callable[[str], float]) -> list[dict[str, Any]]:

@@ -5,14 +5,14 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from experiments.report import figures, gps, nuts, speed, tables, talk
+from experiments.report import figures, gps, nuts, speed, tables, talk, uses
 from experiments.report.markdown import Results
 from pyrobcnn.evaluation import plots
 
 ROOT = Path(__file__).parents[2]
 PAGES = (ROOT / "docs/results.md", ROOT / "docs/speed.md")
 TABLES: dict[str, Callable[[Results], str]] = (
-    talk.TABLES | gps.TABLES | nuts.TABLES | tables.TABLES | speed.TABLES
+    talk.TABLES | uses.TABLES | gps.TABLES | nuts.TABLES | tables.TABLES | speed.TABLES
 )
 
 

@@ -32,17 +32,27 @@ def errors(result: dict) -> list[str]:
 
 
 def cifar10_fast(results: Results) -> str:
-    def rows(r: dict) -> Iterable[list]:
-        plain = r["without_temperature"]
-        yield [
-            *(number(r[key], 2) for key in ("standard_error", "mc_error")),
-            f"{number(r['nll'])} ({number(plain['nll'])})",
-            f"{number(r['ece'])} ({number(plain['calibration_error'])})",
-            number(r["temperature"], 2),
-            number(r["train_minutes"], 0),
-        ]
+    def rows(result: dict) -> Iterable[list]:
+        for name, r in (("Standard dropout", result["standard"]), ("MC dropout", result["mc"])):
+            yield [
+                name,
+                percent(r["error"]),
+                *(
+                    f"{number(r[k], 4)} ({number(r['without_temperature'][k])})"
+                    for k in ("nll", "calibration_error")
+                ),
+                percent(r["with_mirror"]["error"]),
+                number(result["train_minutes"], 0),
+            ]
 
-    header = [*ERRORS, "NLL", "Calibration error", "Temperature", "Minutes of training"]
+    header = [
+        "",
+        "Error, %",
+        "NLL",
+        "Calibration error",
+        "Error with the mirror image, %",
+        "Minutes of training",
+    ]
     return by_preset(results, "cifar10_fast", header, rows)
 
 
@@ -71,9 +81,14 @@ def lenet(results: Results) -> str:
 
 def nin_dsn(results: Results) -> str:
     def rows(result: dict) -> Iterable[list]:
-        return ([name, *errors(r), TALK[name]] for name, r in result["networks"].items())
+        for name, r in result["networks"].items():
+            nlls = f"{number(r['standard']['nll'])} / {number(r['mc']['nll'][0])}"
+            mc = r["mc"]["error"] if r["mc"]["error"][1] else r["mc"]["error"][0]
+            yield [name, percent(r["standard"]["error"]), percent(mc), nlls, TALK[name]]
 
-    return by_preset(results, "nin_dsn", ["Network", *ERRORS, "The talk, standard / MC"], rows)
+    return by_preset(
+        results, "nin_dsn", ["Network", *ERRORS, "NLL, standard / MC", "The talk, standard / MC"], rows
+    )
 
 
 def by_draws(results: Results) -> str:
@@ -136,12 +151,29 @@ def guide_swap(results: Results) -> str:
         "NLL",
         "Calibration error",
         "AUROC",
-        "Parameters",
+        "Numbers held",
         "Seconds to train / predict",
     ]
     return by_preset(results, "guide_swap", header, rows)
 
 
+def guide_causes(results: Results) -> str:
+    rows = [
+        [
+            name,
+            percent(r["error"]),
+            number(r["nll"], 4),
+            number(r["scaled_nll"], 4),
+            number(r["temperature"], 2),
+        ]
+        for name, r in results["guide_swap"]["causes"].items()
+    ]
+    return table(
+        ["On 5,000 held-out images", "Error, %", "NLL", "NLL with a temperature", "Temperature"], rows
+    )
+
+
 TABLES = {
-    make.__name__: make for make in (cifar10_fast, mnist, lenet, nin_dsn, by_draws, small_sets, guide_swap)
+    make.__name__: make
+    for make in (cifar10_fast, mnist, lenet, nin_dsn, by_draws, small_sets, guide_swap, guide_causes)
 }

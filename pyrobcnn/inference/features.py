@@ -57,10 +57,13 @@ class Tap:
         output = self._pooled(self.last, functional_call(self._layer(self.last), means, seen[self.last]))
         inputs = [self._pooled(name, seen[name]) for name in self.row_dims]
         # Directions tell most. The length shows a slip such as pixels that were not scaled.
+        directions = [F.normalize(narrowed(h)) for h in inputs]
         length = inputs[0].norm(dim=1, keepdim=True).clamp_min(1e-6).log() / 4
-        # With two classes, a weak response only means that a row lies between them.
-        strength = output.norm(dim=1, keepdim=True) if output.shape[1] > 2 else torch.ones_like(length)
-        return torch.cat([*(F.normalize(narrowed(h)) for h in (*inputs, output)), length, strength], 1)
+        if output.shape[1] <= 2:  # then an odd or weak output only means that a row lies between two classes
+            return torch.cat([*directions, length, torch.ones_like(length)], 1)
+        return torch.cat(
+            [*directions, F.normalize(narrowed(output)), length, output.norm(dim=1, keepdim=True)], 1
+        )
 
     def _pooled(self, name: str, h: Tensor) -> Tensor:
         """The mean over any pixels or tokens."""
