@@ -14,24 +14,6 @@ from pyrobcnn.models.gp import Start
 _LEAST_FREQUENCY = 0.5  # of a periodic kernel, along an input in which no period was found
 
 
-class ArcCosineKernel(kernels.Kernel):
-    """2 E[relu(w·x/ℓ + b) relu(w·x′/ℓ + b)]: the order-1 kernel of Cho and Saul, with a bias."""
-
-    has_lengthscale = True
-
-    @property
-    def is_stationary(self) -> bool:
-        return False
-
-    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: object) -> Tensor:
-        x1, x2 = x1 / self.lengthscale, x2 / self.lengthscale
-        norm1, norm2 = ((x.square().sum(-1) + 1).sqrt() for x in (x1, x2))
-        dot = 1 + ((x1 * x2).sum(-1) if diag else x1 @ x2.mT)
-        norms = norm1 * norm2 if diag else norm1[..., None] * norm2[..., None, :]
-        angle = (dot / norms).clamp(-1 + 1e-12, 1 - 1e-12).acos()
-        return (norms * angle.sin() + (math.pi - angle) * dot) / math.pi
-
-
 class DotProductKernel(kernels.Kernel):
     """1 + x·x′/ℓ². GPyTorch's own linear kernel has a variance in the place of a length-scale."""
 
@@ -44,6 +26,17 @@ class DotProductKernel(kernels.Kernel):
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: object) -> Tensor:
         x1, x2 = x1 / self.lengthscale, x2 / self.lengthscale
         return 1 + ((x1 * x2).sum(-1) if diag else x1 @ x2.mT)
+
+
+class ArcCosineKernel(DotProductKernel):
+    """2 E[relu(w·x/ℓ + b) relu(w·x′/ℓ + b)]: the order-1 kernel of Cho and Saul, with a bias."""
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: object) -> Tensor:
+        dot = super().forward(x1, x2, diag)
+        norm1, norm2 = (((x / self.lengthscale).square().sum(-1) + 1).sqrt() for x in (x1, x2))
+        norms = norm1 * norm2 if diag else norm1[..., None] * norm2[..., None, :]
+        angle = (dot / norms).clamp(-1 + 1e-12, 1 - 1e-12).acos()
+        return (norms * angle.sin() + (math.pi - angle) * dot) / math.pi
 
 
 _BASES: dict[str, Callable[..., kernels.Kernel]] = {
