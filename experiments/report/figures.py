@@ -35,7 +35,11 @@ def training_curves(result: dict) -> Figure:
             ax.yaxis.set(major_locator=LogLocator(subs=(1, 2, 3, 5)), minor_formatter=NullFormatter())
             ax.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     figure.legend(
-        *ax.get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False, fontsize=9
+        *figure.axes[0].get_legend_handles_labels(),
+        loc="outside upper center",
+        ncols=5,
+        frameon=False,
+        fontsize=9,
     )
     return figure
 
