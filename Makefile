@@ -2,13 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: benchmark demo test lint wheel-check
+.PHONY: benchmark demo gpu-check lint test test-lowest wheel-check
 
 demo: $(READY)
 	$(BIN)/pyrobcnn demo
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2
+
+test-lowest:
+	test -x .venv-lowest/bin/python || $(PYTHON) -m venv .venv-lowest
+	.venv-lowest/bin/python .ci/lowest.py > .venv-lowest/pins.txt
+	.venv-lowest/bin/python -m pip install --constraint .venv-lowest/pins.txt --editable '.[dev]'
+	.venv-lowest/bin/pytest --numprocesses 2
+
+# It installs nothing, so that it also runs on a machine with no network.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -17,8 +27,9 @@ lint: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python -m pip install --quiet --requirement benchmarks/requirements.txt
-	rm -rf runs/speed-*
+	rm -rf runs/speed-* runs/serving-*
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.serving
 
 wheel-check: $(READY)
 	$(BIN)/python .ci/check_wheel.py

@@ -12,6 +12,8 @@ CASES = {
     "predict ResNet-18 with a Bayesian head, 32 images": prediction.resnet_head,
     "predict NIN, 4 images": prediction.nin,
     "predict mean-field LeNet, 128 images": prediction.mean_field,
+    "predict_by_moments on lenet-all, 256 images": prediction.by_moments,
+    "predict 1 row from an exact GP on 4,000": prediction.exact_row,
     "memory of predict": prediction.memory,
     "fit lenet-all": training.lenet,
     "fit mean-field LeNet": partial(training.lenet, mean_field=True),

@@ -1,8 +1,9 @@
-"""MC dropout as other tools do it. Each function returns the mean probabilities for one batch."""
+"""Prediction as other tools do it. Each `Predict` gives the mean probabilities for one batch."""
 
 import copy
 from collections.abc import Callable, Sequence
 
+import gpytorch
 import pyro
 import torch
 from pyro.infer import Predictive
@@ -71,5 +72,30 @@ def torch_uncertainty(net: nn.Module, folded: bool) -> Predict:
 
     def predict(x: Tensor, draws: int) -> Tensor:
         return mc_dropout(net, draws, on_batch=folded).eval()(x).unflatten(0, (draws, -1)).softmax(-1).mean(0)
+
+    return predict
+
+
+class _ExactGP(gpytorch.models.ExactGP):
+    def __init__(self, x: Tensor, y: Tensor) -> None:
+        super().__init__(x, y, gpytorch.likelihoods.GaussianLikelihood())
+        self.kernel = gpytorch.kernels.ScaleKernel(gpytorch.kernels.RBFKernel(ard_num_dims=x.shape[1]))
+
+    def forward(self, x: Tensor) -> gpytorch.distributions.MultivariateNormal:
+        return gpytorch.distributions.MultivariateNormal(x.new_zeros(len(x)), self.kernel(x))
+
+
+def gpytorch_cached(x: Tensor, y: Tensor, exact: bool) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    """A hand-written GP's mean and variance. Unless `exact`, the variance is GPyTorch's approximate one."""
+    gp = _ExactGP(x, y).to(x).eval()
+
+    def predict(rows: Tensor) -> tuple[Tensor, Tensor]:
+        with (
+            torch.no_grad(),
+            gpytorch.settings.fast_pred_var(),
+            gpytorch.settings.max_cholesky_size(len(x) if exact else 800),
+        ):
+            y = gp.likelihood(gp(rows))
+            return y.mean, y.variance
 
     return predict

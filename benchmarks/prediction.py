@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib.util import find_spec
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -14,9 +15,9 @@ from benchmarks import peers
 from benchmarks.timing import OURS, fastest, peak_tensor_bytes, race, seconds
 from experiments.harness import Experiment
 from pyrobcnn import Posterior
-from pyrobcnn.guides import BernoulliGuide, MeanFieldGuide
+from pyrobcnn.guides import BaselineGuide, BernoulliGuide, MeanFieldGuide
 from pyrobcnn.guides.base import Guide
-from pyrobcnn.models import NIN, BayesianNetwork, LeNet
+from pyrobcnn.models import NIN, BayesianNetwork, ExactGP, LeNet
 
 LAYOUTS = (torch.contiguous_format, torch.channels_last)
 INHERITED = "Predictive on pyrobcnn's model"
@@ -75,10 +76,38 @@ def against(
 
 def lenet(run: Experiment, rows: int, rounds: int) -> dict:
     net, rivals = LeNet(), {"plain loop": Peer(peers.plain_loop), "Predictive": Peer(peers.pyro_predictive)}
-    if not run.smoke:
+    if find_spec("baal") and find_spec("torch_uncertainty") and not run.smoke:
         rivals |= {"Baal": Peer(peers.baal, True), "TorchUncertainty": Peer(peers.torch_uncertainty, True)}
     theirs = peers.with_dropout(net, ["conv1", "conv2", "fc1"])
     return against(run, BernoulliGuide(BayesianNetwork(net)), theirs, rivals, (rows, 1, 28, 28), rounds)
+
+
+def by_moments(run: Experiment) -> dict:
+    net, draws = LeNet().to(run.device), run.size(100, 2)
+    model, x = BayesianNetwork(net), torch.rand(run.size(256, 2), 1, 28, 28, device=run.device)
+    posterior = Posterior(model, BernoulliGuide(model))
+    plain, _ = tuned(Peer(peers.plain_loop), peers.with_dropout(net, ["conv1", "conv2", "fc1"]), x, draws)
+    contenders = {
+        OURS: partial(posterior.predict_by_moments, x, progress=False),
+        "our own predict": partial(posterior.predict, x, draws, progress=False),
+        "plain loop": plain,
+    }
+    return race(contenders, run.size(3, 1))
+
+
+def exact_row(run: Experiment) -> dict:
+    x = torch.randn(run.size(4000, 20), 8, dtype=torch.float64, device=run.device)
+    y, model, row = x.sum(1).sin(), ExactGP(8).to(run.device), x[:1] + 1
+    guide = BaselineGuide(model)
+    guide.start(x, y)
+    contenders = {
+        OURS: partial(Posterior(model, guide).predict, row, progress=False),
+        "GPyTorch, with its exact cache": partial(peers.gpytorch_cached(x, y, exact=True), row),
+        "GPyTorch, with a cache of rank 100": partial(peers.gpytorch_cached(x, y, exact=False), row),
+    }
+    for work in contenders.values():
+        work()
+    return race(contenders, run.size(9, 1))
 
 
 def mean_field(run: Experiment) -> dict:

@@ -27,7 +27,9 @@ def plain_epoch(net: nn.Module, x: Tensor, y: Tensor) -> None:
         optimiser.step()
 
 
-def against(run: Experiment, guide: Guide, net: nn.Module, shape: tuple[int, ...], steps: int) -> dict:
+def against(
+    run: Experiment, guide: Guide, net: nn.Module, shape: tuple[int, ...], steps: int, rounds: int = 3
+) -> dict:
     rows = run.size(steps * BATCH, 2)
     x, y = torch.rand(rows, *shape, device=run.device), torch.randint(10, (rows,), device=run.device)
     nets = [copy.deepcopy(net).to(run.device, memory_format=layout) for layout in LAYOUTS]
@@ -35,7 +37,7 @@ def against(run: Experiment, guide: Guide, net: nn.Module, shape: tuple[int, ...
     ours = partial(
         fit, guide.model, guide, (x, y), epochs=1, batch_size=BATCH, device=run.device, progress=False
     )
-    return race({OURS: ours, "plain loop": partial(plain_epoch, best, x, y)}, run.size(3, 1))
+    return race({OURS: ours, "plain loop": partial(plain_epoch, best, x, y)}, run.size(rounds, 1))
 
 
 def lenet(run: Experiment, mean_field: bool = False) -> dict:
@@ -59,4 +61,5 @@ def mlp(run: Experiment) -> dict:
         peers.with_dropout(net, ["hidden.0", "hidden.1"]),
         (8,),
         100,
+        rounds=15,
     )

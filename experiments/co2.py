@@ -14,8 +14,9 @@ from pyrobcnn.guides import BaselineGuide, VSSGPGuide
 from pyrobcnn.models import ExactGP, SpectralGP
 
 METHODS = {
-    "VSSGP": (partial(SpectralGP, num_features=20), VSSGPGuide),
-    "exact GP": (partial(ExactGP, max_fit_rows=800), BaselineGuide),
+    "VSSGP with a trend": (partial(SpectralGP, num_features=20, trend=True), VSSGPGuide),
+    "VSSGP": (partial(SpectralGP, num_features=20, linear_mean=True), VSSGPGuide),
+    "exact GP": (partial(ExactGP, max_fit_rows=800, linear_mean=True), BaselineGuide),
 }
 
 
@@ -24,20 +25,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     data, results = datasets.co2(), {}
     x, y = (values[:: run.size(1, 20)] for values in data.train)
     grid = torch.linspace(1990, 2002, 600, dtype=torch.float64)
-    figure = Figure(figsize=(9, 5.5), layout="constrained")
-    for ax, method in zip(figure.subplots(2, sharex=True, sharey=True), METHODS, strict=True):
+    figure = Figure(figsize=(9, 7.5), layout="constrained")
+    for ax, method in zip(figure.subplots(3, sharex=True, sharey=True), METHODS, strict=True):
         make_model, make_guide = METHODS[method]
-        model = make_model(1, kernel="spectral_mixture", linear_mean=True)
+        model = make_model(1, kernel="spectral_mixture")
         guide = make_guide(model, restarts=run.size(None, 1))
         options = {"seed": run.seed, "device": run.device, "checkpoint": run.runs / f"{method}.safetensors"}
         posterior = fit(model, guide, (x, y), epochs=run.size(None, 1), **options)
         results[method] = scores.summary(posterior.predict(data.x_test), data.y_test)
         results[method]["seconds"] = posterior.history.seconds[-1]
         if isinstance(model, SpectralGP):
-            results[method]["periods"] = model.period[1:, 0].tolist()
+            results[method]["periods"] = model.period[int(not model.has_trend) :, 0].tolist()
         plots.bands(ax, grid, posterior.predict(grid), data=data.train)
         ax.plot(data.x_test, data.y_test, "C3.", markersize=2.5, label="held out")
-        ax.set(ylabel=f"{method}: CO₂ in ppm", xlim=(1990, 2002), ylim=(348, 380))
+        ax.set(title=method, ylabel="CO₂ in ppm", xlim=(1990, 2002), ylim=(348, 380))
     ax.set_xlabel("year")
     figure.legend(*ax.get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False)
     print(results)

@@ -15,8 +15,8 @@ import psutil
 import torch
 from matplotlib.figure import Figure
 
+from pyrobcnn.devices import resolve_device
 from pyrobcnn.evaluation import plots
-from pyrobcnn.inference.ranks import resolve_device
 from pyrobcnn.storage.atomic import atomic_path
 
 

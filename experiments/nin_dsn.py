@@ -35,15 +35,15 @@ PRESETS = {
     "cpu": Settings(
         (64, 48, 48, 96, 96, 96, 128, 128),
         12,
-        12,
+        20,
         draws=20,
         repetitions=1,
         drop_prob=0.3,
         shift=2,
         muon_lr=0.05,
-        cut="about half of the widths, and so masks at 0.3 for 0.5; 12 epochs for NIN's 307 and DSN's 400; "
-        "Muon with a linear schedule and He's first weights, for SGD from N(0, 0.05²); shifts of 2 pixels "
-        "for 4; T = 20 once, for T = 100 five times",
+        cut="about half of the widths, and so masks at 0.3 for 0.5; 12 epochs for NIN's 307, and 20 for "
+        "DSN's 400; Muon with a linear schedule and He's first weights, for SGD from N(0, 0.05²); "
+        "shifts of 2 pixels for 4; T = 20 once, for T = 100 five times",
     ),
 }
 

@@ -106,6 +106,14 @@ class Guide(FullPrecision, RemembersArguments):
         """Draws of f, [T, N, ...]."""
         raise NotImplementedError
 
+    def by_moments(self, x: Inputs) -> Tensor:
+        """Fixed points, [S, N, ...], that stand for the draws of f, from carrying moments in their place."""
+        raise ValueError(
+            f"predict_by_moments has no rule for {type(self.unwrapped()).__name__} on this model. It takes a "
+            "network under a Bernoulli, concrete or mean-field guide, or a GP with Gaussian noise. "
+            "Use predict."
+        )
+
     def num_draws(self, wanted: int | None) -> int:
         """How many draws a prediction takes."""
         return wanted or 100

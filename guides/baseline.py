@@ -1,5 +1,7 @@
 """The guide of the GPyTorch baselines."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -33,6 +35,10 @@ class BaselineGuide(GPGuide):
 
     def condition(self, x: Inputs, y: Tensor, weights: Tensor | None = None) -> None:
         self.model.condition(x, y, weights)
+
+    def finish(self, batches: Iterable[tuple[Inputs, ...]]) -> None:
+        super().finish(batches)
+        self.model.finish()
 
     def moments(self, x: Inputs) -> tuple[Tensor, Tensor]:
         return self.model.moments(x)

@@ -10,8 +10,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import scipy
 import torch
-from scipy.optimize import minimize, minimize_scalar
 from torch import Tensor
 
 from pyrobcnn.guides.curvature import Spectrum, of_all_processes
@@ -62,11 +62,11 @@ def tuned(spectrum: Spectrum, mean: Tensor, seen: Seen, likelihood: Likelihood) 
             (spectrum.values / math.exp(log_alpha)).log1p().sum()
         )
 
-    start = minimize_scalar(laplaces_cost, bounds=(-20, 20), method="bounded").x
+    start = scipy.optimize.minimize_scalar(laplaces_cost, bounds=(-20, 20), method="bounded").x
     if likelihood.gaussian_noise() is not None:
         return math.exp(start), 1.0
     loss = _loss_of_draws(spectrum, mean, seen, likelihood)
-    best = minimize(
+    best = scipy.optimize.minimize(
         lambda logs: kl(*map(math.exp, logs)) + loss(*map(math.exp, logs)),
         [start, 1],
         method="Nelder-Mead",

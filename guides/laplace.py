@@ -9,6 +9,7 @@ from pyro.distributions import Delta, Normal
 from torch import Tensor, nn
 
 from pyrobcnn import checks, rows
+from pyrobcnn.devices import sized_for
 from pyrobcnn.guides.base import Recipe
 from pyrobcnn.guides.curvature import Full, Kronecker
 from pyrobcnn.guides.evidence import Sample, Seen, tuned
@@ -137,7 +138,10 @@ class LaplaceGuide(NetworkGuide):
         outputs, features = mean.shape
         total = (Full if self.covariance == "full" else Kronecker)(outputs, features, mean.device)
         per_row = outputs**2 * (features if self.covariance == "full" else 1)
-        at_once, sample = max(1, min(_VALUES_AT_ONCE // per_row, _ROWS_AT_ONCE)), Sample()
+        at_once, sample = (
+            max(1, min(sized_for(mean.device, _VALUES_AT_ONCE) // per_row, _ROWS_AT_ONCE)),
+            Sample(),
+        )
         for batch in batches:
             for some in rows.slices(rows.count(batch), at_once):
                 seen = self._seen(*(self.model.inputs(rows.take(part, some)) for part in batch))

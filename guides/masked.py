@@ -53,21 +53,33 @@ class MaskedGuide(NetworkGuide):
         rates = {name: rate for name, rate in self.drop_probs.items() if rate > 0}
         return Masks(rates, self.by == "channel", self.on == "input", shared=joint)
 
-    def mask_kl(self, drop_probs: Mapping[str, float | Tensor]) -> Tensor:
+    def by_moments(self, x: Inputs) -> Tensor:
+        return self.carry(x, self.mean_weights(), {})
+
+    def mask_terms(
+        self, drop_probs: Mapping[str, float | Tensor]
+    ) -> tuple[Mapping[str, float | Tensor], float | Tensor]:
         """The finite part of the KL, −H(z) − E[log p(W)], less the −log p(E[W]) that the sites hold.
 
-        Masks are scaled to have mean 1, so E[W²] = E[W]² / keep_prob.
+        It is a factor on each masked weight's squared norm, and a constant. Masks are scaled to have
+        mean 1, so E[W²] = E[W]² / keep_prob.
         """
-        means = {id(self.model.net.get_parameter(name)): w for name, w in self.mean_weights().items()}
-        total = self.model.anchor
+        names = {id(self.model.net.get_parameter(name)): name for name in self.model.weight_names}
+        factors: dict[str, float | Tensor] = {}
+        constant: float | Tensor = 0.0
         for name, drop in drop_probs.items():
             layer = self.model.net.get_submodule(name)
             masked = (p for key, p in layer.named_parameters() if self.on == "output" or key != "bias")
             factor = drop / (1 - drop) / (2 * self.model.prior_scale**2)
-            for flat in (means[id(p)].flatten() for p in masked if id(p) in means):
-                total = total + factor * flat.dot(flat)
-            total = total - _units(layer, self.on) * _entropy(drop)
-        return total
+            for weight in (names[id(p)] for p in masked if id(p) in names):
+                factors[weight] = factors.get(weight, 0.0) + factor
+            constant = constant - _units(layer, self.on) * _entropy(drop)
+        return factors, constant
+
+    def mask_kl(self, drop_probs: Mapping[str, float | Tensor]) -> Tensor:
+        (factors, constant), means = self.mask_terms(drop_probs), self.mean_weights()
+        flat = {name: means[name].flatten() for name in factors}
+        return sum((factors[name] * w.dot(w) for name, w in flat.items()), self.model.anchor + constant)
 
     def noisy_layers(self) -> Collection[str]:
         return self.start_probs.keys()

@@ -76,6 +76,9 @@ class MeanFieldGuide(NetworkGuide):
         local = {name: mean for name, mean in self.mean_weights().items() if name not in stacked}
         return stacked, GaussianNoise(local, self.scales())
 
+    def by_moments(self, x: Inputs) -> Tensor:
+        return self.carry(x, self.mean_weights(), {name: s.square() for name, s in self.scales().items()})
+
     def noisy_layers(self) -> Collection[str]:
         return self.model.layers_of(self.model.weight_names)
 

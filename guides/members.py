@@ -66,6 +66,9 @@ class MembersGuide(BernoulliGuide):
         parts = [self.model.run_many(x, self.member(index), {}, noise, count) for index, count in counts]
         return torch.cat(parts)[owners.argsort(stable=True).argsort()]
 
+    def by_moments(self, x: Inputs) -> Tensor:
+        return torch.cat([self.carry(x, self.member(index), {}) for index in range(self.members)])
+
     def at_mean(self, x: Inputs) -> Tensor:
         """Of the first member. Weights from different members cannot be averaged."""
         return self.model.run(x, self.member(0), Noise())[0]

@@ -6,10 +6,13 @@ import torch
 from pyro.distributions import Delta, TorchDistribution
 from torch import Tensor, nn
 
+from pyrobcnn import rows
 from pyrobcnn.guides.base import Draws, Guide
 from pyrobcnn.models.base import Footprint
 from pyrobcnn.models.network import BayesianNetwork
 from pyrobcnn.passes.draws import Weights
+from pyrobcnn.passes.moments.carrying import Carried
+from pyrobcnn.passes.moments.points import points
 from pyrobcnn.passes.noise import Noise
 from pyrobcnn.rows import Inputs
 from pyrobcnn.sites import add_term, expose, sample_with_hint
@@ -114,6 +117,16 @@ class NetworkGuide(Guide):
         stacked, noise = self.prediction_noise(x, len(draws.indices), draws.joint)
         return self.model.run_many(x, self.mean_weights(), stacked, noise, len(draws.indices))
 
+    def carry(self, x: Inputs, means: Weights, variances: Weights) -> Tensor:
+        """`by_moments`, for independent weights with those moments, under this family's masks."""
+        noise = self.noise(joint=False)
+        if noise.inner_dropout and (inner := self.model.runner.inner_dropout(x)):
+            raise ValueError(
+                f"predict_by_moments has no rule for the dropout inside {min(inner)!r}. Use predict."
+            )
+        self.model.run(x, means, carried := Carried(noise, variances, self.model.runner.output))
+        return points(carried.result)[:, : rows.count(x)]
+
     def at_mean(self, x: Inputs) -> Tensor:
         return self.model.run(x, self.mean_weights(), Noise())[0]
 
@@ -121,5 +134,8 @@ class NetworkGuide(Guide):
         return {f"net.{name}": mean for name, mean in self.mean_weights().items()}
 
     def footprint(self, x: Inputs, *, joint: bool) -> Footprint:
-        drawn = sum(q.shape().numel() for q in self.drawn_weights(x, joint).values())
-        return self.model.footprint(x, self.noisy_layers())._replace(per_draw=drawn)
+        drawn = self.drawn_weights(x, joint)
+        return self.model.footprint(x, self.noisy_layers())._replace(
+            per_draw=sum(q.shape().numel() for q in drawn.values()),
+            in_turns=self.model.runner.takes_turns(x, drawn),
+        )

@@ -2,7 +2,10 @@
 
 from collections.abc import Collection
 
+from torch import Tensor
+
 from pyrobcnn.guides.network import NetworkGuide
+from pyrobcnn.rows import Inputs
 
 
 class PointGuide(NetworkGuide):
@@ -10,3 +13,6 @@ class PointGuide(NetworkGuide):
 
     def noisy_layers(self) -> Collection[str]:
         return ()
+
+    def by_moments(self, x: Inputs) -> Tensor:
+        return self.at_mean(x)[None]

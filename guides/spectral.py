@@ -6,6 +6,7 @@ import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor
 
+from pyrobcnn.devices import sized_for
 from pyrobcnn.guides.base import Draws
 from pyrobcnn.guides.chunks import in_chunks
 from pyrobcnn.guides.gp import GPGuide
@@ -63,7 +64,7 @@ class SpectralGuide(GPGuide):
 
     @property
     def chunk_rows(self) -> int:
-        return max(1, _CHUNK // self.model.num_amplitudes)
+        return max(1, sized_for(self.model.anchor.device, _CHUNK) // self.model.num_amplitudes)
 
     def draw(self, x: Inputs, draws: Draws) -> Tensor:
         w = self.q_features.draw_w(len(draws.indices))

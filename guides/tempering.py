@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
+import scipy
 import torch
-from scipy.optimize import brentq
 from torch import Tensor
 
 _MOVES = 4  # of Metropolis–Hastings, at each temperature
@@ -58,4 +58,4 @@ def _next_gain(scores: Tensor, most: float) -> float:
 
     if excess(math.log(most)) >= 0:
         return most
-    return math.exp(brentq(excess, -300, math.log(most), xtol=0.01))
+    return math.exp(scipy.optimize.brentq(excess, -300, math.log(most), xtol=0.01))

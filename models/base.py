@@ -23,6 +23,7 @@ class Footprint(NamedTuple):
     per_row: int  # before anything random
     per_row_and_draw: int
     per_draw: int = 0  # sampled weights
+    in_turns: bool = False  # whether the draws of many rows run one at a time
 
 
 class Model(FullPrecision):
@@ -126,10 +127,7 @@ class Model(FullPrecision):
 
     @contextmanager
     def rows(self, x: Inputs, y: Tensor | None, *, whole: bool = False) -> Iterator[None]:
-        """The plate of rows. It scales a batch's likelihood up to `num_data` rows.
-
-        A count that an earlier `fit` left does not apply to a larger batch, nor to one that is `whole`.
-        """
+        """The plate of rows. It scales a batch's likelihood up to `num_data` rows."""
         first = rows.tensors(x)[0]
         if y is not None and self.num_data is None:
             raise ValueError(
@@ -140,11 +138,17 @@ class Model(FullPrecision):
             raise ValueError(
                 f"x has {len(first)} rows but y has shape {list(y.shape)}. Give one target a row."
             )
-        is_stale = self.counts_rows and (whole or len(first) > (self.num_data or 0))
-        with pyro.plate(
-            "data", len(first) if y is None or is_stale else self.num_data, subsample=first, dim=-1
-        ):
+        size = len(first) if y is None else self.stands_for(len(first), whole=whole)
+        with pyro.plate("data", size, subsample=first, dim=-1):
             yield
+
+    def stands_for(self, count: int, *, whole: bool = False) -> int:
+        """The rows that a batch of that many stands for.
+
+        A count that an earlier `fit` left does not apply to a larger batch, nor to one that is `whole`.
+        """
+        num_data = self.num_data or count
+        return count if self.counts_rows and (whole or count > num_data) else num_data
 
     def observe(
         self, f: Tensor, y: Tensor | None, weights: Tensor | None, companions: Sequence[Tensor] = ()

@@ -119,6 +119,9 @@ class Baseline(GaussianProcess):
     def condition(self, x: Inputs, y: Tensor, weights: Tensor | None) -> None:
         """Bring the posterior up to date after a step on these rows."""
 
+    def finish(self) -> None:
+        """After the last step."""
+
     def forward(self, x: Inputs, y: Tensor | None = None, weights: Tensor | None = None) -> None:
         expose("model", self.point_parameters())
         x = rows.single(x, "A GP")
@@ -133,6 +136,9 @@ class Baseline(GaussianProcess):
 
     def moments(self, x: Inputs) -> tuple[Tensor, Tensor]:
         x = rows.single(x, "A GP")
+        if len(x) == 1:
+            with self._exact_solves(training=False):
+                return self.marginals(x)
         # GPyTorch measures distances from the batch's mean, so one wild row would swamp the others'.
         # Rows share a batch only with rows that lie within a hundredfold as far out.
         reach = (self.standardise(x).abs().amax(1).clamp_min(1).log10() / 2).floor()

@@ -16,11 +16,13 @@ from pyrobcnn.models.gp import NOISE_FLOOR
 class NoiseLevel(gpytorch.likelihoods.GaussianLikelihood):
     """One output's noise, in standardised units. A training row of weight w has 1/w of its variance."""
 
+    row_weights: Tensor | None
+
     def __init__(self) -> None:
         super().__init__(
             noise_constraint=gpytorch.constraints.GreaterThan(NOISE_FLOOR**2, torch.exp, torch.log)
         )
-        self.row_weights: Tensor | None = None
+        self.register_buffer("row_weights", None, persistent=False)
 
     def _shaped_noise_covar(self, base_shape: torch.Size, *args: object, **kwargs: object) -> LinearOperator:
         if self.row_weights is None:

@@ -14,10 +14,12 @@ from torch import Tensor
 
 from pyrobcnn import checks
 from pyrobcnn.models.baseline import Baseline, Options
+from pyrobcnn.models.factor import Factor
 from pyrobcnn.rows import Inputs
 from pyrobcnn.sites import add_term
 
-_MATRICES = 8  # of N × N doubles that GPyTorch holds at its peak
+_TO_LEARN, _TO_PREDICT = 8, 3  # the N × N matrices held at the peak of each
+_PRIOR_ROWS = 20  # the weight of the belief that the variance is right as it is
 _LEAST_WEIGHT = 1e-12  # stands in for 0, whose noise would be infinite
 
 
@@ -59,7 +61,7 @@ class _Conditioned(Baseline):
     def set_extra_state(self, state: dict[str, Tensor]) -> None:
         for gp, column in zip(self.processes, state["y"].T, strict=True) if state else ():
             gp.set_train_data(self.tensor(state["x"]), self.tensor(column).contiguous(), strict=False)
-            gp.likelihood.row_weights = state.get("weights")
+            gp.likelihood.row_weights, gp.factor = state.get("weights"), None
 
 
 def _evidence(gp: gpytorch.models.GP, x: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:
@@ -81,8 +83,8 @@ class ExactGP(_Conditioned):
 
     `kernel` is a GPyTorch kernel, which is copied, or one of "squared_exponential", "matern12", "matern32",
     "matern52", "rational_quadratic", "periodic", "linear", "spectral_mixture" and "arc_cosine". With
-    `max_fit_rows`, the hyperparameters are learned on that many rows, while predictions still use them all.
-    The other arguments are `SpectralGP`'s.
+    `max_fit_rows`, the hyperparameters are learned on that many rows. Predictions still use them all, and
+    `fit` scales their variance to the errors on the other rows. The other arguments are `SpectralGP`'s.
     """
 
     def __init__(
@@ -102,8 +104,9 @@ class ExactGP(_Conditioned):
         device = self.anchor.device
         free = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
         # A spectral mixture is computed for each component and input apart.
-        matrices = _MATRICES + (6 * self.num_components * self.num_inputs if self.is_mixture else 0)
-        needed = 8 * num_rows**2 * matrices * self.num_outputs
+        matrices = _TO_LEARN + (6 * self.num_components * self.num_inputs if self.is_mixture else 0)
+        fitted = min(num_rows, self.max_fit_rows or num_rows)
+        needed = 8 * self.num_outputs * max(matrices * fitted**2, _TO_PREDICT * num_rows**2)
         if needed > free:
             raise ValueError(
                 f"An exact GP on {num_rows:,} rows needs about {needed / 1e9:,.0f} GB of memory, and "
@@ -112,11 +115,39 @@ class ExactGP(_Conditioned):
             )
 
     def fitted_rows(self, num_rows: int) -> Tensor:
-        generator = torch.Generator().manual_seed(0)  # the same rows in every step
-        return torch.randperm(num_rows, generator=generator)[: self.max_fit_rows]
+        return _shuffled(num_rows)[: self.max_fit_rows]
+
+    def posteriors(self, x: Tensor) -> list[MultivariateNormal]:
+        if self.processes[0].train_inputs is None:
+            return super().posteriors(x)
+        return [gp.posterior(self.kernel_inputs(x)) for gp in self.processes]
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        """Hyperparameters that suit a few rows can promise more than all the rows deliver.
+
+        Scaling the kernel and the noise alike mends that and keeps the mean. It is the same as a change in
+        the targets' units, which works for any kernel.
+        """
+        state = self.get_extra_state()
+        if self.max_fit_rows is None or not state or (num_rows := len(state["x"])) <= self.max_fit_rows:
+            return
+        first = max(self.max_fit_rows, 3 * num_rows // 4)
+        with self._exact_solves(training=False):
+            factors = torch.stack([gp.misjudgement(_shuffled(num_rows), first) for gp in self.processes])
+        for grows in (self.y_scale, self.likelihood.scale):
+            grows.mul_(factors)
+        for shrinks in (self.slope, self.intercept):
+            shrinks.div_(factors)
+        self.set_extra_state(state | {"y": state["y"] / factors})
 
     def settings(self) -> dict[str, object]:
         return super().settings() | {"max_fit_rows": self.max_fit_rows}
+
+
+def _shuffled(num_rows: int) -> Tensor:
+    """The same order in every step."""
+    return torch.randperm(num_rows, generator=torch.Generator().manual_seed(0))
 
 
 class SGPR(_Conditioned):
@@ -157,6 +188,37 @@ class _Regression(gpytorch.models.ExactGP):
     def __init__(self, kernel: gpytorch.kernels.Kernel, likelihood: gpytorch.likelihoods.Likelihood) -> None:
         super().__init__(None, None, likelihood)
         self.kernel = kernel
+        self.factor: Factor | None = None
 
     def forward(self, x: Tensor) -> MultivariateNormal:
         return MultivariateNormal(x.new_zeros(x.shape[:-1]), self.kernel(x))
+
+    def posterior(self, x: Tensor) -> MultivariateNormal:
+        (known,) = self.train_inputs
+        if self.factor is None:
+            self.factor = Factor.of(
+                self.kernel, known, self.train_targets, self.likelihood.noise / self._weights()
+            )
+        return self.factor.posterior(self.kernel, known, x)
+
+    def misjudgement(self, order: Tensor, first: int) -> Tensor:
+        """The root mean square of the errors over their predicted spread, for the rows from `first` on.
+
+        Each is predicted from the rows before it in `order`.
+        """
+        weights, noise = self._weights()[order], self.likelihood.noise
+        factor = Factor.of(
+            self.kernel, self.train_inputs[0][order], self.train_targets[order], noise / weights
+        )
+        spread = factor.root.diagonal()
+        variance = (spread**2 - noise / weights).clamp_min(0) + noise  # of a new target, whose weight is 1
+        squares, counts = ((factor.whitened * spread) ** 2 / variance)[first:], weights[first:]
+        return ((counts @ squares + _PRIOR_ROWS) / (counts.sum() + _PRIOR_ROWS)).sqrt()
+
+    def _weights(self) -> Tensor:
+        own = self.likelihood.row_weights
+        return torch.ones_like(self.train_targets) if own is None else own.to(self.train_targets)
+
+    def _clear_cache(self) -> None:
+        self.factor = None
+        super()._clear_cache()

@@ -1,4 +1,7 @@
-"""The GPyTorch kernels of the baselines."""
+"""The GPyTorch kernels of the baselines.
+
+Other folders take `Kernel` from here, since this package imports GPyTorch without its warning.
+"""
 
 import math
 from collections.abc import Callable
@@ -7,6 +10,7 @@ from functools import partial
 import torch
 from gpytorch import kernels
 from gpytorch.constraints import Positive
+from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from pyrobcnn.models.gp import Start
@@ -14,7 +18,7 @@ from pyrobcnn.models.gp import Start
 _LEAST_FREQUENCY = 0.5  # of a periodic kernel, along an input in which no period was found
 
 
-class DotProductKernel(kernels.Kernel):
+class DotProductKernel(Kernel):
     """1 + x·x′/ℓ². GPyTorch's own linear kernel has a variance in the place of a length-scale."""
 
     has_lengthscale = True
@@ -39,7 +43,7 @@ class ArcCosineKernel(DotProductKernel):
         return (norms * angle.sin() + (math.pi - angle) * dot) / math.pi
 
 
-_BASES: dict[str, Callable[..., kernels.Kernel]] = {
+_BASES: dict[str, Callable[..., Kernel]] = {
     "squared_exponential": kernels.RBFKernel,
     **{f"matern{df}2": partial(kernels.MaternKernel, nu=df / 2) for df in (1, 3, 5)},
     "rational_quadratic": kernels.RQKernel,
@@ -50,7 +54,7 @@ _BASES: dict[str, Callable[..., kernels.Kernel]] = {
 KERNELS = (*_BASES, "spectral_mixture")
 
 
-def make_kernel(name: str, num_inputs: int, num_components: int) -> kernels.Kernel:
+def make_kernel(name: str, num_inputs: int, num_components: int) -> Kernel:
     """Scales are learned as logarithms, which suits L-BFGS when they must cross orders of magnitude."""
     if name == "spectral_mixture":
         logarithmic = {f"mixture_{part}_constraint": in_logs() for part in ("scales", "weights")}
@@ -59,7 +63,7 @@ def make_kernel(name: str, num_inputs: int, num_components: int) -> kernels.Kern
     return kernels.ScaleKernel(base, outputscale_constraint=in_logs())
 
 
-def start_kernel(kernel: kernels.Kernel, start: Start) -> None:
+def start_kernel(kernel: Kernel, start: Start) -> None:
     """Of one from `make_kernel`."""
     if isinstance(kernel, kernels.SpectralMixtureKernel):
         kernel.mixture_weights = start.variance
@@ -71,7 +75,7 @@ def start_kernel(kernel: kernels.Kernel, start: Start) -> None:
         kernel.base_kernel.period_length = 2 * math.pi / start.frequency.clamp_min(_LEAST_FREQUENCY)
 
 
-def suit_to_data(kernel: kernels.Kernel, start: Start, x_mean: Tensor, x_scale: Tensor) -> None:
+def suit_to_data(kernel: Kernel, start: Start, x_mean: Tensor, x_scale: Tensor) -> None:
     """Move a user's kernel's learned length-scales and slopes to the size of x, in whose units it works."""
 
     def visit(part: nn.Module, lengthscale: Tensor, size: Tensor) -> None:
@@ -92,9 +96,9 @@ def suit_to_data(kernel: kernels.Kernel, start: Start, x_mean: Tensor, x_scale: 
     visit(kernel, start.lengthscale[0] * x_scale, x_mean**2 + x_scale**2)
 
 
-def structure(kernel: kernels.Kernel) -> str:
+def structure(kernel: Kernel) -> str:
     """What tells it from a kernel of another kind whose parameters have the same names."""
-    parts = (part for part in kernel.modules() if isinstance(part, kernels.Kernel))
+    parts = (part for part in kernel.modules() if isinstance(part, Kernel))
     details = ("nu", "power")
     return " ".join(
         type(p).__name__ + "".join(f"({vars(p)[d]})" for d in details if d in vars(p)) for p in parts

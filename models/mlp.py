@@ -7,7 +7,7 @@ from itertools import pairwise
 from torch import Tensor, nn
 
 from pyrobcnn import checks
-from pyrobcnn.models.features import ACTIVATIONS
+from pyrobcnn.passes.activations import ACTIVATIONS
 
 
 class MLP(nn.Module):

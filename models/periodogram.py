@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy.signal import lombscargle
 
 _OVERSAMPLING = 4
 _MOST_FREQUENCIES = 40_000
@@ -53,4 +53,4 @@ def _strongest(t: NDArray, y: NDArray, column: int) -> tuple[float, int, float]:
 
 def _power(t: NDArray, y: NDArray, grid: NDArray) -> NDArray:
     pieces = np.array_split(grid, min(len(grid), 1 + len(grid) * len(t) // 2**19))
-    return np.concatenate([np.atleast_1d(lombscargle(t, y, piece)) for piece in pieces])
+    return np.concatenate([np.atleast_1d(scipy.signal.lombscargle(t, y, piece)) for piece in pieces])

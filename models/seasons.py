@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy.linalg import cholesky, orth, solve_triangular
-from scipy.signal import lfilter
 
 from pyrobcnn.models.periodogram import find_peaks
 
@@ -71,20 +70,24 @@ class _Regression:
         self.smoothing = smoothing
         self.kept = memory ** np.maximum(np.diff(time), 0.05)[:, None]
         self.scale = np.sqrt((1 - self.kept**2) / (1 - memory**2))
-        self.basis = orth(np.column_stack([self._whitened(known), smoothing ** np.arange(len(y) - 1)]))
+        self.basis = scipy.linalg.orth(
+            np.column_stack([self._whitened(known), smoothing ** np.arange(len(y) - 1)])
+        )
         self.residual = self._beyond_known(y[:, None])[:, 0]
 
     def costs(self, waves: NDArray) -> NDArray:
         """The BIC with none of these harmonics, with the first, with two, and so on."""
         waves, count = self._beyond_known(waves), len(self.residual)
-        root = cholesky(waves.T @ waves + 1e-6 * count * np.eye(waves.shape[1]), lower=True)
-        explained = solve_triangular(root, waves.T @ self.residual, lower=True) ** 2
+        root = scipy.linalg.cholesky(waves.T @ waves + 1e-6 * count * np.eye(waves.shape[1]), lower=True)
+        explained = scipy.linalg.solve_triangular(root, waves.T @ self.residual, lower=True) ** 2
         left = self.residual @ self.residual - np.append(0, explained.cumsum()[1::2])
         fit = count * np.log(np.maximum(left / count, 1e-8)) + 2 * np.log(self.scale).sum()
         return fit + 2 * math.log(count) * np.arange(len(left))
 
     def _whitened(self, columns: NDArray) -> NDArray:
-        return lfilter([1], [1, -self.smoothing], (columns[1:] - self.kept * columns[:-1]) / self.scale, 0)
+        return scipy.signal.lfilter(
+            [1], [1, -self.smoothing], (columns[1:] - self.kept * columns[:-1]) / self.scale, 0
+        )
 
     def _beyond_known(self, columns: NDArray) -> NDArray:
         columns = self._whitened(columns)

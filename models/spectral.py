@@ -13,11 +13,11 @@ from pyrobcnn import checks
 from pyrobcnn.likelihoods.base import Likelihood
 from pyrobcnn.likelihoods.named import resolve
 from pyrobcnn.models.base import Footprint
-from pyrobcnn.models.features import ACTIVATIONS
 from pyrobcnn.models.gp import NOISE_FLOOR, GaussianProcess, Start
 from pyrobcnn.models.priors import IsotropicNormal
 from pyrobcnn.models.student_rows import StudentRows
 from pyrobcnn.models.trend import Trend
+from pyrobcnn.passes.activations import ACTIVATIONS
 from pyrobcnn.rows import Inputs
 from pyrobcnn.sites import Received, expose, outer_plates
 

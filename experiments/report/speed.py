@@ -46,4 +46,52 @@ def adaptive(results: Results) -> str:
     return table(header, rows) + source(results, "mnist")
 
 
-TABLES = {make.__name__: make for make in (races, adaptive)}
+def moments(results: Results) -> str:
+    rows = [
+        [
+            name,
+            percent(r["same_labels"], 1 + (name.startswith("lenet-all"))),
+            " / ".join(number(r[way]["nll"]) for way in ("by_moments", "sampled")),
+            *(number(r[key], 2) for key in ("rank_correlation", "information_ratio")),
+            number(r["speed_up"], 0),
+        ]
+        for name, r in results["moments"]["cases"].items()
+    ]
+    header = [
+        "Against T = 100",
+        "Same labels, %",
+        "NLL, moments / draws",
+        "Mutual information: rank correlation",
+        "ratio of means",
+        "Times as fast",
+    ]
+    return table(header, rows) + source(results, "moments")
+
+
+def onnx(results: Results) -> str:
+    def cell(race: dict) -> str:
+        return f"{1000 * race['onnx']['seconds']:.3g} ({race['onnx']['ratio']:.2g}×)"
+
+    rows = [
+        [name, f"{r['megabytes']:.3g}", cell(r["1"]), cell(r["64"])]
+        for name, r in results["serving"]["onnx"].items()
+    ]
+    header = ["T = 100", "File, MB", "1 row, ms (over the time of `predict`)", "64 rows"]
+    return table(header, rows) + source(results, "serving", "python -m benchmarks.serving")
+
+
+def start_up(results: Results) -> str:
+    race = results["serving"]["start_up"]
+    return (
+        f"`pyrobcnn predict` on a small table takes {race['pyrobcnn']['seconds']:.1f} s from "
+        f"start to end, which is {1 / race['import torch']['ratio']:.2f} times a bare `import torch`."
+    )
+
+
+def busy(results: Results) -> str:
+    rows = [[name, *(number(t, 2) for t in times)] for name, times in results["serving"]["busy"].items()]
+    header = ["Seconds for lenet-all on 32 images", "Alone", "Beside one busy process"]
+    return table(header, rows) + source(results, "serving", "python -m benchmarks.serving")
+
+
+TABLES = {make.__name__: make for make in (races, adaptive, moments, onnx, start_up, busy)}

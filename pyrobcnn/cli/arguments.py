@@ -51,6 +51,18 @@ def parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--json", action="store_true", help="print the scores as JSON")
     _predicting(evaluate)
 
+    export = command(
+        "export",
+        "write a model, with its uncertainty, as an ONNX file",
+        "export houses.model --out houses.onnx",
+    )
+    _drawing(export)
+    export.add_argument("--out", type=Path, required=True, metavar="FILE.onnx", help="the file to write")
+    export.add_argument(
+        "--level", type=_level, help="for regression, add the outputs lower and upper at this level"
+    )
+    _seed(export)
+
     compare = command(
         "compare", "rank several methods on the same splits, and write a report", "compare houses.csv"
     )
@@ -109,18 +121,26 @@ def _training(command: argparse.ArgumentParser) -> None:
     )
 
 
-def _predicting(command: argparse.ArgumentParser) -> None:
+def _drawing(command: argparse.ArgumentParser) -> None:
     command.add_argument("model", type=Path, metavar="MODEL", help="a file from `pyrobcnn fit`")
-    command.add_argument("data", type=Path, metavar="DATA", help=_DATA)
     command.add_argument(
         "--samples", type=_whole(1), default=100, metavar="T", help="draws to average (default: 100)"
     )
+
+
+def _predicting(command: argparse.ArgumentParser) -> None:
+    _drawing(command)
+    command.add_argument("data", type=Path, metavar="DATA", help=_DATA)
     _running(command)
     _table_options(command)
 
 
-def _running(command: argparse.ArgumentParser) -> None:
+def _seed(command: argparse.ArgumentParser) -> None:
     command.add_argument("--seed", type=_whole(0), default=0, metavar="S", help="default: 0")
+
+
+def _running(command: argparse.ArgumentParser) -> None:
+    _seed(command)
     command.add_argument("--device", default="auto", help="auto (default), cpu, cuda, cuda:1, ...")
 
 

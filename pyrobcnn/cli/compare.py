@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pyrobcnn.cli.console import aligned, check_output, say
+from pyrobcnn.cli.page import to_html
 from pyrobcnn.cli.problems import ImageProblem, Problem, open_problem
 from pyrobcnn.cli.report import Report
 from pyrobcnn.estimators.methods import NETWORK_METHODS
@@ -50,7 +51,7 @@ def run(args: Namespace) -> None:
             say(f"pyrobcnn: warning: {method} failed: {report.failures[method]}")
         if report.results:  # after each method, so that Ctrl-C loses only the one that is running
             _write(numbers, json.dumps(report.to_json(), indent=1))
-            _write(page, report.to_html())
+            _write(page, to_html(report))
     if not report.results:
         raise ValueError("Every method failed, for the reasons above.")
     print(aligned(report.table()), *report.notes(), sep="\n")

@@ -1,5 +1,6 @@
 """The entry point: run a command, and turn its errors and warnings into plain messages."""
 
+import gc
 import io
 import os
 import signal
@@ -7,7 +8,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 
 from pyrobcnn.cli.arguments import parser
@@ -22,7 +23,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.simplefilter("default", UserWarning)
         warnings.showwarning = _show_warning
         try:
-            import_module(f"pyrobcnn.cli.{args.command}").run(args)
+            with _uncollected() if argv is None else nullcontext():
+                command = import_module(f"pyrobcnn.cli.{args.command}")
+            command.run(args)
             sys.stdout.flush()
         except BrokenPipeError:  # the reader, such as `head`, has all it wants
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -34,6 +37,20 @@ def main(argv: Sequence[str] | None = None) -> int:
             print("pyrobcnn: interrupted", file=sys.stderr)
             return 130
     return 0
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """Hide what importing makes from the garbage collector, which would spend much of a short command on it.
+
+    It is only for a process that is the command's own.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextmanager

@@ -11,13 +11,13 @@ from pyrobcnn.cli.console import counted, read_options, say, say_unlabelled
 from pyrobcnn.data.images import open_images
 from pyrobcnn.data.kinds import is_images
 from pyrobcnn.data.tables import read_training_table
+from pyrobcnn.devices import resolve_device
 from pyrobcnn.estimators import series
 from pyrobcnn.estimators.folds import fold_of_each_row
 from pyrobcnn.estimators.images import ImageTask
 from pyrobcnn.estimators.methods import CLASSIFIER_METHODS, GP_METHODS
 from pyrobcnn.estimators.table_estimator import train
 from pyrobcnn.estimators.task import Clock, TableTask, Trained
-from pyrobcnn.inference.ranks import resolve_device
 
 
 class Problem:

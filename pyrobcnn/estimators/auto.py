@@ -26,7 +26,7 @@ _MOST_HELD = 600  # rows of each fold that are scored
 _COMPARED = 100  # and whose spreads are compared
 _PRIOR_ROWS = 0.3  # that each candidate is credited with
 _TOO_NARROW = 1.5  # the factor that held-out counts ask for
-_LEAST_WEIGHT = 0.05
+LEAST_WEIGHT = 0.05  # of a member that is worth keeping
 
 
 def choose(task: TableTask) -> Trained:
@@ -86,7 +86,7 @@ def stacking_weights(log_probs: dict[str, Tensor], counts: Tensor) -> dict[str, 
     for _ in range(200):
         weights = counts @ (table + weights.log()).softmax(1) + _PRIOR_ROWS
         weights /= weights.sum()
-    weights = weights * (weights >= _LEAST_WEIGHT)
+    weights = weights * (weights >= LEAST_WEIGHT)
     return {name: float(w / weights.sum()) for name, w in zip(log_probs, weights, strict=True) if w > 0}
 
 

@@ -1,5 +1,6 @@
 """What the estimators share: a trained posterior, and the questions that it answers."""
 
+import copy
 from typing import Generic, Self, TypeVar, cast
 
 import numpy as np
@@ -12,9 +13,10 @@ from pyrobcnn import checks
 from pyrobcnn.estimators.summary import HeldOutScores, held_out_scores
 from pyrobcnn.estimators.task import Trained
 from pyrobcnn.inference.inputs import Stream, label_codes
-from pyrobcnn.inference.predictor import Raw
+from pyrobcnn.inference.raw import Raw
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
 from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
+from pyrobcnn.seeding import TURN
 from pyrobcnn.storage.atomic import PathLike
 
 Seed = int | np.random.RandomState | None
@@ -56,6 +58,21 @@ class Estimator(BaseEstimator, Generic[Predicted]):
         """Write the posterior with its preprocessing, for `pyrobcnn.load` and `pyrobcnn predict`."""
         check_is_fitted(self)
         self.posterior_.save(path)
+
+    def __getstate__(self) -> dict[str, object]:
+        """A pickle holds the model on the CPU, so that it opens on any machine."""
+        state = dict(super().__getstate__())
+        if "posterior_" in state and self.posterior_.device.type != "cpu":
+            with TURN:
+                state["posterior_"] = copy.deepcopy(self.posterior_).to("cpu")
+            state["_was_on_a_gpu"] = True
+        return state
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        was_on_a_gpu = state.pop("_was_on_a_gpu", False)
+        super().__setstate__(state)
+        if was_on_a_gpu:
+            self.posterior_.to("auto")
 
     def _inputs(self, X: Raw) -> NDArray | Stream:
         raise NotImplementedError

@@ -11,7 +11,7 @@ from pyrobcnn.data.images import ImageDataset, ImageEncoder, open_images
 from pyrobcnn.data.images.reading import Images
 from pyrobcnn.estimators.base import Classifier, Seed
 from pyrobcnn.estimators.images import ImageTask
-from pyrobcnn.inference.predictor import Raw
+from pyrobcnn.inference.raw import Raw
 from pyrobcnn.messages import warn
 
 

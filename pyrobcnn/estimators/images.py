@@ -11,16 +11,17 @@ from torch.utils.data import Subset
 from pyrobcnn import checks
 from pyrobcnn.data.images import ImageDataset, ImageEncoder, ImageFormat, ImageSource
 from pyrobcnn.data.images.augment import Augmentation, Augmented
+from pyrobcnn.devices import resolve_device, sized_for
 from pyrobcnn.estimators.folds import hold_out
 from pyrobcnn.estimators.image_optimisers import fine_tuning, for_fastnet, from_scratch
 from pyrobcnn.estimators.methods import CLASSIFIER_METHODS
 from pyrobcnn.estimators.networks import FitOptions, fit_calibrated, network_guide
 from pyrobcnn.estimators.task import Trained
 from pyrobcnn.guides.network import NetworkGuide
-from pyrobcnn.inference.ranks import resolve_device
 from pyrobcnn.messages import option
 from pyrobcnn.models import DSN, MLP, NIN, Backbone, BayesianNetwork, FastNet, LeNet
 from pyrobcnn.passes.budget import Budget
+from pyrobcnn.passes.calling import in_modes
 from pyrobcnn.passes.layers import RUNNING_NORMS
 from pyrobcnn.seeding import seeded
 
@@ -36,6 +37,7 @@ class _Pretraining(TypedDict, total=False):
 
     input_size: tuple[int, int, int]
     fixed_input_size: bool
+    min_input_size: tuple[int, int, int]
     mean: list[float]
     std: list[float]
 
@@ -79,7 +81,7 @@ class ImageTask:
                     )
             elif arch.startswith("timm/"):
                 net = Backbone(arch, len(classes))
-                image_format = _backbone_format(cast(_Pretraining, net.body.pretrained_cfg), source, size)
+                image_format = _backbone_format(net, source, size)
             else:
                 raise ValueError(
                     option("arch") + f" must be {', '.join(_BUILT_IN)}, or 'timm/NAME', but is {arch!r}."
@@ -147,7 +149,11 @@ class ImageTask:
         if method not in ("bernoulli", "point"):  # Muon would rescale the other guides' own parameters
             return epochs_of(300, 8, 60), {"batch_size": 64}
         size = min(max(num_rows // 50, 64), 1000)
-        options: FitOptions = {"batch_size": size, "micro_batch_size": 100, "schedule": "linear"}
+        options: FitOptions = {
+            "batch_size": size,
+            "micro_batch_size": sized_for(device, 100),
+            "schedule": "linear",
+        }
         return epochs_of(300, 8, 60), options | {"optimizer": for_fastnet(size)}
 
     def _guide(self, method: str, rows: Tensor) -> NetworkGuide:
@@ -183,10 +189,30 @@ def _built_in(arch: str, shape: tuple[int, int, int], num_classes: int) -> nn.Mo
     return (FastNet if arch == "fast" else MLP)(shape, num_classes)
 
 
-def _backbone_format(config: _Pretraining, source: ImageSource, size: int | None) -> ImageFormat:
+def _backbone_format(net: Backbone, source: ImageSource, size: int | None) -> ImageFormat:
+    config = cast(_Pretraining, net.body.pretrained_cfg)
     channels, _, native = config["input_size"]
     if size is None:
-        typical = ImageFormat.infer(source)
+        typical, least = ImageFormat.infer(source), max(_SMALL, config.get("min_input_size", [0])[-1])
         small = max(typical.height, typical.width) < _SMALL and not config.get("fixed_input_size")
-        size = _SMALL if small else native
-    return ImageFormat.infer(source, size=size, channels=channels, mean=config["mean"], std=config["std"])
+        size = least if small and _takes(net, channels, least) else native
+    image_format = ImageFormat.infer(
+        source, size=size, channels=channels, mean=config["mean"], std=config["std"]
+    )
+    if size != native and not _takes(net, channels, size):
+        raise ValueError(
+            f"{net.name} cannot take images of {size} × {size} pixels. Leave out "
+            + option("image_size")
+            + f", or give the {native} that it was trained at."
+        )
+    return image_format
+
+
+def _takes(net: Backbone, channels: int, side: int) -> bool:
+    """Few of timm's models record their least size, so try this one."""
+    try:
+        with torch.no_grad(), in_modes(dict.fromkeys(net.modules(), False)):
+            net(torch.zeros(1, channels, side, side))
+    except (RuntimeError, AssertionError, ValueError):
+        return False
+    return True

@@ -6,7 +6,6 @@ from typing import Self
 
 import numpy as np
 import torch
-from gpytorch.kernels import Kernel
 from numpy.typing import ArrayLike, NDArray
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
@@ -17,9 +16,10 @@ from pyrobcnn import checks
 from pyrobcnn.estimators.base import Classifier, Seed
 from pyrobcnn.estimators.methods import CLASSIFIER_METHODS, LIKELIHOODS, REGRESSOR_METHODS
 from pyrobcnn.estimators.table_estimator import TableEstimator
-from pyrobcnn.inference.predictor import Raw
+from pyrobcnn.inference.raw import Raw
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
 from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
+from pyrobcnn.models.kernels import Kernel
 
 
 class BayesianRegressor(RegressorMixin, TableEstimator[RegressionPrediction]):

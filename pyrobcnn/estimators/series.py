@@ -24,7 +24,6 @@ from pyrobcnn.progress import progress_bar
 from pyrobcnn.seeding import seeded
 
 _FEWEST_TIMES, _MOST_OTHERS = 12, 20
-_LEAST_WEIGHT = 0.05
 _CALENDAR = {"day": 1.0, "week": 7.0, "month": 365.25 / 12, "year": 365.25}
 
 
@@ -96,7 +95,9 @@ def _fit(task: TableTask, only: str | None = None) -> _Fitted:
                 for name, units in scales.items()
             ]
     shares = dict(zip(scales, torch.tensor(log_evidences).softmax(0).tolist(), strict=True))
-    names = sorted((name for name in shares if shares[name] >= _LEAST_WEIGHT), key=shares.__getitem__)[::-1]
+    names = sorted((name for name in shares if shares[name] >= auto.LEAST_WEIGHT), key=shares.__getitem__)[
+        ::-1
+    ]
     best, members = posteriors[names[0]], [posteriors[name] for name in names]
     words = f"a GP of {_in_words(task, cast(SeriesGP, best.model).seasons)}, for {' and '.join(names)}."
     return _Fitted(Ensemble(members, [shares[n] for n in names]) if names[1:] else best, words, names[0])

@@ -21,7 +21,7 @@ from pyrobcnn.estimators.methods import CLASSIFIER_METHODS, GP_METHODS
 from pyrobcnn.estimators.targets import wild_rows
 from pyrobcnn.estimators.task import Clock, TableTask, Trained
 from pyrobcnn.inference.inputs import Stream, as_weights
-from pyrobcnn.inference.predictor import Raw
+from pyrobcnn.inference.raw import Raw
 from pyrobcnn.messages import option, warn
 
 _EMPTY = ("nan", "None", "<NA>", "NaT")

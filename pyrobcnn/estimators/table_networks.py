@@ -11,6 +11,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from pyrobcnn.devices import resolve_device
 from pyrobcnn.estimators.candidate import Candidate
 from pyrobcnn.estimators.folds import Folds
 from pyrobcnn.estimators.heads import Head
@@ -21,7 +22,6 @@ from pyrobcnn.guides.members import MembersGuide
 from pyrobcnn.inference.elbo import elbo_terms
 from pyrobcnn.inference.history import History
 from pyrobcnn.inference.posterior import Posterior
-from pyrobcnn.inference.ranks import resolve_device
 from pyrobcnn.inference.units import Units
 from pyrobcnn.models.table import TableModel, TableNet
 from pyrobcnn.passes.noise import Noise

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import NamedTuple
 
-from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from pyrobcnn.data.tables import TableEncoder
@@ -14,6 +13,7 @@ from pyrobcnn.estimators.networks import FitOptions
 from pyrobcnn.inference.ensemble import Ensemble
 from pyrobcnn.inference.posterior import Posterior
 from pyrobcnn.likelihoods.prediction import Prediction
+from pyrobcnn.models.kernels import Kernel
 
 
 class Clock(NamedTuple):

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from pyrobcnn import checks, rows
 from pyrobcnn.inference.inputs import input_blocks
-from pyrobcnn.inference.predictor import Predictor, Raw
+from pyrobcnn.inference.predictor import Predictor
+from pyrobcnn.inference.raw import Raw
 from pyrobcnn.inference.sampling import Request
 from pyrobcnn.likelihoods.class_prediction import entropy
 from pyrobcnn.progress import progress_bar

@@ -16,6 +16,7 @@ from torch.utils.data import (
 )
 
 from pyrobcnn import rows
+from pyrobcnn.data.images.augment import Augmented
 from pyrobcnn.guides.base import Guide
 from pyrobcnn.inference.inputs import (
     as_pair,
@@ -112,6 +113,8 @@ class _Indexed(Batches):
         seed: int,
     ) -> None:
         super().__init__(guide, ranks, seed)
+        self.augmented = data if isinstance(data, Augmented) else None
+        data = data if self.augmented is None else self.augmented.pairs
         data = data.tensors if type(data) is TensorDataset else data
         self.data: Dataset[object] | tuple[Inputs, Tensor] = (
             data if isinstance(data, Dataset) else as_pair(data)
@@ -129,8 +132,9 @@ class _Indexed(Batches):
             self._check(*self._read(index), int(index[0]) if ranks.size == 1 else None)
 
     def epoch(self, epoch: int, first_step: int = 0) -> Iterator[Batch]:
-        if set_epoch := getattr(self.data, "set_epoch", None):
-            set_epoch(epoch)
+        for part in (self.data, self.augmented):
+            if set_epoch := getattr(part, "set_epoch", None):
+                set_epoch(epoch)
         order = torch.arange(self.num_rows)
         if self.num_steps > 1:
             generator = torch.Generator().manual_seed(derive(self.seed, "order", epoch))
@@ -142,7 +146,12 @@ class _Indexed(Batches):
             self._reseed(epoch, step)
             own = index[self.ranks.rank :: self.ranks.size]
             read = own if len(own) else index
-            yield self._batch((*self._read(read), *(w[read] for w in weights)), len(own) / len(index))
+            x, y = self._read(read)
+            if self.augmented is not None:
+                x, y = self.augmented.changed(
+                    rows.single(x, "Augmentation").to(self.device), y.to(self.device), read
+                )
+            yield self._batch((x, y, *(w[read] for w in weights)), len(own) / len(index))
 
     def _checked_and_placed(self, x: Inputs, y: Tensor) -> tuple[Inputs, Tensor]:
         for block in block_slices(x):

@@ -8,7 +8,7 @@ from pyro import poutine
 from pyro.distributions import Delta
 from pyro.optim import PyroOptim
 from pyro.poutine import Trace
-from pyro.poutine.runtime import Message
+from pyro.poutine.runtime import Message, am_i_wrapped
 from torch import Tensor, nn
 from torch.distributions import Distribution, kl_divergence
 
@@ -52,12 +52,24 @@ def _kl(in_guide: Message, in_model: Message) -> Tensor:
             f"The guide's distribution for {in_guide['name']} has no rsample, so fit cannot train it. "
             "Choose one that has, or train with pyro.infer.SVI and Trace_ELBO."
         )
-    if isinstance(q, Delta):  # an autoguide keeps the Jacobian of its transform there
-        return (q.log_density - p.log_prob(q.v)).sum()
     try:
-        return kl_divergence(q, p).sum()
+        return site_kl(q, p)
     except NotImplementedError:
         return _log_density(in_guide) - _log_density(in_model)
+
+
+def site_kl(q: Distribution, p: Distribution) -> Tensor:
+    if isinstance(q, Delta):  # an autoguide keeps the Jacobian of its transform there
+        return (q.log_density - p.log_prob(q.v)).sum()
+    return kl_divergence(q, p).sum()
+
+
+def has_other_effects(work: Callable[[], object]) -> bool:
+    """Whether `work` has Pyro sites of its own, or runs inside a handler such as `poutine.scale`."""
+    if am_i_wrapped():
+        return True
+    nodes = poutine.trace(work).get_trace().nodes.values()
+    return any(site["type"] in ("sample", "param") for site in nodes)
 
 
 def _expected_log_density(site: Message) -> Tensor:

@@ -9,13 +9,14 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from pyrobcnn import checks
+from pyrobcnn.devices import resolve_device
 from pyrobcnn.inference.advice import warn_if_unscaled
 from pyrobcnn.inference.batches import Batches
 from pyrobcnn.inference.checkpoints import Checkpoints
 from pyrobcnn.inference.inputs import Labelled
 from pyrobcnn.inference.optimisers import OptimizerLike, ScheduleLike, make_optimizer, make_schedule
 from pyrobcnn.inference.posterior import Posterior
-from pyrobcnn.inference.ranks import Ranks, resolve_device
+from pyrobcnn.inference.ranks import Ranks
 from pyrobcnn.inference.restarts import choose_start
 from pyrobcnn.inference.run import Run
 from pyrobcnn.inference.step import Stepper
@@ -130,6 +131,7 @@ def _begin(run: Run, needs_start: bool, progress: bool) -> None:
         began = time.perf_counter()
         choose_start(guide, run.batches, progress)
         run.seconds += time.perf_counter() - began
+    run.stepper.prepare(run.batches.example)
     run.batches.ranks.follow(t for m in (guide.model, guide) for t in (*m.parameters(), *m.buffers()))
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
 
-from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from pyrobcnn import checks
@@ -18,6 +17,7 @@ from pyrobcnn.inference.posterior import Posterior
 from pyrobcnn.inference.units import Units
 from pyrobcnn.likelihoods.warp import Warp
 from pyrobcnn.models.base import Model
+from pyrobcnn.models.kernels import Kernel
 from pyrobcnn.storage import container
 from pyrobcnn.storage.atomic import PathLike
 from pyrobcnn.storage.state import Code, MissingCodeError, unpack
@@ -85,7 +85,7 @@ def _built(saved: Saved, code: Code) -> Posterior | Ensemble:
     )
     result.conformal = None if saved["conformal"] is None else Conformal(*saved["conformal"])
     if (familiar := saved.get("familiar")) is not None:
-        result.familiar = Familiar(*familiar).checked()
+        result.familiar = Familiar.from_saved(*familiar)
     for kind, encoder in (saved["encoder"] or {}).items():
         result.encoder = _ENCODERS[kind].from_saved(**encoder)  # type: ignore[arg-type]
     return result

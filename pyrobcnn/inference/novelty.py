@@ -8,9 +8,9 @@ weigh what matters, and their distance counts for more where the network respond
 import warnings
 from typing import NamedTuple
 
+import scipy
 import torch
 import torch.nn.functional as F
-from scipy.special import bdtrc
 from torch import Tensor
 
 from pyrobcnn.models.scaling import mean_and_scale
@@ -27,12 +27,64 @@ class NoveltyWarning(UserWarning):
     """Many of the rows in a prediction are unlike the training data."""
 
 
-class Familiar(NamedTuple):
+class Columns(NamedTuple):
+    """Distances between rows of numbers, after whitening."""
+
     origin: Tensor  # [F]
     scale: Tensor  # [F]
-    whitening: Tensor  # [R, R] for columns, and empty for a network's features
+    whitening: Tensor  # [R, R]
     centres: Tensor  # [K, R], whitened
-    strength: Tensor  # the median of the network's response, and empty for columns
+
+    @classmethod
+    def of(cls, features: Tensor) -> "Columns":
+        # A few wild cells must not make a column's other values look alike.
+        ordered, wild = features.sort(0).values, len(features) // 200
+        features = features.clamp(ordered[wild], ordered[-1 - wild])
+        origin, scale = mean_and_scale(features)
+        points = narrowed((features - origin) / scale)
+        centres, nearest = _clusters(points)
+        residuals = points - centres[nearest]
+        variances, directions = torch.linalg.eigh(residuals.T @ residuals / len(points))
+        ridge = _RIDGE * variances.mean() + 1e-4 * points.square().mean() + 1e-12
+        whitening = (directions * (variances.clamp_min(0) + ridge).rsqrt()).float()
+        return cls(origin, scale, whitening, (centres @ whitening.double()).float())
+
+    def typical(self) -> Tensor:
+        return self.origin
+
+    def distances(self, features: Tensor) -> Tensor:
+        origin, scale, whitening, centres = (part.to(features) for part in self)
+        points = ((features - origin) / scale).clamp(-1e100, 1e100)
+        return torch.cdist(narrowed(points) @ whitening, centres).amin(1)
+
+
+class Responses(NamedTuple):
+    """Distances between a network's features, whose last column is the strength of its response."""
+
+    centres: Tensor  # [K, F − 1]
+    strength: Tensor  # [1], the median
+
+    @classmethod
+    def of(cls, features: Tensor) -> "Responses":
+        return cls(_clusters(features[:, :-1])[0].float(), features[:, -1:].median(0).values.clamp_min(1e-12))
+
+    def typical(self) -> Tensor:
+        return torch.cat([self.centres[0], self.strength])
+
+    def distances(self, features: Tensor) -> Tensor:
+        centres, strength = (part.to(features) for part in self)
+        return (
+            2
+            * torch.cdist(features[:, :-1], centres).amin(1)
+            / (1 + (features[:, -1] / strength).clamp_max(1))
+        )
+
+
+_MEASURES: dict[str, type[Columns] | type[Responses]] = {"Columns": Columns, "Responses": Responses}
+
+
+class Familiar(NamedTuple):
+    measure: Columns | Responses
     limit: float = 1.0  # the distance at which novelty is 1
 
     @classmethod
@@ -48,7 +100,7 @@ class Familiar(NamedTuple):
         features = features[torch.randperm(len(features), generator=torch.Generator().manual_seed(0))]
         distances, folds = [], torch.arange(len(features)) % _FOLDS
         for fold in folds.unique():
-            fitted = cls._fit(features[folds != fold], are_columns)
+            fitted = cls((Columns if are_columns else Responses).of(features[folds != fold].double()))
             distances.append(fitted.novelty(features[folds == fold]))
             if sum(map(len, distances)) >= _ENOUGH_SCORED:
                 break
@@ -58,39 +110,19 @@ class Familiar(NamedTuple):
         return fitted._replace(limit=limit)
 
     def novelty(self, features: Tensor) -> Tensor:
-        origin, scale, whitening, centres, strength = (part.to(features.device).double() for part in self[:5])
-        if features.shape[1:] != ((width := len(origin) + len(strength)),):
+        if features.shape[1:] != ((width := len(self.measure.typical())),):
             raise ValueError(f"novelty was fitted on rows of {width} values. Call fit_novelty again.")
-        points = ((features[:, : len(origin)] - origin) / scale).clamp(-1e100, 1e100)
-        distances = torch.cdist(points if len(strength) else narrowed(points) @ whitening, centres).amin(1)
-        if len(strength):
-            distances = 2 * distances / (1 + (features[:, -1] / strength).clamp_max(1))
-        return (distances / self.limit).clamp_max(1e30).to(features.dtype)
+        return (self.measure.distances(features.double()) / self.limit).clamp_max(1e30).to(features.dtype)
 
-    def checked(self) -> "Familiar":
-        """Of parts that were read from a file."""
-        if not self.novelty(torch.cat([self.origin, self.strength])[None]).isfinite().all():
-            raise ValueError("its summary of the training data is not finite")
-        return self
+    def saved(self) -> tuple[str, tuple[Tensor, ...], float]:
+        return type(self.measure).__name__, self.measure, self.limit
 
     @classmethod
-    def _fit(cls, features: Tensor, are_columns: bool) -> "Familiar":
-        features = features.double()
-        none = features.new_empty(0)
-        if not are_columns:
-            points, strength = features[:, :-1], features[:, -1:].median(0).values.clamp_min(1e-12)
-            return cls(0 * points[0], 1 + 0 * points[0], none, _clusters(points)[0].float(), strength)
-        # A few wild cells must not make a column's other values look alike.
-        ordered, wild = features.sort(0).values, len(features) // 200
-        features = features.clamp(ordered[wild], ordered[-1 - wild])
-        origin, scale = mean_and_scale(features)
-        points = narrowed((features - origin) / scale)
-        centres, nearest = _clusters(points)
-        residuals = points - centres[nearest]
-        variances, directions = torch.linalg.eigh(residuals.T @ residuals / len(points))
-        ridge = _RIDGE * variances.mean() + 1e-4 * points.square().mean() + 1e-12
-        whitening = directions * (variances.clamp_min(0) + ridge).rsqrt()
-        return cls(origin, scale, whitening.float(), (centres @ whitening.float().double()).float(), none)
+    def from_saved(cls, kind: str, parts: tuple[Tensor, ...], limit: float) -> "Familiar":
+        familiar = cls(_MEASURES[kind](*parts), limit)
+        if not familiar.novelty(familiar.measure.typical()[None]).isfinite().all():
+            raise ValueError("its summary of the training data is not finite")
+        return familiar
 
 
 def narrowed(features: Tensor) -> Tensor:
@@ -103,7 +135,7 @@ def narrowed(features: Tensor) -> Tensor:
 def warn_if_novel(novelty: Tensor) -> None:
     """If a quarter of the rows are, and chance cannot explain it even at twice the usual rate."""
     count, total = int((novelty > 1).sum()), len(novelty)
-    if count > total / 4 and bdtrc(count - 1, total, 0.1) < 1e-3:
+    if count > total / 4 and scipy.special.bdtrc(count - 1, total, 0.1) < 1e-3:
         warnings.warn(
             f"{count:,} of these {total:,} rows are unlike the training data, where about one in 20 would be "
             "usual. Their `novelty` is above 1. The model's uncertainty may be too small for them.",

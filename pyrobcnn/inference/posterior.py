@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from pyrobcnn import rows
+from pyrobcnn.devices import resolve_device
 from pyrobcnn.guides.auto import adapted
 from pyrobcnn.guides.sampled import SampledGuide
 from pyrobcnn.inference.features import Tap
 from pyrobcnn.inference.history import History
 from pyrobcnn.inference.inputs import check_inputs, check_pair
 from pyrobcnn.inference.predictor import Predictor
-from pyrobcnn.inference.ranks import resolve_device
 from pyrobcnn.inference.sampling import Request, chunks
 from pyrobcnn.inference.units import Units
 from pyrobcnn.likelihoods.calibration import HeldOut
@@ -96,9 +96,12 @@ class Posterior(Predictor):
     def predict_block(self, x: Inputs, first_row: int, request: Request, calibration: float) -> Prediction:
         x = self._inputs(x)
         with self._ready(), _no_parameter_gradients(self.model, self.family):
-            return self._predict(
-                x, request, self._summary(check_inputs(self.family, x, first_row), calibration)
+            f = (
+                check_inputs(self.family, x, first_row)
+                if request.checks_values
+                else self.model.example_output(x)
             )
+            return self._predict(x, request, self._summary(f, calibration))
 
     def vectors(self, x: Inputs) -> Tensor | None:
         taken = self._inputs(x)
@@ -112,7 +115,6 @@ class Posterior(Predictor):
     def features(self, x: Inputs) -> Tensor:
         x = self._inputs(x)
         with self._ready(), torch.no_grad():
-            check_inputs(self.family, x, None)
             tap = Tap(self.family, x)
             for _, draws in chunks(self.family, x, Request(at_mean=True, watch=tap.watching)):
                 next(draws)
@@ -123,7 +125,7 @@ class Posterior(Predictor):
     ) -> tuple[Prediction, Tensor]:
         """If nothing random comes before the last layer, one pass of the network's body serves both."""
         tap = Tap(self.family, self._inputs(x))
-        if not (request.at_mean or self.family.varies_only(tap.last)):
+        if request.by_moments or not (request.at_mean or self.family.varies_only(tap.last)):
             return super().predict_with_features(x, first_row, request, calibration)
         return self.predict_block(
             x, first_row, dataclasses.replace(request, watch=tap.watching), calibration

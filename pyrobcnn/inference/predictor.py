@@ -1,45 +1,37 @@
 """What a posterior and an ensemble share: they predict, calibrate and save alike."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Mapping, Sized
 from dataclasses import asdict, replace
-from typing import Self, TypeAlias, cast
+from typing import Self, cast
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, StackDataset
+from torch.utils.data import DataLoader, Dataset
 
 from pyrobcnn import checks, rows
 from pyrobcnn.data.images import ImageEncoder
-from pyrobcnn.data.images.reading import Images
-from pyrobcnn.data.tables import Table, TableEncoder
 from pyrobcnn.inference.conformal import Conformal, threshold
 from pyrobcnn.inference.inputs import (
     Labelled,
-    Stream,
     check_finite,
     input_blocks,
-    label_codes,
-    labelled_blocks,
     thinned_blocks,
 )
 from pyrobcnn.inference.novelty import MOST_ROWS, Familiar, warn_if_novel
+from pyrobcnn.inference.raw import Raw, TakesRaw
 from pyrobcnn.inference.sampling import Request
 from pyrobcnn.likelihoods.calibration import HeldOut
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
 from pyrobcnn.likelihoods.prediction import Prediction
 from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
 from pyrobcnn.progress import progress_bar
-from pyrobcnn.rows import Array, Arrays, Inputs
+from pyrobcnn.rows import Array, Inputs
 from pyrobcnn.seeding import TURN, fresh_seed, seeded
 from pyrobcnn.storage import container
 from pyrobcnn.storage.atomic import PathLike
 
-Raw: TypeAlias = Arrays | Stream | Table | Images
 
-
-class Predictor:
+class Predictor(TakesRaw):
     """Its methods may be called from several threads, which then take turns.
 
     Attributes:
@@ -49,20 +41,11 @@ class Predictor:
     """
 
     def __init__(self) -> None:
+        super().__init__()
         self.calibration = 1.0
-        self.encoder: TableEncoder | ImageEncoder | None = None
         self.conformal: Conformal | None = None
         self.familiar: Familiar | None = None
         self.metadata: dict[str, object] = {}
-
-    @property
-    def classes(self) -> NDArray:
-        """The user's own label for each column of `probs`. Index it by a prediction's `labels`."""
-        if self.encoder is None or not self.encoder.classes:
-            raise AttributeError(
-                "Only a classifier from an estimator or from `pyrobcnn fit` knows its classes' names."
-            )
-        return np.array(self.encoder.labels or self.encoder.classes)
 
     @property
     def device(self) -> torch.device:
@@ -105,6 +88,37 @@ class Predictor:
         """One pass with the mean weights, which for a Bernoulli guide is standard dropout."""
         with TURN:
             return self._in_blocks(x, Request(at_mean=True), progress)
+
+    def predict_by_moments(self, x: Raw, *, progress: bool = True) -> ClassPrediction | RegressionPrediction:
+        """An approximation to `predict` from one pass, which carries means and variances in place of draws.
+
+        It is for a network under a Bernoulli, concrete or mean-field guide. A layer that has no rule raises
+        an error that names it.
+        """
+        with TURN:
+            return self._in_blocks(x, Request(by_moments=True), progress)
+
+    def export(
+        self,
+        path: PathLike,
+        x: Raw,
+        num_samples: int | None = None,
+        *,
+        seed: int = 0,
+        level: float | None = None,
+    ) -> None:
+        """Write an ONNX file that gives what `predict(x, num_samples, seed=seed, joint=True)` does.
+
+        Args:
+            path: The file to write.
+            x: A few rows. They give the shape and type of a row, and the file is checked on them.
+            num_samples: The draws that the file holds.
+            seed: Chooses those draws.
+            level: For regression, adds the outputs `lower` and `upper`: the central interval at that level.
+        """
+        from pyrobcnn.inference.exporting import export  # ONNX is an extra, and slow to import
+
+        export(self, path, x, num_samples, seed, level)
 
     def calibrate(
         self, x: Raw | Labelled, y: Array | None = None, *, num_samples: int | None = None, seed: int = 0
@@ -177,7 +191,7 @@ class Predictor:
             "calibration": self.calibration,
             "conformal": self.conformal,
             "encoder": encoder,
-            "familiar": self.familiar,
+            "familiar": self.familiar and self.familiar.saved(),
             "metadata": self.metadata,
         }
 
@@ -212,11 +226,6 @@ class Predictor:
         """Each draw's probabilities, [T, N, C], and its share of the prediction, [T]."""
         raise NotImplementedError
 
-    def encoded(self, x: Raw, *, detach: bool = True) -> Inputs | Stream:
-        """`x` as the model takes it."""
-        given = self._encoded(x)
-        return given if isinstance(given, Dataset | DataLoader) else rows.as_inputs(given, detach=detach)
-
     def _features_of(self, blocks: Iterable[Inputs]) -> tuple[Tensor, bool]:
         """And whether they are the inputs themselves."""
         parts = []
@@ -229,7 +238,7 @@ class Predictor:
                 bar.update(rows.count(block))
         return torch.cat(parts), vectors is not None
 
-    def _with_novelty(self, x: Inputs, first_row: int, request: Request) -> Prediction:
+    def with_novelty(self, x: Inputs, first_row: int, request: Request) -> Prediction:
         if self.familiar is None:
             return self.predict_block(x, first_row, request, self.calibration)
         if (features := self.vectors(x)) is not None:
@@ -241,28 +250,6 @@ class Predictor:
     def _fixed(self, x: Raw, num_samples: int | None, seed: int) -> Prediction:
         """From one set of functions, whatever the rows, as the conformal guarantee needs."""
         return self.predict(x, num_samples, seed=seed, joint=True)
-
-    def _is_raw(self, x: object) -> bool:
-        return self.encoder is not None and self.encoder.takes(x)
-
-    def _encoded(self, x: object) -> object:
-        return self.encoder.encode(x) if self.encoder and self._is_raw(x) else x  # type: ignore[arg-type]
-
-    def _targets(self, x: object, y: Array) -> Array:
-        """Beside raw inputs, labels are the user's own."""
-        if not (self.encoder and self._is_raw(x) and self.encoder.classes):
-            return y
-        return label_codes(y, self.classes)
-
-    def _labelled(self, x: object, y: Array | None) -> Iterator[tuple[Inputs, Tensor]]:
-        if y is None:
-            return labelled_blocks(x)
-        data, y = self._encoded(x), self._targets(x, y)
-        return labelled_blocks(
-            StackDataset(data, cast(Dataset[Tensor], rows.as_tensor("y", y)))
-            if isinstance(data, Dataset)
-            else (data, y)
-        )
 
     def _in_blocks(self, x: Raw, request: Request, progress: bool) -> ClassPrediction | RegressionPrediction:
         data = self.encoded(x, detach=False)
@@ -277,7 +264,7 @@ class Predictor:
             progress_bar("predict", total, shown=progress, unit="row", brief=True) as bar,
         ):
             for block in input_blocks(data):
-                part = self._with_novelty(block, first_row, replace(request, advance=bar.update))
+                part = self.with_novelty(block, first_row, replace(request, advance=bar.update))
                 parts.append(part.to(rows.device(block)))
                 first_row += rows.count(block)
             prediction = parts[0].join(parts)

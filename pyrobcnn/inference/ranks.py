@@ -1,7 +1,6 @@
 """The processes of one training job. Outside `torchrun` there is one, and all of this does nothing."""
 
 import atexit
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -23,9 +22,9 @@ class Ranks:
         """The process group that exists already, or the one that `torchrun` describes."""
         if not dist.is_available():
             return cls()
+        if device.type == "cuda" and (dist.is_initialized() or dist.is_torchelastic_launched()):
+            torch.cuda.set_device(device)  # or NCCL sends every rank's messages through the first GPU
         if not dist.is_initialized() and dist.is_torchelastic_launched():
-            if device.type == "cuda":
-                torch.cuda.set_device(device)
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
             atexit.register(_leave)
         return cls(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else cls()
@@ -60,20 +59,3 @@ class Ranks:
 def _leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
-
-
-def resolve_device(device: str | torch.device) -> torch.device:
-    """Takes "auto" to this process's GPU if there is one, and to the CPU otherwise."""
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        device = torch.device(device)
-    except RuntimeError:
-        raise ValueError(f"There is no device {device!r}. Use 'auto', 'cpu', 'cuda' or 'cuda:1'.") from None
-    if device.type != "cuda":
-        return device
-    if not torch.cuda.is_available():
-        raise ValueError("A CUDA device was asked for, but torch finds none. Use device='cpu' or 'auto'.")
-    if device.index is None:
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
-    return device

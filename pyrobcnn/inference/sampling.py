@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from pyrobcnn import rows
+from pyrobcnn.devices import sized_for
 from pyrobcnn.guides.base import Draws, Guide
+from pyrobcnn.passes.moments.points import NUM_POINTS
+from pyrobcnn.passes.runner import ENOUGH_ROWS
 from pyrobcnn.rows import Inputs
 from pyrobcnn.seeding import derive, reseed
 
-# Bytes in a chunk's widest tensor. On a CPU, just under the largest block that the allocator reuses.
-_CPU_CHUNK, _GPU_CHUNK = 28_000_000, 2**29
+_CPU_CHUNK = 28_000_000  # bytes in the widest tensor: just under the largest block that the allocator reuses
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Request:
     return_samples: bool = False
     adaptive: bool = False
     at_mean: bool = False
+    by_moments: bool = False
+    checks_values: bool = True  # which an exported graph cannot
     advance: Callable[[float], object] = float  # told how many more rows are done
     watch: Callable[[int], AbstractContextManager[object]] = nullcontext  # the first pass on that many rows
 
@@ -32,9 +36,12 @@ def chunks(
     guide: Guide, x: Inputs, request: Request, wanted: range | None = None
 ) -> Iterator[tuple[slice, Iterator[Tensor]]]:
     """Each chunk of rows, with its chunks of draws: all that were requested, or those `wanted`."""
-    total = 1 if request.at_mean else guide.num_draws(request.num_samples)
+    single = guide.at_mean if request.at_mean else guide.by_moments if request.by_moments else None
+    total = 1 if single else guide.num_draws(request.num_samples)
     wanted = range(total) if wanted is None else wanted
     most_rows, at_once = chunk_shape(guide, x, len(wanted), joint=request.joint_seed is not None)
+    if request.by_moments:
+        most_rows = _rows_by_moments(guide, x)
 
     def draws_of(chunk: Inputs) -> Iterator[Tensor]:
         for first in wanted[::at_once]:
@@ -44,8 +51,8 @@ def chunks(
                 range(first, min(first + at_once, wanted.stop)), total, request.joint_seed is not None
             )
             with nullcontext() if first else request.watch(rows.count(chunk)):
-                f = guide.at_mean(chunk)[None] if request.at_mean else guide.draw(chunk, draws)
-            yield f
+                f = single(chunk) if single else guide.draw(chunk, draws)
+            yield f[None] if request.at_mean else f
         request.advance(0 if wanted.start else rows.count(chunk))
 
     return ((some, draws_of(rows.take(x, some))) for some in rows.slices(rows.count(x), most_rows))
@@ -54,13 +61,25 @@ def chunks(
 def chunk_shape(guide: Guide, x: Inputs, num_draws: int, *, joint: bool = False) -> tuple[int, int]:
     """The rows and the draws to run at a time."""
     size = guide.footprint(x, joint=joint)
-    budget = (
-        _GPU_CHUNK if rows.device(x).type == "cuda" else _CPU_CHUNK
-    ) // guide.model.anchor.element_size()
+    budget = _budget(guide)
     # Many draws at once share the work before the first random layer. But if a draw samples
     # weights, it takes many rows to pay for them.
-    least_rows = 32 if size.per_draw else 1
+    least_rows = ENOUGH_ROWS if size.per_draw else 1
     most_draws = max(1, budget // max(least_rows * size.per_row_and_draw, size.per_draw))
     rounds = -(-num_draws // most_draws)
     draws = -(-num_draws // rounds)
-    return max(1, budget // max(size.per_row, draws * size.per_row_and_draw)), draws
+    widest = max(size.per_row, size.per_row_and_draw * (1 if size.in_turns else draws))
+    return max(1, budget // widest), draws
+
+
+def _rows_by_moments(guide: Guide, x: Inputs) -> int:
+    """A rule holds about ten tensors at once. The last layer's covariance is a row's too."""
+    width, outputs = guide.model.footprint(x).per_row, guide.model.output_shape(x)
+    covariance = outputs[0] * max(outputs[0], min(width, 4096)) if len(outputs) == 1 else 0
+    return max(1, _budget(guide) // max(10 * width, NUM_POINTS * outputs.numel(), covariance))
+
+
+def _budget(guide: Guide) -> int:
+    """In values."""
+    anchor = guide.model.anchor
+    return sized_for(anchor.device, _CPU_CHUNK) // anchor.element_size()

@@ -1,7 +1,9 @@
 """Scoring held-out data after each epoch, and stopping early."""
 
 import torch
+from torch.utils.data import DistributedSampler
 
+from pyrobcnn import rows
 from pyrobcnn.guides.base import Guide
 from pyrobcnn.inference.history import History
 from pyrobcnn.inference.inputs import Labelled, check_pair, labelled_blocks
@@ -23,7 +25,7 @@ class Validation:
     def record(self, posterior: Posterior, ranks: Ranks, seed: int) -> float:
         """Add this epoch's score to the history."""
         history = posterior.history
-        history.validation_nll.append(ranks.agree(self._nll(posterior, seed) if ranks.leads else 0.0))
+        history.validation_nll.append(self._nll(posterior, ranks, seed))
         if self.patience is not None and history.best_epoch == len(history.validation_nll) - 1:
             self.best = state(posterior.family)
         return history.validation_nll[-1]
@@ -33,7 +35,16 @@ class Validation:
             return False
         return len(history.validation_nll) - 1 - history.best_epoch >= self.patience
 
-    def _nll(self, posterior: Posterior, seed: int) -> float:
-        blocks = labelled_blocks(self.data)
-        scores = [posterior.predict(x, _DRAWS, seed=seed, progress=False).log_prob(y) for x, y in blocks]
-        return -torch.cat(scores).double().mean().item()
+    def _nll(self, posterior: Posterior, ranks: Ranks, seed: int) -> float:
+        """Each rank scores its share of the rows, so that none waits long enough to time out."""
+        is_dealt = isinstance(getattr(self.data, "sampler", None), DistributedSampler)
+        sums = torch.zeros(2, dtype=torch.float64, device=posterior.device)
+        for index, (x, y) in enumerate(labelled_blocks(self.data)):
+            own = slice(None) if is_dealt else slice((ranks.rank + index) % ranks.size, None, ranks.size)
+            if len(y[own]):
+                scores = posterior.predict(rows.take(x, own), _DRAWS, seed=seed, progress=False).log_prob(
+                    y[own]
+                )
+                sums += sums.new_tensor([scores.double().sum(), len(scores)])
+        ranks.add_up([sums])
+        return -float(sums[0] / sums[1])

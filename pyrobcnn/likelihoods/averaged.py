@@ -13,6 +13,7 @@ from torch.special import ndtr, ndtri
 from pyrobcnn.likelihoods import marginals
 from pyrobcnn.likelihoods.belief import Belief, Moments, Rescaled
 from pyrobcnn.likelihoods.inversion import atoms
+from pyrobcnn.passes.modes import is_recording
 
 _RESOLVED = 1e-12  # the smallest tail that a cdf in float64 can tell from none
 
@@ -74,7 +75,7 @@ class Averaged(Belief):
 def stretched(belief: Belief, factor: float) -> Belief:
     """That many times as wide, about the mean, or about the median where there is no mean."""
     centre = belief.moments.mean
-    if not centre.isfinite().all():
+    if not (is_recording() or centre.isfinite().all()):
         centre = belief.quantile(0.5)
     return Rescaled(belief, (1 - factor) * centre, centre.new_tensor(factor))
 

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self, cast
 import torch
 from torch import Tensor, nn
 
-from pyrobcnn.likelihoods.inversion import atoms, invert
+from pyrobcnn.likelihoods.inversion import atoms, invert, search
 
 
 class Moments(NamedTuple):
@@ -51,6 +51,11 @@ class Belief:
     def quantile(self, level: float) -> Tensor:
         mean, variance, _ = self.moments
         return invert(self.cdf, level, mean, variance.sqrt(), discrete=self.is_discrete, floor=self.floor)
+
+    def quantile_in_fixed_steps(self, level: float) -> Tensor:
+        """For a graph, which cannot loop until it is done."""
+        mean, variance, _ = self.moments
+        return search(self.cdf, level, mean, variance.sqrt(), discrete=self.is_discrete, floor=self.floor)
 
     def crps(self, y: Tensor) -> Tensor:
         """Of each target."""

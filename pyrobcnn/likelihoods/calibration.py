@@ -5,9 +5,8 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import scipy
 import torch
-from scipy.optimize import minimize_scalar
-from scipy.stats import norm, t
 from torch import Tensor
 
 _STEP = 0.5  # of the grid of log-factors
@@ -67,7 +66,7 @@ class HeldOut(NamedTuple):
         # A mixture can have several minima, so a grid finds the basin. Ties go to the factor nearest 1.
         coarse = min(sorted(self.search.grid(), key=abs), key=cost)
         basin = max(coarse - _STEP, -reach), min(coarse + _STEP, reach)
-        best = min(coarse, minimize_scalar(cost, bounds=basin, method="bounded").x, key=cost)
+        best = min(coarse, scipy.optimize.minimize_scalar(cost, bounds=basin, method="bounded").x, key=cost)
         if warn and best > reach - 0.01:
             warnings.warn(
                 f"Calibration stopped at its limit, a factor of {math.exp(reach):.3g}, so the model is still "
@@ -80,4 +79,4 @@ class HeldOut(NamedTuple):
 
 def _margin(num_rows: int) -> float:
     """An error over the spread of n others follows Student's t, so 95% intervals need its quantile."""
-    return float(t.ppf(0.975, num_rows) / norm.ppf(0.975))
+    return float(scipy.stats.t.ppf(0.975, num_rows) / scipy.stats.norm.ppf(0.975))

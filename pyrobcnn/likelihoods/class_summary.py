@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
+import scipy
 import torch
-from scipy.interpolate import CubicSpline
 from torch import Tensor
 
 from pyrobcnn.likelihoods.calibration import TEMPERATURE, HeldOut
@@ -61,7 +61,7 @@ class ClassSummary(Summary):
             gaps = logits - logits.gather(2, labels.expand(len(f), -1)[..., None])
             terms = torch.stack([(-(gaps / math.exp(s)).logsumexp(2)).logsumexp(0) for s in grid])
             table, count = torch.logaddexp(table, terms.double()), count + len(f)
-        log_probs, spline = table - math.log(count), CubicSpline(grid, np.eye(len(grid)))
+        log_probs, spline = table - math.log(count), scipy.interpolate.CubicSpline(grid, np.eye(len(grid)))
         return HeldOut(lambda factor: log_probs.new_tensor(spline(math.log(factor))) @ log_probs, TEMPERATURE)
 
     def _logits(self, f: Tensor) -> Tensor:

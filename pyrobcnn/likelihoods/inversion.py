@@ -11,6 +11,8 @@ Cdf = Callable[[Tensor], Tensor]
 _TOLERANCE = 1e-7  # in normal scores
 _MOST_STEPS = 300
 _CELLS = 256
+_GRID, _ROUNDS = 32, 4
+_FEW_VALUES = 32
 
 
 def invert(
@@ -42,6 +44,27 @@ def invert(
     density = ((cdf(root + 1e-4 * step) - cdf(root - 1e-4 * step)) / (2e-4 * step)).detach()
     reached = cdf(root)
     return root - (reached - reached.detach()) / density.clamp_min(1e-300)
+
+
+def search(
+    cdf: Cdf, level: float, mean: Tensor, std: Tensor, *, discrete: bool, floor: Tensor | None = None
+) -> Tensor:
+    """As `invert`, by a few grids that each divide one cell of the last. The variance must be finite."""
+    reach = 1.1 * std * max(level / (1 - level), (1 - level) / level) ** 0.5 + 2 * discrete  # by Cantelli
+    low, width = mean - reach, 2 * reach
+    steps = torch.arange(1, _GRID).to(mean).reshape(-1, *[1] * mean.ndim)
+    for _ in range(_ROUNDS):
+        width = width / _GRID
+        low = low + width * (at_each(cdf, low + width * steps) < level).to(mean).sum(0)
+    root = (low + width).floor() if discrete else low + width / 2
+    return root if floor is None else torch.where(low < floor, floor, root)
+
+
+def at_each(cdf: Cdf, points: Tensor) -> Tensor:
+    """`cdf` at several points for each value, [P, N, ...]. For few rows, in one call."""
+    if points[0].numel() > _FEW_VALUES:
+        return torch.stack([*map(cdf, points)])
+    return torch.vmap(cdf)(points)
 
 
 def atoms(cdf: Cdf, quantile: Callable[[float], Tensor], *, discrete: bool) -> tuple[Tensor, Tensor]:

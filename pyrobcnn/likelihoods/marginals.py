@@ -89,8 +89,7 @@ def cdf(d: Distribution, y: Tensor) -> Tensor:
     lower, upper = bounds(d, y)
     y = y.floor() if support(d).is_discrete else y
     below, above = (y < lower if support(d).is_discrete else y <= lower), y >= upper
-    if (outside := below | above).any():
-        y = torch.where(outside, _interior(lower, upper, support(d).is_discrete), y)
+    y = torch.where(below | above, _interior(lower, upper, support(d).is_discrete), y)
     return cdf_inside(d, y).masked_fill(below, 0).masked_fill(above, 1)
 
 

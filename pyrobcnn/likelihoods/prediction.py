@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from pyrobcnn.messages import option
 from pyrobcnn.rows import Array, as_tensor
 
 
@@ -53,6 +54,12 @@ class Prediction:
     ) -> dict[str, Sequence[str | float]]:
         """The columns of `pyrobcnn predict`. A conformal `threshold` takes the place of `level`."""
         raise NotImplementedError
+
+    def exported(self, level: float | None) -> dict[str, Tensor]:
+        """The outputs of an ONNX file."""
+        if level is not None:
+            raise ValueError("A classifier has no interval. Leave out " + option("level") + ".")
+        return dict(sorted(self._tensors().items(), key=lambda item: item[0] == "novelty"))
 
     def nonconformity(self, y: Array) -> Tensor:
         """For each row, the least level at which its interval or set of labels would hold `y`."""

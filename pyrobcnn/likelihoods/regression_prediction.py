@@ -104,6 +104,12 @@ class RegressionPrediction(_WithBelief, Prediction):
             for name, column in zip(names, values, strict=True)
         }
 
+    def exported(self, level: float | None) -> dict[str, Tensor]:
+        ends = {} if level is None else {"lower": (1 - _checked(level)) / 2, "upper": (1 + level) / 2}
+        return super().exported(None) | {
+            name: self.belief.quantile_in_fixed_steps(own).to(self.mean.dtype) for name, own in ends.items()
+        }
+
     def nonconformity(self, y: Array) -> Tensor:
         y = self.targets(y).double()
         below = y - (1 if self.belief.is_discrete else 1e-9 * self.std + 1e-15 * y.abs())

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pyrobcnn.likelihoods.belief import Belief, Moments
+from pyrobcnn.likelihoods.inversion import at_each
 
 _CELLS = 48
 _REACH = 7.0  # standard deviations of the latent, beyond which its moments neglect it
@@ -75,11 +76,9 @@ class Warped(Belief):
                 ((values[:-1] + 1 + values[1:]) / 2).minimum(values[1:]),
             )
             points = torch.cat([values[:1], points])
-            masses = torch.stack([*map(self.base.cdf, edges[:-1]), torch.ones_like(mean)]).diff(
-                dim=0, prepend=0 * mean[None]
-            )
+            masses = _masses(at_each(self.base.cdf, edges[:-1]))
         else:
-            masses = torch.stack([0 * mean, *map(self.base.cdf, edges[1:-1]), 0 * mean + 1]).diff(dim=0)
+            masses = _masses(at_each(self.base.cdf, edges[1:-1]))
             latents = (edges[:-1] + edges[1:]) / 2
             centre, spread = _mean_and_variance(latents, masses)
             points = self.warp.targets(mean + (latents - centre) * (variance / spread).sqrt())
@@ -102,6 +101,11 @@ class Warped(Belief):
 
     def quantile(self, level: float) -> Tensor:
         return self.warp.targets(self.base.quantile(level))
+
+
+def _masses(levels: Tensor) -> Tensor:
+    """Below, between and above the points at which a cdf has those levels."""
+    return torch.cat([levels[:1], levels.diff(dim=0), 1 - levels[-1:]])
 
 
 def _mean_and_variance(points: Tensor, masses: Tensor) -> tuple[Tensor, Tensor]:

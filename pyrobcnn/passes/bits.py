@@ -1,16 +1,20 @@
 """Bernoulli masks from as few random bits as their rate needs.
 
 On a CPU, torch's dropout costs more than the convolutions around it, because it draws a whole
-random number for each element. Here rate ½ takes one bit an element, and other rates sixteen.
+random number for each element. Here rate ½ takes one bit an element, and other rates sixteen. A GPU
+draws fast, and is better off with fewer operations.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 
 _LEVELS = 2**16
+_POWERS = 1 << torch.arange(31, dtype=torch.int32, device="cpu")[:, None]
 
 
 def scaled_mask(shape: Sequence[int], drop_prob: float, like: Tensor) -> Tensor:
@@ -19,17 +23,13 @@ def scaled_mask(shape: Sequence[int], drop_prob: float, like: Tensor) -> Tensor:
     dropped = round(drop_prob * _LEVELS)
     # Sixteen bits hold a rate to 8e-6, which is too coarse only at the very ends of the range.
     if like.device.type != "cpu" or not 64 <= dropped <= _LEVELS - 64:
-        kept = torch.rand(tuple(shape), device=like.device) >= drop_prob
-        return kept.to(like.dtype) / (1 - drop_prob)
-    if 2 * dropped == _LEVELS:
-        # As a float32, bit 30 alone is 2.0. Each of a word's 31 lower bits is shifted there in turn.
-        words = _random_words(32 * -(-size // 31)).view(torch.int32)
-        shifted = words << torch.arange(31, dtype=torch.int32, device="cpu")[:, None]
-        mask = shifted.bitwise_and_(1 << 30).view(torch.float32).to(like.dtype)
-    else:
-        kept = _random_words(16 * size).view(torch.int16) >= dropped - _LEVELS // 2
-        mask = kept.view(torch.uint8).to(like.dtype).mul_(_LEVELS / (_LEVELS - dropped))
-    return mask.view(-1).narrow(0, 0, size).view(tuple(shape))
+        dropped_here = torch.rand(tuple(shape), device=like.device) < drop_prob
+        return torch.where(
+            dropped_here, 0, torch.full((), 1 / (1 - drop_prob), dtype=like.dtype, device=like.device)
+        )
+    num_bits = 32 * -(-size // 31) if 2 * dropped == _LEVELS else 16 * size
+    words = torch.randint(-(2**63), 2**63 - 1, (-(-num_bits // 64),), device="cpu")
+    return _beneath_vmap(partial(_unpacked, dropped=dropped, shape=shape, dtype=like.dtype), words)
 
 
 def random_signs(shape: Sequence[int], like: Tensor) -> Tensor:
@@ -37,5 +37,22 @@ def random_signs(shape: Sequence[int], like: Tensor) -> Tensor:
     return scaled_mask(shape, 0.5, like) - 1
 
 
-def _random_words(num_bits: int) -> Tensor:
-    return torch.randint(-(2**63), 2**63 - 1, (-(-num_bits // 64),), device="cpu")
+def _unpacked(words: Tensor, dropped: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """From random words [..., W] to masks [..., *shape]."""
+    if 2 * dropped == _LEVELS:
+        # As a float32, bit 30 alone is 2.0. Each of a word's 31 lower bits is moved there in turn,
+        # by multiplying, since torch shifts one value at a time.
+        moved = words.view(torch.int32).unsqueeze(-2) * _POWERS
+        mask = moved.bitwise_and_(1 << 30).view(torch.float32).flatten(-2).to(dtype)
+    else:
+        kept = words.view(torch.int16) >= dropped - _LEVELS // 2
+        mask = kept.view(torch.uint8).to(dtype).mul_(_LEVELS / (_LEVELS - dropped))
+    return mask.narrow(-1, 0, math.prod(shape)).view((*words.shape[:-1], *shape))
+
+
+def _beneath_vmap(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """Apply it with the draws as a leading dimension. Before torch 2.13, `vmap` has no `.view(dtype)`."""
+    if not _functorch.is_batchedtensor(tensor):
+        return function(tensor)
+    whole = _functorch.get_unwrapped(tensor).movedim(_functorch.maybe_get_bdim(tensor), 0)
+    return _functorch._add_batch_dim(_beneath_vmap(function, whole), 0, _functorch.maybe_get_level(tensor))

@@ -4,11 +4,10 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch.utils.checkpoint
 from torch import Tensor, nn
-from torch.func import functional_call
 
 from pyrobcnn.passes.draws import Weights
 from pyrobcnn.rows import Inputs
@@ -23,9 +22,8 @@ class WithCompanions(NamedTuple):
 
 def call(net: nn.Module, weights: Weights, x: Inputs) -> object:
     """Run `net` on `weights`. A tuple is passed in order, and a dict as keywords."""
-    args, kwargs = ((), x) if isinstance(x, dict) else (x, {})
-    with _without_recomputing():
-        return functional_call(net, dict(weights), args, kwargs)
+    with _without_recomputing(), _lent(net, weights):
+        return net(**x) if isinstance(x, dict) else net(*x) if isinstance(x, tuple) else net(x)
 
 
 def heads(result: object, output: str | int | None) -> tuple[Tensor, ...]:
@@ -56,6 +54,27 @@ def in_modes(modes: Mapping[nn.Module, bool]) -> Iterator[None]:
     finally:
         for module in changed:
             vars(module)["training"] = not modes[module]
+
+
+@contextmanager
+def _lent(net: nn.Module, weights: Weights) -> Iterator[None]:
+    """What `torch.func.functional_call` does, in a fifth of the time. Tied weights stay tied."""
+    stand_ins: dict[int, Tensor] = {}
+    originals = []
+    for prefix, module in net.named_modules():
+        for store in (module._parameters, module._buffers):
+            for key, own in store.items():
+                if (name := f"{prefix}.{key}" if prefix else key) in weights:
+                    stand_ins[id(own)] = weights[name]
+                if id(own) in stand_ins:
+                    originals.append((cast(dict[str, Tensor | None], store), key, own))
+    try:
+        for store, key, own in originals:
+            store[key] = stand_ins[id(own)]
+        yield
+    finally:
+        for store, key, own in originals:
+            store[key] = own
 
 
 def _chosen(result: object, key: str | int | None) -> Tensor:

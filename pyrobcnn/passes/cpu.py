@@ -1,4 +1,4 @@
-"""Two costs of a convnet on a CPU that are not arithmetic, and how to avoid them."""
+"""Faster pooling on a CPU."""
 
 from collections.abc import Mapping, Sequence
 from typing import cast
@@ -26,15 +26,6 @@ class PoolingWithoutIndices(Interceptor):
             return function(*args, **kwargs)
         h = torch.maximum(h[..., ::2, :], h[..., 1::2, :])
         return torch.maximum(h[..., ::2], h[..., 1::2])
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse the memory of large tensors, where it would unmap it and fault it in again.
-
-    It keeps blocks up to the largest size that it has seen freed, to a limit of 32 MB. This block is
-    never touched, so it costs nothing, here or under any other allocator.
-    """
-    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def _halves(kernel_size: object, *, stride: object, padding: object, dilation: object, **_: object) -> bool:

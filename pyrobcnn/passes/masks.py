@@ -1,6 +1,6 @@
 """Masks on the inputs and outputs of layers."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -51,16 +51,22 @@ class Masks(Noise):
                 drawn[shape] = draw_mask(shape, drop_prob, h)
             return h * drawn[shape]
 
-        def before(
-            _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]
-        ) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
-            if args:
-                return (masked(args[0]), *args[1:]), kwargs
-            return args, kwargs | {key: masked(h) for key, h in list(kwargs.items())[:1]}
+        return hook(layer, masked, on_input=self.on_input)
 
-        if self.on_input:
-            return layer.register_forward_pre_hook(before, with_kwargs=True)
-        return layer.register_forward_hook(lambda _, args, output: masked(output))
+
+def hook(layer: nn.Module, change: Callable[[Tensor], Tensor], *, on_input: bool) -> RemovableHandle:
+    """Have `change` replace the layer's input, or its output."""
+
+    def before(
+        _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]
+    ) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
+        if args:
+            return (change(args[0]), *args[1:]), kwargs
+        return args, kwargs | {key: change(h) for key, h in list(kwargs.items())[:1]}
+
+    if on_input:
+        return layer.register_forward_pre_hook(before, with_kwargs=True)
+    return layer.register_forward_hook(lambda _, args, output: change(output))
 
 
 def mask_shape(h: Tensor, varying: Collection[int], shared: Collection[int]) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 Function = Callable[..., object]
 
@@ -25,3 +26,8 @@ class Interceptor(TorchFunctionMode):
         if func in self.functions:
             return self.intercept(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
+
+
+def is_recording() -> bool:
+    """Whether something, such as `export`, watches torch's basic operations. It needs the plain ones."""
+    return _get_current_dispatch_mode() is not None

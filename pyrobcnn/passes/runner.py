@@ -1,7 +1,7 @@
 """Passes of one network, on given weights and with a guide's noise."""
 
-from collections.abc import Callable, Hashable
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Hashable
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -9,14 +9,17 @@ from torch import Tensor, nn
 
 from pyrobcnn import rows
 from pyrobcnn.passes.calling import as_rows, call, heads, in_modes
-from pyrobcnn.passes.cpu import PoolingWithoutIndices, keep_freed_memory
+from pyrobcnn.passes.cpu import PoolingWithoutIndices
 from pyrobcnn.passes.draws import Weights, in_parallel, in_sequence
-from pyrobcnn.passes.layers import is_frozen_norm
+from pyrobcnn.passes.layers import RUNNING_NORMS, is_frozen_norm
 from pyrobcnn.passes.noise import Noise
+from pyrobcnn.passes.norms import NormWithoutCudnn
 from pyrobcnn.passes.own_dropout import DropoutSwitch, inner_dropout
 from pyrobcnn.passes.survey import Survey, survey, to_channels_last
 from pyrobcnn.rows import Inputs
 from pyrobcnn.seeding import TURN, rewound
+
+ENOUGH_ROWS = 32  # to pay for drawing a set of weights
 
 
 @dataclass
@@ -33,7 +36,6 @@ class Runner:
         """What trial passes on rows like these show. They run once for each shape."""
         key = (*(x if isinstance(x, dict) else ()), *((t.shape[1:], t.dtype) for t in rows.tensors(x)))
         if key not in self._surveys:
-            keep_freed_memory()
             with TURN, rewound(rows.device(x)), in_modes(dict.fromkeys(self.net.modules(), False)):
                 found = survey(self.net, x, self.output)
             last = dict(self.net.named_modules()).get(found.ending, found.ending)
@@ -85,10 +87,26 @@ class Runner:
         # Under vmap, a recurrent layer either fails or gives every draw the same inner dropout.
         is_recurrent = any(isinstance(m, nn.RNNBase | nn.RNNCellBase) for m in self.net.modules())
         moves_buffers = train and next(self.net.buffers(), None) is not None
+        is_faster = rows.count(x) >= ENOUGH_ROWS and self.takes_turns(x, stacked)
         with TURN:
-            if moves_buffers or (is_recurrent and (train or (noise.inner_dropout and self._inner_dropout))):
+            if (
+                is_faster
+                or moves_buffers
+                or (is_recurrent and (train or (noise.inner_dropout and self._inner_dropout)))
+            ):
                 return in_sequence(one_pass, stacked, num_draws)
-            return in_parallel(one_pass, stacked, num_draws, warn=not is_recurrent)
+            has_norms = any(isinstance(m, RUNNING_NORMS) for m in self.net.modules())
+            with NormWithoutCudnn() if has_norms else nullcontext():
+                return in_parallel(one_pass, stacked, num_draws, warn=not is_recurrent)
+
+    def takes_turns(self, x: Inputs, drawn: Collection[str]) -> bool:
+        """Whether, given `ENOUGH_ROWS`, a pass for each draw of those weights is faster than `vmap`.
+
+        With the first kernel drawn there is no work to share, and a CPU is slow at grouped convolutions.
+        """
+        found = self.survey(x)
+        first = f"{found.calls[0][0]}.weight" if found.calls else ""
+        return rows.device(x).type == "cpu" and first in drawn and first in found.convolved
 
     @torch.no_grad()
     def around(self, layer: str, x: Inputs, weights: Weights) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, cast
 
 import torch
-from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from pyrobcnn import guides, models
@@ -16,7 +15,7 @@ from pyrobcnn.guides.sampled import SampledGuide
 from pyrobcnn.guides.series import SeriesGuide
 from pyrobcnn.likelihoods.censored import CensoredMixtureLikelihood
 from pyrobcnn.models.base import Model
-from pyrobcnn.models.kernels import structure
+from pyrobcnn.models.kernels import Kernel, structure
 from pyrobcnn.models.ledger import copied
 from pyrobcnn.models.series import SeriesGP
 from pyrobcnn.models.table import TableModel, TableNet

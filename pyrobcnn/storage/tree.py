@@ -44,7 +44,7 @@ class Saved(Packed, total=False):
     calibration: float
     conformal: tuple[Tensor, int | None, int] | None
     encoder: dict[str, dict[str, object]] | None  # under "table" or "images"
-    familiar: tuple[Tensor, Tensor, Tensor, Tensor, Tensor, float] | None
+    familiar: tuple[str, tuple[Tensor, ...], float] | None
     metadata: dict[str, object]
     members: list["Saved"]
     weights: Tensor

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,8 @@ import torch
 from PIL import Image
 
 from pyrobcnn import load
+from pyrobcnn.data.images import open_images
+from pyrobcnn.estimators.images import ImageTask
 from pyrobcnn.models import Backbone
 
 
@@ -106,3 +109,21 @@ def test_errors_name_their_cause(cli):
     status, out, err = cli("predict m photos")
     assert (status, out) == (1, "")
     assert "broken.png" in err
+
+
+def test_a_backbones_least_size_is_checked_before_training(monkeypatch):
+    create = timm.create_model
+    monkeypatch.setattr(
+        timm, "create_model", lambda name, **options: create(name, **options | {"pretrained": False})
+    )
+    source = open_images(np.zeros((4, 20, 20, 3), np.uint8), [0, 1, 0, 1])
+    task = partial(
+        ImageTask.of, source, "timm/test_convnext.r160_in1k", seed=0, device="cpu", epochs=1, augment=False
+    )
+    with pytest.raises(ValueError, match=r"cannot take images of 16 × 16.*Leave out image_size=.*160"):
+        task(16)
+    assert task(None).encoder.format.height == 64
+    fixed = ImageTask.of(
+        source, "timm/test_vit.r160_in1k", None, seed=0, device="cpu", epochs=1, augment=False
+    )
+    assert fixed.encoder.format.height == 160

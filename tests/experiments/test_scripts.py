@@ -94,6 +94,7 @@ def data(tmp_path_factory):
         ("experiments.gp_to_network", "distance_to_gp"),
         ("experiments.large_tables", "sets"),
         ("experiments.mnist", "mc"),
+        ("experiments.moments", "cases"),
         ("experiments.photographs", "cases"),
         ("experiments.solar", "methods"),
         ("experiments.sst2", "methods"),
@@ -101,6 +102,8 @@ def data(tmp_path_factory):
         ("experiments.uci", "sets"),
         ("experiments.uci_gps", "sets"),
         ("benchmarks.__main__", "cases"),
+        ("benchmarks.gpu_check", "stages"),
+        ("benchmarks.serving", "onnx"),
     ],
 )
 def test_a_script_writes_its_result(script, key, data, tmp_path, monkeypatch):

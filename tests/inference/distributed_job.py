@@ -4,10 +4,12 @@ import os
 import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch.utils.data import Dataset
 
+from pyrobcnn import Posterior
 from pyrobcnn.guides import BernoulliGuide, FactorisedGuide, PointGuide
 from pyrobcnn.models import MLP, BayesianNetwork, SpectralGP
 from tests.cases import classifier, images, quiet_fit, table
@@ -53,6 +55,19 @@ def masked_output():
     return seen[-1]
 
 
+def validated():
+    """The score of a point estimate that does not move, and how many rows this rank predicted for it."""
+    (model, guide), counts = classifier("point"), []
+    predict = Posterior.predict
+    with mock.patch.object(
+        Posterior, "predict", lambda p, x, *a, **k: counts.append(len(x)) or predict(p, x, *a, **k)
+    ):
+        history = quiet_fit(
+            model.eval().requires_grad_(False), guide, images(), epochs=1, lr=1e-12, validation=images(9)
+        ).history
+    return history.validation_nll, sum(counts)
+
+
 def long_run(checkpoint, die_after=None):
     def maybe_die(posterior):
         if len(posterior.history.nll) == die_after and RANK == 0:
@@ -70,6 +85,7 @@ if __name__ == "__main__":
     if stage == "first":
         results = {kind: one_step(kind) for kind in ("network", "gp")}
         results |= {"single rows": one_step("gp", 1), "masks": masked_output(), "whole": long_run(None)}
+        results["validated"] = validated()
         torch.save(results, folder / f"first-{RANK}.pt")
         torch.distributed.barrier()
         long_run(folder / f"checkpoint-{RANK}", die_after=2)

@@ -10,7 +10,7 @@ import torch
 
 from pyrobcnn import load
 from tests.cases import convnet
-from tests.inference.distributed_job import one_step
+from tests.inference.distributed_job import one_step, validated
 
 
 def torchrun(root, folder, stage):
@@ -50,6 +50,8 @@ def test_two_processes_take_one_processs_step_and_resume_after_a_kill(tmp_path, 
     assert sorted(first[13:] + second[12:]) == list(range(25))
     assert ranks[0]["masks"].shape == ranks[1]["masks"].shape
     assert not torch.equal(ranks[0]["masks"], ranks[1]["masks"])
+    assert [rank["validated"][1] for rank in ranks] == [5, 4]
+    assert ranks[0]["validated"][0] == ranks[1]["validated"][0] == pytest.approx(validated()[0])
 
     assert len(load(tmp_path / "checkpoint-0", net=convnet()).history.nll) == 2
     resumed = torchrun(pytestconfig.rootpath, tmp_path, "resume")

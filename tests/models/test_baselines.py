@@ -11,7 +11,7 @@ from sklearn.gaussian_process.kernels import RBF, Matern
 from pyrobcnn import Posterior, load
 from pyrobcnn.guides import BaselineGuide
 from pyrobcnn.inference.elbo import elbo_terms
-from pyrobcnn.models import SGPR, SVGP, ExactGP
+from pyrobcnn.models import SGPR, SVGP, ExactGP, factor
 from pyrobcnn.models.kernels import KERNELS
 from tests.cases import assert_same_mean, quiet_fit, table
 
@@ -44,6 +44,38 @@ def test_the_exact_gp_is_exact_above_800_rows(name, kernel):
     torch.testing.assert_close([prediction.mean, prediction.epistemic_std], expected)
     nll = elbo_terms(posterior.model, posterior.guide, x, y)[0].item()
     assert nll == pytest.approx(900 * torch.tensor(scale).log().item() - oracle.log_marginal_likelihood())
+
+
+@pytest.mark.parametrize("name", ["matern12", "spectral_mixture", "linear"])
+def test_the_factor_gives_gpytorchs_posterior_in_blocks_of_any_size(name, monkeypatch):
+    monkeypatch.setattr(factor, "_BLOCK", 100)
+    (x, y), model = table(), MODELS[name]()
+    BaselineGuide(model, restarts=1).start(x, y, 0.5 + torch.arange(24) % 3)
+    with model._exact_solves(training=False):
+        for ours, gp in zip(model.posteriors(x[:5] + 1), model.gps, strict=True):
+            theirs = gp(model.standardise(x[:5] + 1))
+            torch.testing.assert_close(
+                [ours.mean, ours.covariance_matrix], [theirs.mean, theirs.covariance_matrix]
+            )
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_hyperparameters_that_promise_too_much_are_scaled_to_the_other_rows(weighted):
+    x = 6 * torch.rand(1200, 1, dtype=torch.float64)
+    y, model = (
+        x + x.sin() + 0.3 * torch.randn_like(x),
+        ExactGP(1, noise=0.05, max_fit_rows=50, linear_mean=True),
+    )
+    guide = BaselineGuide(model, restarts=1)
+    guide.start(x, y, torch.arange(1200) % 4 if weighted else None)
+    model.slope.detach().fill_(0.5)
+    guide.condition(x, y, torch.arange(1200) % 4 if weighted else None)
+    before = Posterior(model, guide).predict(x[:9])
+    guide.finish([])
+    after = Posterior(model, guide).predict(x[:9])
+    torch.testing.assert_close(after.mean, before.mean)
+    assert before.std.max() < 0.06
+    assert after.std.mean().item() == pytest.approx(0.3, rel=0.2)  # about four standard errors
 
 
 def test_sgpr_with_every_row_as_an_inducing_point_is_the_exact_gp():

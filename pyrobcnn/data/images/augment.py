@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
@@ -19,10 +18,10 @@ class Augmentation:
     def __call__(self, images: Tensor, labels: Tensor, odd: Tensor) -> tuple[Tensor, Tensor]:
         """The rows that are `odd` are mirrored. Labels for each pixel move with their pixels."""
         count, _, height, width = images.shape
-        ys, xs = _shifted(count, height, self.shift), _shifted(count, width, self.shift)
+        ys, xs = (_shifted(count, size, self.shift, images.device) for size in (height, width))
         if self.mirror:
             xs = torch.where(odd[:, None], xs.flip(1), xs)
-        source = torch.arange(count)[:, None, None], ys[:, :, None], xs[:, None, :]
+        source = torch.arange(count, device=images.device)[:, None, None], ys[:, :, None], xs[:, None, :]
         images = images.permute(0, 2, 3, 1)[source].permute(0, 3, 1, 2)
         if self.jitter:
             contrast, brightness = images.new_empty(2, count, 1, 1, 1).uniform_(-self.jitter, self.jitter)
@@ -47,11 +46,16 @@ class Augmented(Dataset[tuple[Tensor, Tensor]]):
 
     def __getitems__(self, rows: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
         images, labels = default_collate([self.pairs[row] for row in rows])
-        odd = (torch.tensor(rows) + self.epoch) % 2 == 1
-        return list(zip(*self.augmentation(images, labels, odd), strict=True))
+        return list(zip(*self.changed(images, labels, torch.tensor(rows)), strict=True))
+
+    def changed(self, images: Tensor, labels: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Those rows of `pairs`, augmented on the device that they are on. `fit` calls this itself."""
+        return self.augmentation(images, labels, (rows.to(images.device) + self.epoch) % 2 == 1)
 
 
-def _shifted(count: int, size: int, shift: int) -> Tensor:
-    """For each row, the positions that a crop along one side reads."""
-    reflected = F.pad(torch.arange(size)[None], (shift, shift), "reflect")[0]
-    return reflected[torch.randint(2 * shift + 1, (count, 1)) + torch.arange(size)]
+def _shifted(count: int, size: int, shift: int, device: torch.device) -> Tensor:
+    """For each row, the positions that a crop along one side reads, reflected at the edges."""
+    positions = torch.randint(2 * shift + 1, (count, 1), device=device) + torch.arange(
+        -shift, size - shift, device=device
+    )
+    return size - 1 - (size - 1 - positions.abs()).abs()

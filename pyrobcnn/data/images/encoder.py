@@ -1,7 +1,7 @@
 """Everything that turns images into a model's inputs, and its classes back into labels."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from os import PathLike
 
 import numpy as np
@@ -109,6 +109,15 @@ class ImageEncoder:
 
     def dataset(self, source: ImageSource, *, labelled: bool, cache: bool = True) -> ImageDataset:
         return ImageDataset(source, self.format, self.classes if labelled else None, cache=cache)
+
+    def described(self) -> dict[str, object]:
+        """What a program outside Python needs to make the inputs, and to read the outputs."""
+        return {"inputs": asdict(self.format), "classes": self.classes}
+
+    def example(self) -> np.ndarray:
+        """Two encoded images, of noise."""
+        shape = 2, self.format.channels, self.format.height, self.format.width
+        return np.random.default_rng(0).standard_normal(shape, dtype=np.float32)
 
     def encode(self, images: Images) -> ImageDataset:
         """Each image as float32 [C, H, W], decoded when it is needed."""

@@ -34,6 +34,10 @@ class Quantity:
     def width(self) -> int:
         return 1 + self.indicator
 
+    def described(self) -> list[dict[str, object]]:
+        """Each of its inputs."""
+        return _described(self, [{"kind": self.kind, "fill": self.fill}])
+
     def read(self, cells: Cells) -> np.ndarray:
         values = read_dates(cells) if self.kind == "date" else read_numbers(cells, self.unit)
         cells.warn(np.isnan(values) & (not self.indicator), _NEWLY_EMPTY + "the training median.")
@@ -56,6 +60,9 @@ class Category:
     def width(self) -> int:
         return len(self.categories) + self.indicator
 
+    def described(self) -> list[dict[str, object]]:
+        return _described(self, [{"kind": "equals", "value": value} for value in self.categories])
+
     def read(self, cells: Cells) -> np.ndarray:
         codes, empty = find_all(cells, self.categories), replace(cells, words=self.categories).no_word
         unseen = "was not in the training data. Such values are read as none of the column's categories."
@@ -68,6 +75,11 @@ class Category:
 
 
 Column = Quantity | Category
+
+
+def _described(column: Column, inputs: list[dict[str, object]]) -> list[dict[str, object]]:
+    inputs += [{"kind": "is_empty"}] * column.indicator
+    return [{"column": column.name, **one} for one in inputs]
 
 
 def find_all(cells: Cells, names: Sequence[str]) -> np.ndarray:

@@ -56,6 +56,17 @@ class TableEncoder:
         """The number of inputs, Q."""
         return sum(column.width for column in self.columns)
 
+    def described(self) -> dict[str, object]:
+        """What a program outside Python needs to make the inputs, and to read the outputs."""
+        return {
+            "inputs": [one for column in self.columns for one in column.described()],
+            "classes": self.classes,
+        }
+
+    def example(self) -> np.ndarray:
+        """One encoded row, of medians and first categories."""
+        return self.expand([np.array([getattr(column, "fill", 0.0)]) for column in self.columns])
+
     def encode(self, table: Table, options: ReadOptions = AUTOMATIC) -> np.ndarray:
         """float64 [N, Q], with a row for each of the table's."""
         return np.concatenate([chunk.x for chunk in stream_table(table, self, options=options)])

@@ -1,6 +1,7 @@
-"""The mean and variance of σ(a) for a Gaussian pre-activation a. All shapes are [N, K]."""
+"""The mean and variance of σ(a) for a Gaussian pre-activation a."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ ACTIVATIONS = {"cos": torch.cos, "relu": torch.relu, "tanh": torch.tanh}
 
 
 def cos_moments(mean: Tensor, variance: Tensor, half_width: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """With `half_width`, of shape [K], a also holds a phase that is uniform on ± that."""
+    """With `half_width`, one for each column, a also holds a phase that is uniform on ± that."""
     # Below e⁻¹⁵ a feature is gone, and its fourth power would be a slow subnormal number.
     decay = (-0.5 * variance.clamp(0, 30)).exp()
     wave, decay2 = decay * mean.cos(), decay * decay
@@ -29,11 +30,18 @@ def relu_moments(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def tanh_moments(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
-    """By Gauss–Hermite quadrature: good to 1e-4 up to unit variance, and to 0.01 up to four."""
-    nodes, weights = np.polynomial.hermite_e.hermegauss(20)
+    """Good to 1e-4 up to unit variance, and to 0.01 up to four."""
+    return smooth_moments(torch.tanh, mean, variance, 20)
+
+
+def smooth_moments(
+    function: Callable[[Tensor], Tensor], mean: Tensor, variance: Tensor, num_nodes: int
+) -> tuple[Tensor, Tensor]:
+    """By Gauss–Hermite quadrature."""
+    nodes, weights = np.polynomial.hermite_e.hermegauss(num_nodes)
     std = variance.clamp_min(1e-20).sqrt()
     first, second = torch.zeros_like(mean), torch.zeros_like(mean)
     for node, weight in zip(nodes.tolist(), (weights / weights.sum()).tolist(), strict=True):
-        value = torch.add(mean, std, alpha=node).tanh()
+        value = function(torch.add(mean, std, alpha=node))
         first, second = first.add(value, alpha=weight), second.addcmul(value, value, value=weight)
     return first, second - first * first

@@ -1,0 +1,24 @@
+"""`pyrobcnn export`."""
+
+from argparse import Namespace
+
+import torch
+
+from pyrobcnn.cli.console import check_output, say
+from pyrobcnn.inference.loading import load
+
+
+def run(args: Namespace) -> None:
+    check_output(args.out, args.model)
+    posterior = load(args.model)
+    if (encoder := posterior.encoder) is None:
+        raise ValueError(
+            f"{args.model} was saved from Python without an encoder, so it does not know a row's shape. "
+            "In Python, give it a few: pyrobcnn.load(MODEL).export(FILE, x)."
+        )
+    example = torch.from_numpy(encoder.example())
+    posterior.export(args.out, example, args.samples, seed=args.seed, level=args.level)
+    say(
+        f"Saved {args.out}. Its input x is {encoder.example().dtype} of shape [rows, "
+        f"{', '.join(map(str, example.shape[1:]))}], made as the file's metadata says under 'inputs'."
+    )

@@ -1,0 +1,116 @@
+"""Recording what a function does to its inputs, as a graph of torch's basic operations.
+
+Whatever does not depend on the inputs just runs, and enters the graph as a constant. So the draws of a
+prediction are frozen into it, whichever guide made them.
+"""
+
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import cast
+
+import torch
+from torch import Tensor, fx, nn
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from pyrobcnn.export.stand_ins import STAND_INS
+from pyrobcnn.passes.modes import Function, Interceptor
+
+_READS_ONLY_SHAPE = frozenset(
+    [
+        *(f"{kind}_like" for kind in ("empty", "zeros", "ones", "full", "rand", "randn")),
+        *(f"new_{kind}" for kind in ("empty", "zeros", "ones", "full", "empty_strided")),
+    ]
+)
+_BRANCHES = "it branches on the values of its input, or selects by them"
+
+
+def recorded(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor]) -> fx.GraphModule:
+    """A module from `inputs`, which `function` must read, to its results."""
+    recorder = _Recorder(inputs)
+    with torch.no_grad(), _StayingInTorch(recorder), recorder:
+        results = function()
+    recorder.graph.output([recorder.node(result) for result in results])
+    return fx.GraphModule(recorder.constants, recorder.graph).eval()
+
+
+def refusal(reason: str) -> ValueError:
+    return ValueError(f"This model cannot be exported: {reason}. Serve it from Python, with pyrobcnn.load.")
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.graph, self.constants = fx.Graph(), nn.Module()
+        # Each entry holds its tensor, so that no other can take its id or its memory.
+        self.varying = {id(x): (x, self.graph.placeholder(f"input_{at}")) for at, x in enumerate(inputs)}
+        self.fixed: dict[Hashable, tuple[Tensor, fx.Node]] = {}
+        self.overwritten: set[int] = set()  # the memory of constants that varying values were written into
+
+    def node(self, tensor: Tensor) -> fx.Node:
+        if id(tensor) in self.varying:
+            return self.varying[id(tensor)][1]
+        key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor._version)
+        if key not in self.fixed:
+            self.constants.register_buffer(name := f"constant_{len(self.fixed)}", tensor.detach().clone())
+            self.fixed[key] = tensor, self.graph.get_attr(name)
+        return self.fixed[key][1]
+
+    def __torch_dispatch__(
+        self,
+        func: OpOverload,
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        if any(id(t) not in self.varying and _memory(t) in self.overwritten for t in tensors):
+            raise refusal("it writes into part of a tensor, where torch.cat would do")
+        # GPyTorch asks whether two tensors are equal, to learn whether they are the same rows.
+        if name in _READS_ONLY_SHAPE or name == "equal" or not any(id(t) in self.varying for t in tensors):
+            return func(*args, **kwargs)
+        if (stand_in := STAND_INS.get(name)) is not None:
+            with self:
+                return stand_in(*args, **kwargs)
+        if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name:
+            raise refusal(f"it draws random numbers that depend on its input, in {name}")
+        if torch.Tag.data_dependent_output in func.tags or self._selects(func, tensors[1:]):
+            raise refusal(_BRANCHES)
+        return self._record(func, args, kwargs)
+
+    def _selects(self, func: OpOverload, indices: Sequence[Tensor]) -> bool:
+        if func is torch.ops.aten.index.Tensor:
+            return any(index.dtype == torch.bool and id(index) in self.varying for index in indices)
+        return torch.Tag.dynamic_output_shape in func.tags
+
+    def _record(self, func: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        nodes, named = tree_map_only(Tensor, self.node, (tuple(args), dict(kwargs)))
+        if func._schema.is_mutable and id(target := cast(Tensor, args[0])) not in self.varying:
+            nodes = self.graph.call_function(torch.ops.aten.clone.default, nodes[:1]), *nodes[1:]
+            self.overwritten.add(_memory(target))
+        node, result = self.graph.call_function(func, nodes, named), func(*args, **kwargs)
+        if isinstance(result, Tensor):
+            self.varying[id(result)] = result, node
+        for at, part in enumerate(result) if isinstance(result, tuple | list) else ():
+            if isinstance(part, Tensor):
+                self.varying[id(part)] = part, self.graph.call_function(operator.getitem, (node, at))
+        return result
+
+
+class _StayingInTorch(Interceptor):
+    functions = frozenset([Tensor.numpy, Tensor.tolist, Tensor.__array__])
+
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def intercept(self, function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        if id(args[0]) in self.recorder.varying:
+            raise refusal("part of its prediction is computed outside torch")
+        return function(*args, **kwargs)
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

@@ -1,0 +1,1 @@
+"""Running a network on means and variances in place of draws."""

@@ -1,0 +1,116 @@
+"""One pass in which each activation is its own mean, and a table beside the pass holds the rest."""
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import cast
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode, handle_torch_function
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
+
+from pyrobcnn.passes.calling import as_rows, heads
+from pyrobcnn.passes.draws import Weights
+from pyrobcnn.passes.layers import DROPOUT_FUNCTIONS
+from pyrobcnn.passes.masks import Masks, hook
+from pyrobcnn.passes.modes import Function
+from pyrobcnn.passes.moments.rules import RULES, NoRuleError
+from pyrobcnn.passes.moments.unsure import Unsure
+from pyrobcnn.passes.noise import Noise
+from pyrobcnn.passes.survey import Survey
+
+
+@dataclass
+class Carried(Noise):
+    """Stands in for a guide's `noise` and its weights' `variances`. After a pass, `result` describes f."""
+
+    noise: Noise
+    variances: Weights
+    output: str | int | None  # which part of what the network returns
+    result: Unsure = field(init=False)
+
+    @contextmanager
+    def applied(self, net: nn.Module, weights: Weights, survey: Survey, num_rows: int) -> Iterator[None]:
+        carrier = _Carrier(net, self.noise.own_dropout)
+        for name, variance in self.variances.items():
+            carrier.note(Unsure(weights[name], variance))
+
+        def finish(_: nn.Module, args: object, returned: object) -> None:
+            self.result = carrier.unsure(as_rows(heads(returned, self.output)[0], num_rows)).merged()
+
+        with ExitStack() as stack:
+            if isinstance(masks := self.noise, Masks):
+                for name, rate in masks.drop_probs.items():
+                    masked = partial(carrier.masked, drop_prob=float(rate), by_channel=masks.by_channel)
+                    stack.enter_context(hook(net.get_submodule(name), masked, on_input=masks.on_input))
+            stack.enter_context(net.register_forward_hook(finish))
+            with carrier:
+                yield
+
+
+class _Carrier(TorchFunctionMode):
+    def __init__(self, net: nn.Module, own_dropout: bool) -> None:
+        super().__init__()
+        self.net, self.own_dropout, self.table = net, own_dropout, WeakIdKeyDictionary()
+
+    def note(self, h: Unsure) -> Tensor:
+        self.table[h.mean] = h[1:]
+        return h.mean
+
+    def unsure(self, mean: Tensor) -> Unsure:
+        return Unsure(mean, *self.table.get(mean, ()))
+
+    def masked(self, h: Tensor, drop_prob: float, by_channel: bool) -> Tensor:
+        # Through this mode, which is off while it works.
+        return handle_torch_function(self._masked, (h,), h, drop_prob, by_channel)
+
+    def __torch_function__(
+        self,
+        func: Function,
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        if func in DROPOUT_FUNCTIONS:
+            rate = cast(float, kwargs["p"]) * self.own_dropout
+            return self._masked(cast(Tensor, args[0]), rate, func is not F.dropout) if rate else args[0]
+        tensors = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
+        if func == self._masked or not any(tensor in self.table for tensor in tensors):
+            return func(*args, **kwargs)
+        if func not in RULES:
+            result = func(*args, **kwargs)
+            if func is Tensor.__setitem__ or any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
+                raise self._refusal(func)
+            return result  # a shape, say
+        described, named = tree_map_only(
+            Tensor, lambda t: self.unsure(t) if t in self.table else t, (args, kwargs)
+        )
+        try:
+            found = RULES[func](func, *described, **named)
+        except (NoRuleError, TypeError) as error:  # the second, for an argument that the rule lacks
+            raise self._refusal(func) from error
+        if kwargs.get("inplace") or func is Tensor.add_:
+            found = found._replace(mean=cast(Tensor, args[0]).copy_(found.mean))
+        return self.note(found)
+
+    def _masked(self, h: Tensor, drop_prob: float, by_channel: bool) -> Tensor:
+        return self.note(
+            self.unsure(h).masked(drop_prob, by_channel and h.ndim > 2)._replace(mean=h.view_as(h))
+        )
+
+    def _refusal(self, func: Function) -> ValueError:
+        names, frame = {id(module): name for name, module in self.net.named_modules()}, inspect.currentframe()
+        while frame is not None and id(frame.f_locals.get("self")) not in names:
+            frame = frame.f_back
+        layer = "" if frame is None else names[id(frame.f_locals["self"])]
+        place = f"the layer {layer!r}" if layer else "the network's forward"
+        return ValueError(
+            f"predict_by_moments has no rule for {getattr(func, '__name__', func)} as {place} calls it, "
+            f"in a {type(self.net.get_submodule(layer)).__name__}. "
+            "Use predict, or keep the noise after that layer."
+        )

@@ -1,0 +1,201 @@
+"""`predict_by_moments`, against closed forms and against sampling."""
+
+from itertools import product
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from pyrobcnn import Ensemble, Posterior
+from pyrobcnn.guides import BernoulliGuide, ConcreteGuide, LaplaceGuide, MeanFieldGuide, PointGuide
+from pyrobcnn.inference import sampling
+from pyrobcnn.models import DSN, MLP, NIN, BayesianNetwork, FastNet, LeNet
+from pyrobcnn.passes.moments.points import points
+from pyrobcnn.passes.moments.rules import RULES
+from pyrobcnn.passes.moments.unsure import Unsure
+from tests.cases import assert_same_mean, classifier, gp_case, images, quiet_fit
+
+GUIDES = {
+    "bernoulli": lambda model: BernoulliGuide(model, 0.1),
+    "channel": lambda model: BernoulliGuide(model, 0.05, by="channel", on="input"),
+    "concrete": ConcreteGuide,
+    "meanfield": lambda model: MeanFieldGuide(model, init_scale=0.02),
+}
+
+
+def apply(function, h, *args, **kwargs):
+    return RULES[function](function, h, *args, **kwargs)
+
+
+def draws_of(h, count=20_000):
+    values = h.mean + (0 if h.variance is None else h.variance.sqrt()) * torch.randn(count, *h.mean.shape)
+    shape = (*values.shape[:3], 1, 1) if h.by_channel else values.shape
+    return values * (torch.rand(shape) >= h.drop_prob) / (1 - h.drop_prob)
+
+
+def assert_describes(h, draws):
+    assert_same_mean(draws, h.mean.expand(2, *h.mean.shape))
+    assert_same_mean((draws - h.mean) ** 2, h.total_variance().expand(2, *h.mean.shape))
+
+
+@given(drop_prob=st.floats(0.05, 0.9), seed=st.integers(0, 99), side=st.sampled_from([2, 3]))
+def test_pooling_masked_values_is_exact(drop_prob, seed, side):
+    """Over every mask of each window. With a side of 3, the windows at the edge are cut short."""
+    mean = torch.randn(1, 6, side, side, generator=torch.Generator().manual_seed(seed)).double() - 0.5
+    kept = torch.tensor([*product([0.0, 1.0], repeat=side**2)], dtype=torch.float64)
+    chance = (kept * (1 - drop_prob) + (1 - kept) * drop_prob).prod(1)[:, None, None, None]
+    pooled = F.max_pool2d(mean * kept.view(-1, 1, side, side) / (1 - drop_prob), 2, ceil_mode=True)
+    first, second = ((chance * values).sum(0, keepdim=True) for values in (pooled, pooled**2))
+    found = apply(F.max_pool2d, Unsure(mean, None, drop_prob), 2, ceil_mode=True)
+    torch.testing.assert_close([found.mean, found.variance], [first, second - first**2])
+
+
+@pytest.mark.parametrize("drop_prob", [0.0, 0.3])
+@pytest.mark.parametrize("function", [F.relu, F.gelu, F.silu, torch.tanh, torch.sigmoid, torch.cos])
+def test_an_activation_of_a_masked_gaussian(function, drop_prob):
+    h = Unsure(torch.randn(2, 4), 0.3 * torch.rand(2, 4), drop_prob)
+    assert_describes(apply(function, h), function(draws_of(h)))
+
+
+STATISTICS = {
+    "weight": torch.tensor([2.0, -1.0]),
+    "bias": torch.ones(2),
+    "training": False,
+    "momentum": 0.1,
+    "eps": 0.1,
+}
+
+
+@pytest.mark.parametrize(
+    ("function", "args", "kwargs", "masks"),
+    [
+        (F.max_pool2d, [(1, 2)], {}, {}),
+        (F.max_pool2d, [(1, 2)], {}, {"drop_prob": 0.3, "by_channel": True}),
+        (F.avg_pool2d, [2], {}, {"drop_prob": 0.3}),
+        (F.adaptive_avg_pool2d, [1], {}, {"drop_prob": 0.3, "by_channel": True}),
+        (torch.mean, [(2, 3)], {}, {"drop_prob": 0.3}),
+        (
+            F.conv2d,
+            [torch.linspace(-1, 1, 24).view(3, 2, 2, 2), torch.ones(3)],
+            {"padding": 1},
+            {"drop_prob": 0.3},
+        ),
+        (F.batch_norm, [torch.tensor([0.5, 0.0]), torch.tensor([2.0, 0.3])], STATISTICS, {"drop_prob": 0.3}),
+        (torch.Tensor.div, [3.0], {}, {"drop_prob": 0.3}),
+        (torch.Tensor.sub, [torch.ones(2, 1, 1)], {}, {"drop_prob": 0.3}),
+        (torch.flatten, [1], {}, {"drop_prob": 0.3}),
+    ],
+)
+def test_rules_that_are_exact_for_independent_values(function, args, kwargs, masks):
+    h = Unsure(torch.randn(1, 2, 2, 2), torch.rand(1, 2, 2, 2), **masks)
+    assert_describes(
+        apply(function, h, *args, **kwargs), function(draws_of(h)[:, 0], *args, **kwargs)[:, None]
+    )
+
+
+def test_a_dense_layer_with_unsure_weights_and_inputs():
+    h, weight, bias = (Unsure(torch.randn(*shape), torch.rand(*shape)) for shape in ((2, 5), (3, 5), (3,)))
+    draws = draws_of(h) @ draws_of(weight).mT + draws_of(bias)[:, None]
+    assert_describes(apply(F.linear, h, weight, bias), draws)
+
+
+@pytest.mark.parametrize("outputs", [1, 10, 64])
+def test_the_points_have_the_covariance_of_the_last_layer(outputs):
+    weight, spread = torch.randn(outputs, 7), torch.rand(3, 7)
+    f = apply(F.linear, Unsure(torch.randn(3, 7), spread), weight, None)
+    found = points(f)
+    torch.testing.assert_close(found.mean(0), f.mean)
+    for row in range(3):
+        covariance = found[:, row].T.cov(correction=0).view(outputs, outputs)
+        torch.testing.assert_close(covariance, weight * spread[row] @ weight.T, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("guide", GUIDES)
+def test_a_regressor_with_noise_in_its_head_has_the_sampled_moments_whatever_its_body(guide):
+    net = nn.Sequential(nn.Linear(2, 8), nn.LayerNorm(8), nn.Mish(), nn.Linear(8, 2))
+    model, x = BayesianNetwork(net, "gaussian", layers=["3"]), torch.randn(3, 2)
+    posterior = Posterior(model, GUIDES[guide](model))
+    found = posterior.predict_by_moments(x)
+    draws = posterior.predict(x, 20_000, return_samples=True).samples
+    assert_describes(Unsure(found.mean, found.epistemic_std**2), draws)
+
+
+NETS = {
+    "mlp": lambda: MLP((2, 8, 8), 3, widths=(64, 64)),
+    "lenet": lambda: LeNet((2, 8, 8), 3, widths=(12, 12, 48), padding=2),
+    "nin": lambda: NIN((2, 8, 8), 3, widths=[24] * 8),
+    "dsn": lambda: DSN((2, 8, 8), 3, widths=[24] * 8),
+    "fast": lambda: FastNet((2, 8, 8), 3, widths=(24, 24, 24)),
+}
+
+
+@pytest.mark.parametrize("guide", GUIDES)
+@pytest.mark.parametrize("net", NETS)
+def test_the_built_in_networks_come_close_to_sampling(net, guide):
+    model, y = BayesianNetwork(NETS[net](), "hinge" if net == "dsn" else "categorical"), torch.arange(24) % 3
+    x = torch.randn(24, 2, 8, 8) + 0.5 * (y[:, None, None, None] - 1)
+    posterior = quiet_fit(model, GUIDES[guide](model), (x[:18], y[:18]), epochs=12, lr=0.003)
+    found, sampled = posterior.predict_by_moments(x), posterior.predict(x, 150)
+    assert (found.probs - sampled.probs).abs().mean() < 0.04
+    assert 1 / 8 < found.mutual_information.mean() / sampled.mutual_information.mean() < 3
+
+
+def test_it_is_repeatable_calibrated_and_the_same_in_any_chunks(monkeypatch):
+    (x, _), members = images(), [Posterior(*classifier(name)) for name in ("adopted", "meanfield", "point")]
+    ensemble = Ensemble(members).fit_novelty(x)
+    state, whole = torch.get_rng_state(), ensemble.predict_by_moments(x)
+    assert torch.equal(state, torch.get_rng_state())
+    torch.testing.assert_close(whole.novelty, ensemble.predict(x, 2).novelty)
+    monkeypatch.setattr(sampling, "_CPU_CHUNK", 1)
+    torch.testing.assert_close(vars(ensemble.predict_by_moments(x)), vars(whole))
+    ensemble.calibration = 3.0
+    assert (ensemble.predict_by_moments(x).entropy > whole.entropy).all()
+
+
+def test_it_has_a_gradient_with_respect_to_x():
+    model = BayesianNetwork(LeNet((1, 4, 4), 3, widths=(2, 2, 4), padding=2)).double()
+    posterior, x = Posterior(model, BernoulliGuide(model)), torch.randn(1, 1, 4, 4, dtype=torch.float64)
+    assert torch.autograd.gradcheck(lambda x: posterior.predict_by_moments(x).entropy, x.requires_grad_())
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last, self.relu = nn.Linear(4, 4), nn.Linear(8, 3), nn.ReLU(inplace=True)
+
+    def forward(self, x):
+        h = self.first(x)
+        self.relu(h)
+        h += x
+        return {"scores": self.last(torch.cat([h.view(h.size(0), -1), x], 1))}
+
+
+def test_work_in_place_and_an_output_in_a_dict():
+    model, x = BayesianNetwork(Residual(), "gaussian", output="scores"), torch.randn(5, 4)
+    posterior = Posterior(model, BernoulliGuide(model, 0.2))
+    found, sampled = posterior.predict_by_moments(x), posterior.predict(x, 20_000, return_samples=True)
+    assert_describes(Unsure(found.mean, found.epistemic_std**2), sampled.samples)
+
+
+def test_a_closing_log_softmax_changes_nothing():
+    layers, x = [nn.Linear(2, 4), nn.Linear(4, 3), nn.LogSoftmax(1)], torch.randn(5, 2)
+    models = [BayesianNetwork(nn.Sequential(*layers[:count])) for count in (2, 3)]
+    torch.testing.assert_close(*(vars(Posterior(m, BernoulliGuide(m)).predict_by_moments(x)) for m in models))
+
+
+def test_with_a_closed_form_or_no_noise_it_is_predict():
+    model, guide, x, _ = gp_case("vssgp")
+    network = BayesianNetwork(MLP(2, 3))
+    for posterior in (Posterior(model, guide), Posterior(network, PointGuide(network))):
+        torch.testing.assert_close(vars(posterior.predict_by_moments(x)), vars(posterior.predict(x, 1)))
+
+
+def test_a_layer_or_a_guide_with_no_rule_is_named():
+    model = BayesianNetwork(nn.Sequential(nn.Linear(2, 4), nn.Sequential(nn.LayerNorm(4)), nn.Linear(4, 3)))
+    with pytest.raises(ValueError, match=r"no rule for layer_norm.*'1\.0'.*LayerNorm.*Use predict"):
+        Posterior(model, BernoulliGuide(model)).predict_by_moments(torch.randn(2, 2))
+    with pytest.raises(ValueError, match=r"no rule for LaplaceGuide.*Use predict"):
+        Posterior(model, LaplaceGuide(model)).predict_by_moments(torch.randn(2, 2))

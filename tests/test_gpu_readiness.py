@@ -1,0 +1,154 @@
+"""What a GPU needs, checked without one: by the `meta` device, or by watching the calls."""
+
+import copy
+import pickle
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils.data import TensorDataset
+
+from pyrobcnn import BayesianRegressor, Posterior, fit
+from pyrobcnn.data.images.augment import Augmentation, Augmented
+from pyrobcnn.guides import BernoulliGuide
+from pyrobcnn.guides.base import Draws
+from pyrobcnn.inference.batches import Batches
+from pyrobcnn.inference.ranks import Ranks
+from pyrobcnn.inference.sampling import chunk_shape
+from pyrobcnn.models import BayesianNetwork, FastNet
+from pyrobcnn.passes.bits import scaled_mask
+from tests.cases import assert_same_state, classifier, gp_case, images, quiet_fit, table
+
+needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+class Failing(TorchFunctionMode):
+    """Fails, as a GPU or an older torch would, where `is_bad` meets a tensor that has draws."""
+
+    def __init__(self, is_bad):
+        super().__init__()
+        self.is_bad = is_bad
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        assert not (self.is_bad(func, args) and torch._C._functorch.is_batchedtensor(args[0]))
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("drop_prob", [0.5, 0.2])
+def test_masks_never_read_bits_as_another_type_under_vmap(drop_prob):
+    with Failing(lambda func, args: func is torch.Tensor.view and isinstance(args[1], torch.dtype)):
+        inner = torch.vmap(lambda _: scaled_mask((3, 40), drop_prob, torch.ones(())), randomness="different")
+        masks = torch.vmap(inner, randomness="different")(torch.empty(2, 5))
+    assert len(masks.flatten(0, 1).unique(dim=0)) == 10
+
+
+def fastnet():
+    model = BayesianNetwork(FastNet((3, 8, 8), widths=(24, 24, 24)))
+    return model, BernoulliGuide(model, 0.1)
+
+
+def test_batch_norm_of_many_draws_cannot_reach_cudnn():
+    (_, guide), x = fastnet(), torch.randn(2, 3, 8, 8)
+    with Failing(lambda func, _: func in (torch.nn.functional.batch_norm, torch.batch_norm)):
+        assert guide.draw(x, Draws(range(3), 3, False)).shape == (3, 2, 10)
+
+
+def test_chunks_are_larger_off_the_cpu():
+    (model, guide), (spectral, factorised, *_) = fastnet(), gp_case("fvssgp")
+
+    def sizes(device):
+        for part in (model, guide, spectral):
+            part.to(device)
+        return np.array(
+            [np.prod(chunk_shape(guide, torch.zeros(2, 3, 8, 8, device=device), 100)), factorised.chunk_rows]
+        )
+
+    assert (10 * sizes("cpu") < sizes("meta")).all()
+
+
+def test_augmentation_takes_whole_batches_on_the_models_device():
+    (_, guide), pairs = classifier(), TensorDataset(*images())
+    batches = Batches.of(Augmented(pairs, Augmentation(True, 1, 0.1)), None, 8, guide, Ranks(), 0)
+    batches.device, seen = torch.device("meta"), []
+    batches._batch = lambda data, share: seen.append(data)
+    with mock.patch.object(TensorDataset, "__getitem__", side_effect=AssertionError):
+        list(batches.epoch(0))
+    assert [(x.device.type, len(x), y.device.type) for x, y in seen] == 3 * [("meta", 8, "meta")]
+
+
+def test_an_estimator_is_pickled_from_the_cpu_and_goes_back_to_any_gpu():
+    (x, y), moves = table(), []
+    fitted = BayesianRegressor("exact", epochs=1, verbose=False).fit(x.numpy(), y.numpy())
+    with (
+        mock.patch.object(Posterior, "device", torch.device("cuda", 0)),
+        mock.patch.object(
+            Posterior, "to", lambda p, device: moves.append((p is fitted.posterior_, device)) or p
+        ),
+    ):
+        twin = pickle.loads(pickle.dumps(fitted))
+    assert moves == [(False, "cpu"), (False, "auto")]
+    assert vars(twin).keys() == vars(fitted).keys()
+
+
+@pytest.mark.parametrize("method", ["auto", "exact", "svgp", "vssgp", "meanfield"])
+def test_a_move_leaves_no_tensor_of_the_model_behind(method):
+    x, y = table()
+    fitted = BayesianRegressor(method, epochs=1, verbose=False).fit(
+        x.numpy(), y.numpy(), sample_weight=np.arange(24) % 3 + 1
+    )
+    moved, devices = copy.deepcopy(fitted.posterior_).to("meta"), set()
+
+    class Watching(pickle.Pickler):
+        def persistent_id(self, value):
+            return devices.add(value.device.type) or 1 if isinstance(value, torch.Tensor) else None
+
+    for member in getattr(moved, "members", [moved]):
+        for own in getattr(member, "members", [member]):
+            Watching(mock.Mock()).dump([own.model, own.family])
+    assert devices == {"meta"}
+
+
+@pytest.mark.parametrize("device", ["mps", "xpu"])
+def test_other_accelerators_are_refused_by_name(device):
+    with pytest.raises(ValueError, match=f"'{device}' is not supported.*Use 'cpu' or 'cuda'"):
+        fit(*classifier(), images(), device=device)
+
+
+def test_a_process_group_of_the_users_own_gets_this_ranks_gpu():
+    with (
+        mock.patch.multiple(
+            "torch.distributed", is_initialized=lambda: True, get_rank=lambda: 1, get_world_size=lambda: 2
+        ),
+        mock.patch("torch.cuda.set_device") as set_device,
+    ):
+        assert Ranks.join(torch.device("cuda", 1)) == Ranks(1, 2)
+    set_device.assert_called_once_with(torch.device("cuda", 1))
+
+
+@needs_a_gpu
+def test_cuda_runs_fastnets_draws_together_and_its_estimator_pickles():
+    model, guide = fastnet()
+    posterior = Posterior(model, guide).to("cuda")
+    assert posterior.predict(torch.randn(4, 3, 8, 8), 5).mutual_information.min() > 0  # a fallback would warn
+    x, y = (values.numpy() for values in table())
+    fitted = BayesianRegressor(epochs=2, device="cuda", verbose=False).fit(x, y)
+    assert b"cuda:0" not in pickle.dumps(fitted)
+
+
+@needs_a_gpu
+def test_cuda_resumes_bit_for_bit_with_deterministic_algorithms(tmp_path, monkeypatch):
+    def stop(posterior):
+        raise KeyboardInterrupt
+
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    options = {"epochs": 3, "seed": 0, "batch_size": 8, "device": "cuda"}
+    torch.use_deterministic_algorithms(True)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            quiet_fit(*classifier(), images(), checkpoint=tmp_path / "c", callback=stop, **options)
+        resumed = quiet_fit(*classifier(), images(), checkpoint=tmp_path / "c", **options)
+        assert_same_state(resumed, quiet_fit(*classifier(), images(), **options))
+    finally:
+        torch.use_deterministic_algorithms(False)
