@@ -15,6 +15,7 @@ LAYERS = [
     "guides",
     "storage",
     "data",
+    "export",
     "inference",
     "evaluation",
     "estimators",

@@ -10,7 +10,7 @@ from experiments.report.markdown import Results
 from pyrobcnn.evaluation import plots
 
 ROOT = Path(__file__).parents[2]
-PAGES = (ROOT / "docs/results.md", ROOT / "docs/speed.md")
+PAGES = tuple(ROOT / f"docs/{name}.md" for name in ("results", "speed", "serving"))
 TABLES: dict[str, Callable[[Results], str]] = (
     talk.TABLES | uses.TABLES | gps.TABLES | nuts.TABLES | tables.TABLES | speed.TABLES
 )
