@@ -28,13 +28,32 @@ def scaled_mask(shape: Sequence[int], drop_prob: float, like: Tensor) -> Tensor:
             dropped_here, 0, torch.full((), 1 / (1 - drop_prob), dtype=like.dtype, device=like.device)
         )
     num_bits = 32 * -(-size // 31) if 2 * dropped == _LEVELS else 16 * size
-    words = torch.randint(-(2**63), 2**63 - 1, (-(-num_bits // 64),), device="cpu")
-    return _beneath_vmap(partial(_unpacked, dropped=dropped, shape=shape, dtype=like.dtype), words)
+    return _beneath_vmap(partial(_unpacked, dropped=dropped, shape=shape, dtype=like.dtype), _words(num_bits))
 
 
 def random_signs(shape: Sequence[int], like: Tensor) -> Tensor:
     """Independent entries of −1 and 1."""
     return scaled_mask(shape, 0.5, like) - 1
+
+
+def one_of_sixteen(options: Tensor) -> Tensor:
+    """From [16, ...] on a CPU, an independent choice for each entry."""
+    table = options.reshape(16, -1)
+
+    def chosen(words: Tensor) -> Tensor:
+        picks = words.view(torch.uint8).bitwise_and_(15)[..., : table.shape[1]].long()
+        return table.gather(0, picks.view(-1, table.shape[1])).view(*words.shape[:-1], *options.shape[1:])
+
+    return _beneath_vmap(chosen, _words(8 * table.shape[1]))
+
+
+def is_common_to_draws(h: Tensor) -> bool:
+    """Whether `vmap` is running many draws, and no noise has touched `h` yet."""
+    return _functorch.maybe_current_level() is not None and not _functorch.is_batchedtensor(h)
+
+
+def _words(num_bits: int) -> Tensor:
+    return torch.randint(-(2**63), 2**63 - 1, (-(-num_bits // 64),), device="cpu")
 
 
 def _unpacked(words: Tensor, dropped: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

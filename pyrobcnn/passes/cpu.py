@@ -1,15 +1,24 @@
 """Faster pooling on a CPU."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pyrobcnn.passes.bits import one_of_sixteen
 from pyrobcnn.passes.modes import Function, Interceptor
 
 _TWO = (2, (2, 2), [2, 2])
+
+
+@dataclass(frozen=True)
+class Pooled:
+    """Stands for images that only `halves` will read, and holds its result."""
+
+    values: Tensor
 
 
 class PoolingWithoutIndices(Interceptor):
@@ -21,12 +30,34 @@ class PoolingWithoutIndices(Interceptor):
     functions = frozenset([F.max_pool2d])
 
     def intercept(self, function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-        h = cast(Tensor, args[0])
-        if not _halves(*args[1:], **kwargs) or any(size % 2 for size in h.shape[-2:]):
+        if isinstance(args[0], Pooled):
+            return args[0].values
+        if not halves(function, args, kwargs):
             return function(*args, **kwargs)
+        h = cast(Tensor, args[0])
         h = torch.maximum(h[..., ::2, :], h[..., 1::2, :])
         return torch.maximum(h[..., ::2], h[..., 1::2])
 
 
-def _halves(kernel_size: object, *, stride: object, padding: object, dilation: object, **_: object) -> bool:
-    return kernel_size in _TWO and (stride or 2) in _TWO and padding == 0 and dilation == 1
+def halves(function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
+    """Whether this call takes the maxima of 2 × 2 windows that tile the images."""
+    return (
+        function is F.max_pool2d
+        and args[1] in _TWO
+        and (kwargs["stride"] or 2) in _TWO
+        and (kwargs["padding"], kwargs["dilation"]) == (0, 1)
+        and not any(size % 2 for size in cast(Tensor, args[0]).shape[-2:])
+    )
+
+
+def masked_and_pooled(h: Tensor) -> Pooled:
+    """A mask at rate ½, and then `halves`, on images [N, C, H, W] that all draws share.
+
+    A window has sixteen masks, which are equally likely. So a draw only has to choose among their maxima.
+    """
+    with torch._C.DisableTorchFunction():
+        kept = 2 * h.permute(0, 2, 3, 1)
+        offers = torch.stack([torch.zeros_like(kept), kept])
+        pairs = torch.maximum(offers[:, None, :, ::2], offers[None, :, :, 1::2]).flatten(0, 1)
+        maxima = torch.maximum(pairs[:, None, ..., ::2, :], pairs[None, ..., 1::2, :]).flatten(0, 1)
+        return Pooled(one_of_sixteen(maxima).permute(0, 3, 1, 2))

@@ -31,7 +31,7 @@ def in_parallel(
             return vectorised(dict(stacked), torch.empty(num_draws, device="cpu"))
     except torch.OutOfMemoryError:
         raise
-    except RuntimeError as error:
+    except (RuntimeError, TypeError, AttributeError) as error:
         draws = in_sequence(one_pass, stacked, num_draws)  # a real fault raises again here
         if warn:
             reason = str(error).splitlines()[0][:120]

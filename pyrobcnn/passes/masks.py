@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from pyrobcnn.passes.bits import scaled_mask
+from pyrobcnn.passes.bits import is_common_to_draws, scaled_mask
+from pyrobcnn.passes.cpu import Pooled, masked_and_pooled
 from pyrobcnn.passes.draws import Weights
 from pyrobcnn.passes.noise import Noise
 from pyrobcnn.passes.survey import Survey
@@ -42,10 +43,15 @@ class Masks(Noise):
         row_dims = survey.layer_rows.get((name, self.on_input), (0,)) or ()
         drawn: dict[tuple[int, ...], Tensor] = {}  # a layer called twice in a pass keeps its draw
 
-        def masked(h: Tensor) -> Tensor:
+        is_halved = name in survey.halved and survey.channels_last and not (self.on_input or self.shared)
+        can_choose = is_halved and not isinstance(drop_prob, Tensor) and drop_prob == 0.5
+
+        def masked(h: Tensor) -> Tensor | Pooled:
             varying = [*row_dims, _channel_dim(layer, h)] if self.by_channel else range(h.ndim)
             shape = mask_shape(h, varying, row_dims if self.shared else ())
             if once and shape == h.shape and not torch.is_grad_enabled():
+                if can_choose and h.ndim == 4 and h.is_cpu and is_common_to_draws(h):
+                    return masked_and_pooled(h)
                 return draw_mask(shape, drop_prob, h).mul_(h)  # nothing needs the mask again
             if shape not in drawn:
                 drawn[shape] = draw_mask(shape, drop_prob, h)
@@ -54,14 +60,14 @@ class Masks(Noise):
         return hook(layer, masked, on_input=self.on_input)
 
 
-def hook(layer: nn.Module, change: Callable[[Tensor], Tensor], *, on_input: bool) -> RemovableHandle:
+def hook(layer: nn.Module, change: Callable[[Tensor], object], *, on_input: bool) -> RemovableHandle:
     """Have `change` replace the layer's input, or its output."""
 
     def before(
         _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]
-    ) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
+    ) -> tuple[tuple[object, ...], dict[str, object]]:
         if args:
-            return (change(args[0]), *args[1:]), kwargs
+            return (change(args[0]), *args[1:]), {**kwargs}
         return args, kwargs | {key: change(h) for key, h in list(kwargs.items())[:1]}
 
     if on_input:

@@ -27,6 +27,7 @@ class Survey:
         str, list[str]
     ]  # each weight that meets a row once in a dense layer, with its bias if that does
     convolved: frozenset[str]  # the kernels that meet each row once
+    halved: frozenset[str]  # the layers whose output goes to one 2 × 2 max-pooling, and nowhere else
     vector_norms: frozenset[str]  # the BatchNorms that one row cannot give a variance
     channels_last: bool  # whether images may take that faster layout; `.view` refuses it
     takes_one_row: bool  # whether one row keeps its dimension, which `.squeeze()` removes
@@ -63,6 +64,7 @@ def survey(net: nn.Module, x: Inputs, output: str | int | None) -> Survey:
         dropout_rows=dropout_rows,
         dense=dense,
         convolved=convolved,
+        halved=frozenset(name for name, uses in two.halved.items() if uses == [True]) - {two.ending},
         vector_norms=frozenset(two.vector_norms),
         channels_last=_has_images(net, x) and _like(two, net, to_channels_last(rows.take(x, [0, 0])), output),
         takes_one_row=_like(two, net, rows.take(x, [0]), output),

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from pyrobcnn import rows
 from pyrobcnn.passes.calling import as_rows, call, heads
+from pyrobcnn.passes.cpu import halves
 from pyrobcnn.passes.layers import CONVOLUTIONS, DROPOUT_FUNCTIONS, RUNNING_NORMS, affine_layers
 from pyrobcnn.passes.modes import Function
 from pyrobcnn.rows import Inputs
@@ -49,6 +50,7 @@ class Trial(TorchFunctionMode):
         self.strays: set[int] = set()  # the parameters that were not read through their module
         self.vector_norms: set[str] = set()  # those that see one value a channel from each row
         self.unread: dict[int, Tensor] = {}  # the results of in-place dropout that nothing has read
+        self.halved: dict[str, list[bool]] = {}  # whether each use of a layer's output is `halves`
         self._makers: dict[int, tuple[Tensor, str]] = {}  # what made a tensor that may be the output
         self._num_rows = rows.count(x)
 
@@ -76,6 +78,9 @@ class Trial(TorchFunctionMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
+        for tensor in _tensors([*args, *kwargs.values()]):
+            if id(tensor) in self._makers:
+                self.halved.setdefault(self._makers[id(tensor)][1], []).append(halves(func, args, kwargs))
         result = self._dropout(args[0], kwargs) if func in DROPOUT_FUNCTIONS else func(*args, **kwargs)
         if not isinstance(result, Tensor) and next(_tensors(result), None) is None:
             return result  # reading a shape is no use
