@@ -46,6 +46,7 @@ class Guide(FullPrecision, RemembersArguments):
     suits: ClassVar[type[Model]]
     model: Model
     started = True
+    draws_are_fixed = False  # if they are, they already are the points that `by_moments` would give
     start_rows = 256  # how many rows `starts` needs to see
 
     def __init__(self, model: Model) -> None:

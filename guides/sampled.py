@@ -43,6 +43,8 @@ class SiteGuide(Guide):
 class SampledGuide(SiteGuide):
     """A fixed set of equally likely draws, such as those of NUTS."""
 
+    draws_are_fixed = True
+
     def __init__(self, model: Model, *, size: int) -> None:
         super().__init__(model)
         self.size = checks.count("size", size)

@@ -35,6 +35,7 @@ class SeriesGuide(Guide):
     suits = SeriesGP
     model: SeriesGP
     particles: Tensor
+    draws_are_fixed = True
 
     def __init__(self, model: SeriesGP) -> None:
         super().__init__(model)

@@ -53,6 +53,10 @@ class Baseline(GaussianProcess):
         noise: float | None = None,
         num_data: int | None = None,
     ) -> None:
+        if callable(kernel) and not isinstance(kernel, Kernel):
+            raise ValueError(
+                f"kernel must be a name, or a built kernel such as RBFKernel(), but is {kernel!r}."
+            )
         super().__init__(
             num_inputs,
             num_outputs,

@@ -66,6 +66,10 @@ class SpectralGP(GaussianProcess):
         noise: float | None = None,
         num_data: int | None = None,
     ) -> None:
+        if callable(kernel):
+            raise ValueError(
+                "SpectralGP takes a kernel's name. For a GPyTorch kernel, use ExactGP, SGPR or SVGP."
+            )
         super().__init__(
             num_inputs,
             num_outputs,

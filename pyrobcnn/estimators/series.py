@@ -69,7 +69,8 @@ def choose(task: TableTask, *, or_table: bool) -> Trained:
     """With `or_table`, other columns get the table's model instead if that forecasts clearly better."""
     whole, ((before, held),) = _fit(task), latest(task)
     earlier, x, y = task.of_rows(before), task.x[held], task.y[held]
-    forecast = _fit(earlier, whole.scale).posterior.predict(x, progress=False)
+    is_long = len(affordable_rows(len(task.x))) < len(task.x)  # then the latest rows hardly sway the scale
+    forecast = _fit(earlier, whole.scale if is_long else None).posterior.predict(x, progress=False)
     if or_table and task.x.shape[1] > 1:
         rival = auto.choose(earlier).posterior.predict(x, seed=task.seed, progress=False)
         ours, theirs = (scores.crps(cast(RegressionPrediction, p), y) for p in (forecast, rival))
@@ -130,8 +131,5 @@ def _in_words(task: TableTask, seasons: Sequence[Season]) -> str:
         return next(names, f"{period:.4g} days") if clock.is_date else f"{period:.4g}"
 
     periods = " and ".join(length(season.period * step) for season in seasons)
-    return (
-        f"a trend and {'seasons' if seasons[1:] else 'a season'} of {periods}"
-        if seasons
-        else "a trend with no season"
-    )
+    cycles = f"and {'seasons' if seasons[1:] else 'a season'} of {periods}" if seasons else "with no season"
+    return f"a trend {cycles}" + ", with a slope in each other input" * (task.x.shape[1] > 1)

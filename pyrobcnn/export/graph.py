@@ -37,6 +37,7 @@ def over_rows(
         )
     model = _translated(module, tuple(row.values()))
     body = onnx.compose.add_prefix_graph(model.graph, "row/")
+    _name_the_types_of_casts(body)
     _narrow_where_needed(body)
     scan = helper.make_node("Scan", list(row), outputs, body=body, num_scan_inputs=len(row))
     given, found = (
@@ -99,13 +100,23 @@ def _with_rows(name: str, of_row: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
     )
 
 
-def _narrow_where_needed(graph: onnx.GraphProto) -> None:
-    doubles = {
-        v.name
-        for v in (*graph.input, *graph.value_info)
-        if v.type.tensor_type.elem_type == TensorProto.DOUBLE
+def _types(graph: onnx.GraphProto) -> dict[str, int]:
+    described = {
+        v.name: v.type.tensor_type.elem_type for v in (*graph.input, *graph.value_info, *graph.output)
     }
-    doubles |= {v.name for v in graph.initializer if v.data_type == TensorProto.DOUBLE}
+    return described | {v.name: v.data_type for v in graph.initializer}
+
+
+def _name_the_types_of_casts(graph: onnx.GraphProto) -> None:
+    """ONNX Runtime warns about each CastLike of a constant, whenever the file is opened."""
+    types = _types(graph)
+    for node in graph.node:
+        if node.op_type == "CastLike" and types.get(node.input[1]):
+            node.CopyFrom(helper.make_node("Cast", node.input[:1], node.output, to=types[node.input[1]]))
+
+
+def _narrow_where_needed(graph: onnx.GraphProto) -> None:
+    doubles = {name for name, kind in _types(graph).items() if kind == TensorProto.DOUBLE}
     nodes = []
     for node in list(graph.node):
         if node.op_type not in _SINGLE or node.input[0] not in doubles:

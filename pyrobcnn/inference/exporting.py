@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -22,7 +23,7 @@ from pyrobcnn.seeding import TURN, seeded
 from pyrobcnn.storage.atomic import PathLike, atomic_path
 
 if TYPE_CHECKING:
-    from pyrobcnn.inference.predictor import Predictor, Raw
+    from pyrobcnn.inference.predictor import Predictor
 
 _CHECKED_ROWS = 8
 
@@ -38,6 +39,8 @@ def export(
         raise ValueError(
             f"Exporting needs {error.name}. Install pyrobcnn's extra: pip install '.[onnx]'."
         ) from None
+    if Path(path).is_file() and Path(path).suffix.lower() != ".onnx":
+        raise ValueError(f"{path} exists, and may be the model itself. Give a name that ends in .onnx.")
     checks.optional_counts(num_samples=num_samples)
     example = rows.each(Tensor.cpu, rows.take(next(input_blocks(predictor.encoded(x))), slice(_CHECKED_ROWS)))
     if predictor.conformal is not None and level is not None:

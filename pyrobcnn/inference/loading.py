@@ -49,6 +49,8 @@ def load(
         kernel: A GPyTorch kernel that is built as your own was. Its values don't matter.
         device: Where to put the model.
     """
+    if not isinstance(kernel, Kernel | None):
+        raise TypeError(f"kernel must be a built GPyTorch kernel, such as RBFKernel(), but is {kernel!r}.")
     saved = container.read(path)
     nets = repeat(net) if net is None or isinstance(net, nn.Module) else iter(net)
     try:

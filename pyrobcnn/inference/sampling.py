@@ -36,11 +36,12 @@ def chunks(
     guide: Guide, x: Inputs, request: Request, wanted: range | None = None
 ) -> Iterator[tuple[slice, Iterator[Tensor]]]:
     """Each chunk of rows, with its chunks of draws: all that were requested, or those `wanted`."""
-    single = guide.at_mean if request.at_mean else guide.by_moments if request.by_moments else None
+    carries = request.by_moments and not guide.draws_are_fixed
+    single = guide.at_mean if request.at_mean else guide.by_moments if carries else None
     total = 1 if single else guide.num_draws(request.num_samples)
     wanted = range(total) if wanted is None else wanted
     most_rows, at_once = chunk_shape(guide, x, len(wanted), joint=request.joint_seed is not None)
-    if request.by_moments:
+    if carries:
         most_rows = _rows_by_moments(guide, x)
 
     def draws_of(chunk: Inputs) -> Iterator[Tensor]:
@@ -74,7 +75,7 @@ def chunk_shape(guide: Guide, x: Inputs, num_draws: int, *, joint: bool = False)
 
 def _rows_by_moments(guide: Guide, x: Inputs) -> int:
     """A rule holds about ten tensors at once. The last layer's covariance is a row's too."""
-    width, outputs = guide.model.footprint(x).per_row, guide.model.output_shape(x)
+    width, outputs = guide.footprint(x, joint=False).per_row, guide.model.output_shape(x)
     covariance = outputs[0] * max(outputs[0], min(width, 4096)) if len(outputs) == 1 else 0
     return max(1, _budget(guide) // max(10 * width, NUM_POINTS * outputs.numel(), covariance))
 

@@ -15,6 +15,8 @@ from torch import Tensor
 from torch import distributions as dist
 from torch.distributions import Distribution, biject_to, constraints
 
+from pyrobcnn.messages import option
+from pyrobcnn.passes.modes import is_recording
 from pyrobcnn.seeding import seeded
 
 _NODES = np.polynomial.legendre.leggauss(64)
@@ -84,6 +86,12 @@ def moments(d: Distribution, like: Tensor) -> tuple[Tensor, Tensor]:
 def cdf(d: Distribution, y: Tensor) -> Tensor:
     """P(value ≤ y), for any real y."""
     d = elementwise(d)
+    if is_recording() and cdf_inside.dispatch(type(d)) is not cdf_inside.dispatch(Distribution):
+        raise ValueError(
+            f"This model cannot be exported as it is: ONNX lacks the cdf of a {type(d).__name__}. An "
+            "interval needs that, so leave out " + option("level") + ". So does a count that was calibrated, "
+            "which must be served from Python."
+        )
     if d.event_shape:
         return _sampled_cdf(d, y)
     lower, upper = bounds(d, y)

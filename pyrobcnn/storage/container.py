@@ -50,6 +50,10 @@ def read(path: PathLike) -> Saved:
     except _ForeignFileError:
         raise
     except (SafetensorError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        if Path(path).suffix.lower() == ".onnx":
+            raise ValueError(
+                f"{path} is named as an ONNX file, which ONNX Runtime opens. Give the saved model itself."
+            ) from error
         raise ValueError(
             f"{path} is truncated, damaged, or not a pyrobcnn file ({error}). "
             "Give a whole file that Posterior.save or `pyrobcnn fit` wrote."

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from pyrobcnn import BayesianClassifier, BayesianRegressor, Ensemble, Posterior
+from pyrobcnn import BayesianClassifier, BayesianRegressor, Ensemble, Posterior, load
 from pyrobcnn.cli.main import main
 from pyrobcnn.export import stand_ins
 from pyrobcnn.guides import BernoulliGuide, LaplaceGuide, MeanFieldGuide
@@ -102,10 +102,32 @@ def test_the_default_table_model_with_its_intervals(whole, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["exact", "svgp"])
-def test_a_baseline_gp(method, tmp_path):
+def test_a_baseline_gp(method, tmp_path, capfd):
     table, y = frame(30)
     posterior = BayesianRegressor(method, epochs=1, random_state=0, verbose=False).fit(table, y).posterior_
     assert_exports(posterior, table[:1], posterior.encoded(table) + 0.1, tmp_path / "m.onnx")
+    assert "onnxruntime" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "calibration", "level"),
+    [("student_t", 1, 0.9), ("poisson", 1, 0.9), ("negative_binomial", 1.2, None)],
+)
+def test_a_cdf_that_onnx_lacks_is_named(likelihood, calibration, level, tmp_path):
+    posterior = Posterior(*regressor(BernoulliGuide, likelihood=likelihood, outputs=1))
+    posterior.calibration = calibration
+    with pytest.raises(ValueError, match=r"lacks the cdf.*leave out level.*calibrated"):
+        posterior.export(tmp_path / "m.onnx", torch.zeros(1, 1), 2, level=level)
+
+
+def test_a_model_and_its_export_are_not_taken_for_each_other(tmp_path):
+    posterior = Posterior(*regressor(BernoulliGuide))
+    posterior.save(tmp_path / "m")
+    with pytest.raises(ValueError, match=r"ends in \.onnx"):
+        load(tmp_path / "m").export(tmp_path / "m", torch.zeros(1, 1), 2)
+    load(tmp_path / "m").export(tmp_path / "m.onnx", torch.zeros(1, 1), 2)
+    with pytest.raises(ValueError, match="ONNX Runtime opens"):
+        load(tmp_path / "m.onnx")
 
 
 def test_the_command_writes_a_file_whose_metadata_is_enough_to_use_it(tmp_path):

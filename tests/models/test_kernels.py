@@ -72,6 +72,12 @@ def test_a_missing_or_different_kernel_is_named(tmp_path):
     for kernel in (None, MaternKernel(2.5), RBFKernel()):
         with pytest.raises(ValueError, match=r"MaternKernel\(1.5\).*kernel="):
             load(tmp_path / "m", kernel=kernel)
+    with pytest.raises(TypeError, match="built GPyTorch kernel"):
+        load(tmp_path / "m", kernel=MaternKernel)
+    with pytest.raises(ValueError, match="built kernel"):
+        ExactGP(2, kernel=RBFKernel)
+    with pytest.raises(ValueError, match="use ExactGP"):
+        SpectralGP(2, kernel=RBFKernel())
     with pytest.raises(ValueError, match="cannot take rows of 2"):
         ExactGP(2, kernel=RBFKernel(ard_num_dims=3))
     with pytest.raises(ValueError, match="one number for each pair"):

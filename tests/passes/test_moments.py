@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from pyrobcnn import Ensemble, Posterior
+from pyrobcnn import BayesianRegressor, Ensemble, Posterior
 from pyrobcnn.guides import BernoulliGuide, ConcreteGuide, LaplaceGuide, MeanFieldGuide, PointGuide
 from pyrobcnn.inference import sampling
 from pyrobcnn.models import DSN, MLP, NIN, BayesianNetwork, FastNet, LeNet
@@ -170,6 +170,7 @@ class Residual(nn.Module):
         h = self.first(x)
         self.relu(h)
         h += x
+        h = x * h
         return {"scores": self.last(torch.cat([h.view(h.size(0), -1), x], 1))}
 
 
@@ -193,9 +194,24 @@ def test_with_a_closed_form_or_no_noise_it_is_predict():
         torch.testing.assert_close(vars(posterior.predict_by_moments(x)), vars(posterior.predict(x, 1)))
 
 
+@pytest.mark.parametrize("method", ["auto", "exact", "sgpr", "svgp", "series"])
+def test_it_takes_what_an_estimator_makes(method):
+    x = torch.arange(40.0)[:, None] / 40 if method == "series" else torch.rand(40, 2)
+    y = 3 * x.sum(1) + 0.3 * torch.randn(40)
+    options = {"epochs": 30 if method == "auto" else 1, "random_state": 0, "verbose": False}
+    posterior = BayesianRegressor(method, **options).fit(x, y).posterior_
+    found, sampled = posterior.predict_by_moments(x[:9]), posterior.predict(x[:9], 1000)
+    assert ((found.mean - sampled.mean).abs() < 0.1 * sampled.std).all()
+    torch.testing.assert_close(found.std, sampled.std, rtol=0.1, atol=0)
+
+
 def test_a_layer_or_a_guide_with_no_rule_is_named():
     model = BayesianNetwork(nn.Sequential(nn.Linear(2, 4), nn.Sequential(nn.LayerNorm(4)), nn.Linear(4, 3)))
     with pytest.raises(ValueError, match=r"no rule for layer_norm.*'1\.0'.*LayerNorm.*Use predict"):
         Posterior(model, BernoulliGuide(model)).predict_by_moments(torch.randn(2, 2))
+    squared = BayesianNetwork(Residual(), output="scores")
+    squared.net.relu.register_forward_hook(lambda _, args, h: h * h)
+    with pytest.raises(ValueError, match="no rule for mul with a noisy second operand"):
+        Posterior(squared, BernoulliGuide(squared)).predict_by_moments(torch.randn(2, 4))
     with pytest.raises(ValueError, match=r"no rule for LaplaceGuide.*Use predict"):
         Posterior(model, LaplaceGuide(model)).predict_by_moments(torch.randn(2, 2))

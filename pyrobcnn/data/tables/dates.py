@@ -17,6 +17,7 @@ _TIME = r"(?:(?:T|,? +)\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[AaPp][Mm])? ?(?:Z|U
 _YEAR_LAST = r"(?:\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d|\d\d-\d\d-\d\d|\d\d\.\d\d\.\d\d)" + _TIME
 _YEAR_FIRST = rf"\d{{4}}[-/.]\d\d?[-/.]\d\d?{_TIME}|(?:19|20)\d\d-(?:0[1-9]|1[0-2])"
 _NAMED_MONTH = rf"(?:{_DAY}[- /]{_MONTH}[- /](?:\d\d)?\d\d|{_MONTH}[- ](?:{_DAY},? )?\d{{4}}){_TIME}"
+_QUARTER = r"(?:19|20)\d\d[- ]?Q[1-4]|Q[1-4][- ](?:19|20)\d\d"
 _YEAR_UNCLEAR = r"\d\d-\d\d-\d\d" + _TIME
 _ABOVE_12 = r"(?:1[3-9]|2\d|3[01])"
 _PROOFS = {"day first": _ABOVE_12 + r"[-/.].*", "month first": rf"\d\d?[-/.]{_ABOVE_12}[-/.].*"}
@@ -26,7 +27,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 def is_date(cells: Cells) -> np.ndarray:
     """Which cells have the shape of a date."""
-    return matching(cells.text, f"{_YEAR_LAST}|{_YEAR_FIRST}|{_NAMED_MONTH}")
+    return matching(cells.text, f"{_YEAR_LAST}|{_YEAR_FIRST}|{_NAMED_MONTH}|{_QUARTER}")
 
 
 def read_dates(cells: Cells) -> np.ndarray:
@@ -80,6 +81,9 @@ def _days(text: str, day_first: bool) -> float:
 def _parse(text: str, day_first: bool) -> datetime:
     with suppress(ValueError):
         return datetime.fromisoformat(text)
+    if re.fullmatch(_QUARTER, text):
+        year = re.sub(r"Q\d|\W", "", text)
+        return datetime(int(year), 3 * int(text[text.index("Q") + 1]) - 2, 1, tzinfo=UTC)
     # Left to itself, dateutil rescues 2024-13-01 by swapping, and takes the century from today's date.
     if re.match(r"\d{4}\D(1[3-9]|[2-9]\d)|(3[2-9]|[4-9]\d)\D", text):
         raise ValueError(text)

@@ -92,7 +92,9 @@ class _Carrier(TorchFunctionMode):
         )
         try:
             found = RULES[func](func, *described, **named)
-        except (NoRuleError, TypeError) as error:  # the second, for an argument that the rule lacks
+        except NoRuleError as error:
+            raise self._refusal(func, str(error)) from error
+        except TypeError as error:  # for an argument that the rule lacks
             raise self._refusal(func) from error
         if kwargs.get("inplace") or func is Tensor.add_:
             found = found._replace(mean=cast(Tensor, args[0]).copy_(found.mean))
@@ -103,14 +105,14 @@ class _Carrier(TorchFunctionMode):
             self.unsure(h).masked(drop_prob, by_channel and h.ndim > 2)._replace(mean=h.view_as(h))
         )
 
-    def _refusal(self, func: Function) -> ValueError:
+    def _refusal(self, func: Function, detail: str = "") -> ValueError:
         names, frame = {id(module): name for name, module in self.net.named_modules()}, inspect.currentframe()
         while frame is not None and id(frame.f_locals.get("self")) not in names:
             frame = frame.f_back
         layer = "" if frame is None else names[id(frame.f_locals["self"])]
         place = f"the layer {layer!r}" if layer else "the network's forward"
         return ValueError(
-            f"predict_by_moments has no rule for {getattr(func, '__name__', func)} as {place} calls it, "
-            f"in a {type(self.net.get_submodule(layer)).__name__}. "
+            f"predict_by_moments has no rule for {getattr(func, '__name__', func)}{detail} "
+            f"as {place} calls it, in a {type(self.net.get_submodule(layer)).__name__}. "
             "Use predict, or keep the noise after that layer."
         )

@@ -24,7 +24,7 @@ Size = int | Sequence[int]
 
 
 class NoRuleError(Exception):
-    """The rule does not cover these arguments."""
+    """The rule does not cover these arguments. Its text, if it has one, says which."""
 
 
 def _affine(
@@ -155,8 +155,9 @@ def _sum(function: Operation, a: Unsure | Tensor | float, b: Unsure | Tensor | f
 
 
 def _scaled(function: Operation, h: Unsure | Tensor, by: Unsure | Tensor | float) -> Unsure:
+    h, by = (by, h) if function is Tensor.mul and isinstance(by, Unsure) else (h, by)
     if isinstance(by, Unsure) or not isinstance(h, Unsure):
-        raise NoRuleError
+        raise NoRuleError(" with a noisy second operand")
     h = h.merged()
     return Unsure(function(h.mean, by), function(h.total_variance(), by * by), coherent=h.coherent)
 
@@ -183,7 +184,7 @@ def _normalised(function: Operation, h: Unsure, *args: object, **kwargs: object)
 def _require_pixels(h: Unsure, dim: Size) -> None:
     dims = sorted(one % h.mean.ndim for one in ([dim] if isinstance(dim, int) else dim))
     if not dims or dims != list(range(2, h.mean.ndim)):
-        raise NoRuleError
+        raise NoRuleError(" over anything but all the pixels")
 
 
 def _unsure(value: Unsure | Tensor) -> Unsure:
