@@ -41,10 +41,11 @@ def one_of_sixteen(options: Tensor) -> Tensor:
     table = options.reshape(16, -1)
 
     def chosen(words: Tensor) -> Tensor:
-        picks = words.view(torch.uint8).bitwise_and_(15)[..., : table.shape[1]].long()
+        halves = torch.cat([words, words >> 4], -1).view(torch.uint8).bitwise_and_(15)  # of each byte
+        picks = halves[..., : table.shape[1]].long()
         return table.gather(0, picks.view(-1, table.shape[1])).view(*words.shape[:-1], *options.shape[1:])
 
-    return _beneath_vmap(chosen, _words(8 * table.shape[1]))
+    return _beneath_vmap(chosen, _words(4 * table.shape[1]))
 
 
 def is_common_to_draws(h: Tensor) -> bool:

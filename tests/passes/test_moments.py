@@ -136,7 +136,8 @@ NETS = {
 @pytest.mark.parametrize("net", NETS)
 def test_the_built_in_networks_come_close_to_sampling(net, guide):
     model, y = BayesianNetwork(NETS[net](), "hinge" if net == "dsn" else "categorical"), torch.arange(24) % 3
-    x = torch.randn(24, 2, 8, 8) + 0.5 * (y[:, None, None, None] - 1)
+    smooth = F.interpolate(torch.randn(24, 2, 3, 3), 8, mode="bilinear")  # as the rules take images to be
+    x = smooth + 0.5 * (y[:, None, None, None] - 1)
     posterior = quiet_fit(model, GUIDES[guide](model), (x[:18], y[:18]), epochs=12, lr=0.003)
     found, sampled = posterior.predict_by_moments(x), posterior.predict(x, 150)
     assert (found.probs - sampled.probs).abs().mean() < 0.04
