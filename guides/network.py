@@ -135,7 +135,7 @@ class NetworkGuide(Guide):
 
     def footprint(self, x: Inputs, *, joint: bool) -> Footprint:
         drawn = self.drawn_weights(x, joint)
-        return self.model.footprint(x, self.noisy_layers())._replace(
+        return self.model.footprint(x, self.noisy_layers(), self.noise(joint=joint))._replace(
             per_draw=sum(q.shape().numel() for q in drawn.values()),
             in_turns=self.model.runner.takes_turns(x, drawn),
         )

@@ -109,12 +109,17 @@ class BayesianNetwork(Model):
         stacked = {name: values[f"net.{name}"] for name in self.weight_names}
         return self.run_many(x, {}, stacked, Noise(), len(stacked[self.weight_names[0]]))
 
-    def footprint(self, x: Inputs, noisy: Collection[str] | None = None) -> Footprint:
+    def footprint(
+        self, x: Inputs, noisy: Collection[str] | None = None, noise: Noise | None = None
+    ) -> Footprint:
         """`noisy` names the layers at which randomness enters, by default those with a prior."""
         found, noisy = self.survey(x), self.layers_of(self.weight_names) if noisy is None else noisy
         first = next((i for i, (name, _) in enumerate(found.calls) if name in noisy), len(found.calls))
         sizes = [size for _, size in found.calls]
-        return Footprint(max([rows.row_size(x), *sizes]), max([found.output_shape.numel(), *sizes[first:]]))
+        drawn = sizes[first:]
+        if drawn and noise and self.anchor.is_cpu and found.calls[first][0] in noise.pooled_at_once(found):
+            drawn[0] //= 2  # an int64 for each window of four
+        return Footprint(max([rows.row_size(x), *sizes]), max([found.output_shape.numel(), *drawn]))
 
     def layers_of(self, weight_names: Iterable[str]) -> Collection[str]:
         """The conv and dense layers that own these weights, or all of them if some belong elsewhere."""

@@ -41,9 +41,11 @@ def one_of_sixteen(options: Tensor) -> Tensor:
     table = options.reshape(16, -1)
 
     def chosen(words: Tensor) -> Tensor:
+        # Made before the larger indices, so that the heap stays too small for glibc to trim.
+        result = table.new_empty(words.shape[:-1].numel(), table.shape[1])
         halves = torch.cat([words, words >> 4], -1).view(torch.uint8).bitwise_and_(15)  # of each byte
-        picks = halves[..., : table.shape[1]].long()
-        return table.gather(0, picks.view(-1, table.shape[1])).view(*words.shape[:-1], *options.shape[1:])
+        picks = halves[..., : table.shape[1]].long().view(result.shape)
+        return torch.gather(table, 0, picks, out=result).view(*words.shape[:-1], *options.shape[1:])
 
     return _beneath_vmap(chosen, _words(4 * table.shape[1]))
 

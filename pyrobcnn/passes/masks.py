@@ -38,13 +38,19 @@ class Masks(Noise):
         dims = [survey.layer_rows.get((name, self.on_input), ()) for name in self.drop_probs]
         return self.by_channel or None not in dims
 
+    def pooled_at_once(self, survey: Survey) -> Collection[str]:
+        if not survey.channels_last or self.on_input or self.shared or self.by_channel:
+            return ()
+        return survey.halved & {
+            name for name, p in self.drop_probs.items() if isinstance(p, float) and p == 0.5
+        }
+
     def _attach(self, name: str, layer: nn.Module, survey: Survey) -> RemovableHandle:
         drop_prob, once = self.drop_probs[name], sum(called == name for called, _ in survey.calls) == 1
         row_dims = survey.layer_rows.get((name, self.on_input), (0,)) or ()
         drawn: dict[tuple[int, ...], Tensor] = {}  # a layer called twice in a pass keeps its draw
 
-        is_halved = name in survey.halved and survey.channels_last and not (self.on_input or self.shared)
-        can_choose = is_halved and not isinstance(drop_prob, Tensor) and drop_prob == 0.5
+        can_choose = name in self.pooled_at_once(survey)
 
         def masked(h: Tensor) -> Tensor | Pooled:
             varying = [*row_dims, _channel_dim(layer, h)] if self.by_channel else range(h.ndim)
