@@ -70,7 +70,8 @@ def moments(results: Results) -> str:
 
 def onnx(results: Results) -> str:
     def cell(race: dict) -> str:
-        return f"{1000 * race['onnx']['seconds']:.3g} ({race['onnx']['ratio']:.2g}×)"
+        milliseconds = 1000 * race["onnx"]["seconds"]
+        return f"{number(milliseconds, 2 * (milliseconds < 10))} ({race['onnx']['ratio']:.2g}×)"
 
     rows = [
         [name, f"{r['megabytes']:.3g}", cell(r["1"]), cell(r["64"])]

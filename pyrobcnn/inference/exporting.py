@@ -50,7 +50,7 @@ def export(
             predictor = copy.deepcopy(predictor).to("cpu")
     with warnings.catch_warnings(action="ignore", category=NoveltyWarning):
         prediction = predictor.predict(example, num_samples, seed=seed, joint=True, progress=False)
-    expected, inputs = prediction.exported(level), _named(example, "x")
+    inputs = _named(example, "x")
     row = {name: values[0].clone() for name, values in inputs.items()}
 
     def of_row() -> list[Tensor]:
@@ -62,6 +62,7 @@ def export(
         with seeded(seed, predictor.device):
             module = recorded(of_row, list(row.values()))
         bar.update()
+        expected = prediction.exported(level)
         about = {} if predictor.encoder is None else predictor.encoder.described()
         contents = graph.over_rows(module, row, list(expected), about).SerializeToString()
         bar.update()

@@ -43,12 +43,12 @@ class Untraced:
 
     def terms(self, x: Inputs, y: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """As `elbo_terms`."""
-        families, extra = self.guide.distributions(), self.guide.extra_kl()
+        families = self.guide.distributions()
         drawn = {name: q.rsample() for name, q in families.items()}
+        # First, since an Embedding with a max_norm changes its weight in place.
+        nll, extra = self._nll(x, y, weights, drawn, self.guide.training_noise()), self.guide.extra_kl()
         kl = sum((site_kl(q, self.model.prior(name)) for name, q in families.items()), self.model.anchor)
-        return self._nll(
-            x, y, weights, drawn, self.guide.training_noise()
-        ), kl if extra is None else kl + extra
+        return nll, kl if extra is None else kl + extra
 
     def backward(self, terms: Tensor, share: float) -> None:
         """Add the gradient of `terms`, which are `share` times the two."""
@@ -87,5 +87,5 @@ class Decaying(Untraced):
         with torch.no_grad():
             for name, weight in self.means.items():
                 if weight.requires_grad:
-                    weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+                    weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
                     weight.grad.add_(weight, alpha=2 * share * self.factors[name])

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from pyrobcnn import BayesianRegressor, Ensemble, NoveltyWarning, Posterior, load
 from pyrobcnn.evaluation import scores
 from pyrobcnn.guides import BaselineGuide, BernoulliGuide, LaplaceGuide, MeanFieldGuide, PointGuide
-from pyrobcnn.inference.novelty import Familiar
+from pyrobcnn.inference.novelty import Columns, Familiar
 from pyrobcnn.models import MLP, BayesianNetwork, CategoricalLikelihood, ExactGP, LeNet, UNet
 from tests.cases import NETWORK_GUIDES, classifier, convnet, gp_case, images, quiet_fit
 
@@ -65,9 +65,7 @@ def test_with_one_cluster_it_is_the_mahalanobis_distance():
     covariance = np.cov(x.T, bias=True)
     precision = np.linalg.inv(covariance + 0.1001 * np.diag(np.diag(covariance)))
     gaps = (new - x.mean(0)).numpy()
-    ratios = (
-        Familiar._fit(x, are_columns=True).novelty(new) / torch.tensor(gaps @ precision * gaps).sum(1).sqrt()
-    )
+    ratios = Columns.of(x).distances(new) / torch.tensor(gaps @ precision * gaps).sum(1).sqrt()
     assert ratios.tolist() == pytest.approx([ratios[0].item()] * 6, rel=1e-5)
 
 

@@ -48,7 +48,8 @@ def test_conformal_scores_leave_out_unlabelled_pixels():
 def test_mean_iou_is_scikit_learns_over_the_classes_that_are_labelled():
     y = torch.tensor([0, 2, 255])[torch.randint(3, (4, 6, 6))]
     prediction = CategoricalLikelihood(ignore_index=255).predict(torch.randn(1, 4, 3, 6, 6))
-    expected = jaccard_score(y[y != 255], prediction.labels[y != 255], labels=[0, 2], average="macro")
+    truth, found = (labels[y != 255].numpy() for labels in (y, prediction.labels))
+    expected = jaccard_score(truth, found, labels=[0, 2], average="macro")
     assert scores.mean_iou(prediction, y) == pytest.approx(expected)
 
 
