@@ -58,7 +58,7 @@ class MeanFieldGuide(NetworkGuide):
         }
 
     def training_noise(self) -> Noise:
-        return GaussianNoise(self.mean_weights(), self.scales())
+        return GaussianNoise(self.mean_weights(), self._variances())
 
     def extra_kl(self) -> Tensor | None:
         if self.kl_weight == 1:
@@ -74,16 +74,19 @@ class MeanFieldGuide(NetworkGuide):
         """Draw the outputs of dense layers where that is exact, and the weights everywhere else."""
         stacked, _ = super().prediction_noise(x, num_draws, joint)
         local = {name: mean for name, mean in self.mean_weights().items() if name not in stacked}
-        return stacked, GaussianNoise(local, self.scales())
+        return stacked, GaussianNoise(local, self._variances())
 
     def by_moments(self, x: Inputs) -> Tensor:
-        return self.carry(x, self.mean_weights(), {name: s.square() for name, s in self.scales().items()})
+        return self.carry(x, self.mean_weights(), self._variances())
 
     def noisy_layers(self) -> Collection[str]:
         return self.model.layers_of(self.model.weight_names)
 
     def settings(self) -> dict[str, object]:
         return {"kl_weight": self.kl_weight}
+
+    def _variances(self) -> dict[str, Tensor]:
+        return {name: scale.square() for name, scale in self.scales().items()}
 
     def _local_weights(self, x: Inputs, joint: bool) -> Collection[str]:
         return () if joint else local_weights(self.model.survey(x), set(self.model.weight_names))

@@ -68,6 +68,8 @@ def label_codes(y: Array, classes: NDArray) -> NDArray:
 
 def check_finite(name: str, values: Inputs, first_row: int | None = 0) -> None:
     for tensor in rows.tensors(values):
+        if tensor.is_floating_point() and math.isfinite(tensor.detach().sum()):  # the usual case, quickly
+            continue
         finite = tensor.isfinite().reshape(len(tensor), -1).all(1)
         if not finite.all():
             where = "" if first_row is None else f", first in row {first_row + int(finite.int().argmin())}"

@@ -71,7 +71,8 @@ class ClassSummary(Summary):
         """Side by side, the sums of the probabilities, their squares, their entropy, and 1."""
 
         def of_chunk(f: Tensor) -> Tensor:
-            probs = self._logits(f).softmax(-1)
+            # Over a last dimension of under 16 classes, a CPU's softmax is ten times slower.
+            probs = self._logits(f).movedim(-1, 0).softmax(0).movedim(0, -1)
             doubt = entropy(probs).sum(0)[..., None]
             return torch.cat(
                 [probs.sum(0), probs.square().sum(0), doubt, torch.full_like(doubt, len(f))], -1

@@ -6,12 +6,13 @@ draws fast, and is better off with fewer operations.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
+
+from pyrobcnn.passes.vectorised import beneath_vmap
 
 _LEVELS = 2**16
 _POWERS = 1 << torch.arange(31, dtype=torch.int32, device="cpu")[:, None]
@@ -28,7 +29,8 @@ def scaled_mask(shape: Sequence[int], drop_prob: float, like: Tensor) -> Tensor:
             dropped_here, 0, torch.full((), 1 / (1 - drop_prob), dtype=like.dtype, device=like.device)
         )
     num_bits = 32 * -(-size // 31) if 2 * dropped == _LEVELS else 16 * size
-    return _beneath_vmap(partial(_unpacked, dropped=dropped, shape=shape, dtype=like.dtype), _words(num_bits))
+    # Before torch 2.13, `vmap` has no `.view(dtype)`.
+    return beneath_vmap(partial(_unpacked, dropped=dropped, shape=shape, dtype=like.dtype), _words(num_bits))
 
 
 def random_signs(shape: Sequence[int], like: Tensor) -> Tensor:
@@ -47,12 +49,7 @@ def one_of_sixteen(options: Tensor) -> Tensor:
         picks = halves[..., : table.shape[1]].long().view(result.shape)
         return torch.gather(table, 0, picks, out=result).view(*words.shape[:-1], *options.shape[1:])
 
-    return _beneath_vmap(chosen, _words(4 * table.shape[1]))
-
-
-def is_common_to_draws(h: Tensor) -> bool:
-    """Whether `vmap` is running many draws, and no noise has touched `h` yet."""
-    return _functorch.maybe_current_level() is not None and not _functorch.is_batchedtensor(h)
+    return beneath_vmap(chosen, _words(4 * table.shape[1]))
 
 
 def _words(num_bits: int) -> Tensor:
@@ -70,11 +67,3 @@ def _unpacked(words: Tensor, dropped: int, shape: Sequence[int], dtype: torch.dt
         kept = words.view(torch.int16) >= dropped - _LEVELS // 2
         mask = kept.view(torch.uint8).to(dtype).mul_(_LEVELS / (_LEVELS - dropped))
     return mask.narrow(-1, 0, math.prod(shape)).view((*words.shape[:-1], *shape))
-
-
-def _beneath_vmap(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
-    """Apply it with the draws as a leading dimension. Before torch 2.13, `vmap` has no `.view(dtype)`."""
-    if not _functorch.is_batchedtensor(tensor):
-        return function(tensor)
-    whole = _functorch.get_unwrapped(tensor).movedim(_functorch.maybe_get_bdim(tensor), 0)
-    return _functorch._add_batch_dim(_beneath_vmap(function, whole), 0, _functorch.maybe_get_level(tensor))

@@ -12,6 +12,7 @@ from pyrobcnn.passes.bits import one_of_sixteen
 from pyrobcnn.passes.modes import Function, Interceptor
 
 _TWO = (2, (2, 2), [2, 2])
+_MASK = torch.tensor([0, 2], device="cpu", dtype=torch.uint8).view(2, 1, 1, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,12 @@ class PoolingWithoutIndices(Interceptor):
     def intercept(self, function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         if isinstance(args[0], Pooled):
             return args[0].values
-        if not halves(function, args, kwargs):
-            return function(*args, **kwargs)
-        h = cast(Tensor, args[0])
-        h = torch.maximum(h[..., ::2, :], h[..., 1::2, :])
-        return torch.maximum(h[..., ::2], h[..., 1::2])
+        with torch._C.DisableTorchFunction():  # other modes would only slow these calls
+            if halves(function, args, kwargs):
+                h = cast(Tensor, args[0])
+                h = torch.maximum(h[..., ::2, :], h[..., 1::2, :])
+                return torch.maximum(h[..., ::2], h[..., 1::2])
+        return function(*args, **kwargs)
 
 
 def halves(function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
@@ -56,8 +58,7 @@ def masked_and_pooled(h: Tensor) -> Pooled:
     A window has sixteen masks, which are equally likely. So a draw only has to choose among their maxima.
     """
     with torch._C.DisableTorchFunction():
-        kept = 2 * h.permute(0, 2, 3, 1)
-        offers = torch.stack([torch.zeros_like(kept), kept])
+        offers = h.permute(0, 2, 3, 1) * _MASK
         pairs = torch.maximum(offers[:, None, :, ::2], offers[None, :, :, 1::2]).flatten(0, 1)
         maxima = torch.maximum(pairs[:, None, ..., ::2, :], pairs[None, ..., 1::2, :]).flatten(0, 1)
         return Pooled(one_of_sixteen(maxima).permute(0, 3, 1, 2))

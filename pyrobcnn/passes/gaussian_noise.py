@@ -26,12 +26,12 @@ class GaussianNoise(Noise):
     """
 
     loc: Weights
-    scale: Weights
+    variance: Weights
 
     @contextmanager
     def applied(self, net: nn.Module, weights: Weights, survey: Survey, num_rows: int) -> Iterator[None]:
         routed = (survey.convolved & self.loc.keys()) | local_weights(survey, self.loc)
-        with _Router({id(weights[name]): (self.loc[name], self.scale[name]) for name in routed}):
+        with _Router({id(weights[name]): (self.loc[name], self.variance[name]) for name in routed}):
             yield
 
 
@@ -58,12 +58,12 @@ class _Router(Interceptor):
 
     def _local(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Draw the layer's output, which is Gaussian, in place of its weights."""
-        loc, scale = self.moments[id(weight)]
-        bias_loc, bias_scale = self.moments.get(id(bias), (bias, None))
-        variance = F.linear(x.square(), scale.square(), None if bias_scale is None else bias_scale.square())
-        std = variance.clamp_min(torch.finfo(variance.dtype).tiny).sqrt()
+        loc, variance = self.moments[id(weight)]
+        bias_loc, bias_variance = self.moments.get(id(bias), (bias, None))
+        spread = F.linear(x * x, variance, bias_variance)
+        std = spread.clamp_min(torch.finfo(spread.dtype).tiny).sqrt_()
         mean = F.linear(x, loc, bias_loc)
-        return mean + std * torch.randn(mean.shape, dtype=mean.dtype, device=mean.device)
+        return torch.addcmul(mean, std, torch.randn(mean.shape, dtype=mean.dtype, device=mean.device))
 
     def _flipout(
         self, conv: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor | None, *options: object

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from pyrobcnn.passes.bits import is_common_to_draws, scaled_mask
+from pyrobcnn.passes.bits import scaled_mask
 from pyrobcnn.passes.cpu import Pooled, masked_and_pooled
 from pyrobcnn.passes.draws import Weights
 from pyrobcnn.passes.noise import Noise
 from pyrobcnn.passes.survey import Survey
+from pyrobcnn.passes.vectorised import is_common_to_draws
 
 _TEMPERATURE = 0.1  # of the relaxed mask, as in Gal, Hron and Kendall's concrete dropout
 

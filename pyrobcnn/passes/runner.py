@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from pyrobcnn import rows
 from pyrobcnn.passes.calling import as_rows, call, heads, in_modes
 from pyrobcnn.passes.cpu import PoolingWithoutIndices
+from pyrobcnn.passes.dense import DenseByOneDnn
 from pyrobcnn.passes.draws import Weights, in_parallel, in_sequence
 from pyrobcnn.passes.layers import RUNNING_NORMS, is_frozen_norm
 from pyrobcnn.passes.noise import Noise
@@ -135,12 +136,15 @@ class Runner:
             x, num_rows = rows.take(x, [0, 0]), 2
         if found.overwrites_input:
             x = rows.each(torch.clone, x)
+        predicts_on_cpu = rows.device(x).type == "cpu" and not torch.is_grad_enabled()
         with ExitStack() as stack:
+            if predicts_on_cpu:
+                stack.enter_context(DenseByOneDnn())
             if found.has_dropout or noise.inner_dropout:
                 stack.enter_context(DropoutSwitch(noise, found))
             if found.channels_last:
                 x = to_channels_last(x)
-                if rows.device(x).type == "cpu" and not torch.is_grad_enabled():
+                if predicts_on_cpu:
                     stack.enter_context(PoolingWithoutIndices())
             stack.enter_context(noise.applied(self.net, weights, found, num_rows))
             result = call(self.net, weights, x)

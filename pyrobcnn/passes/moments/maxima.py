@@ -11,6 +11,7 @@ from torch import Tensor
 from pyrobcnn.passes.activations import relu_moments
 
 ABSENT = -1e15  # the mean of padding, which never wins
+_SORTS_FOUR = ((0, 1), (2, 3), (0, 2), (1, 3), (1, 2))
 
 
 def of_gaussians(means: Sequence[Tensor], variances: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -39,13 +40,13 @@ def of_masked(
     )
     lowest = ordered[0].clamp_max(0)
     first = lowest * keep_prob**present
-    second = first * lowest
+    second = lowest.square() * keep_prob**present
     for rank, mean in enumerate(ordered):
         above = mean.relu()
-        first = first.add(above, alpha=drop_prob**rank)
-        second = second.addcmul(above, above, value=drop_prob**rank)
+        first.add_(above, alpha=drop_prob**rank)
+        second.addcmul_(above, above, value=drop_prob**rank)
         if spreads is not None:
-            second = second.addcmul(spreads[rank], above.sign(), value=drop_prob**rank)
+            second.addcmul_(spreads[rank], above.sign(), value=drop_prob**rank)
     return first, torch.addcmul(second / keep_prob, first, first, value=-1).clamp_min(0)
 
 
@@ -55,10 +56,10 @@ def _is_padded(least: Tensor) -> bool:
 
 def _sorted(means: list[Tensor], variances: list[Tensor] | None) -> tuple[list[Tensor], list[Tensor] | None]:
     """The largest first, by swaps in pairs, which for a few values is far faster than `torch.sort`."""
-    for i, j in combinations(range(len(means)), 2):
+    for i, j in _SORTS_FOUR if len(means) == 4 else combinations(range(len(means)), 2):
         if variances is not None:
-            moved = (means[j] - means[i]).sign().relu() * (variances[j] - variances[i])
-            variances[i], variances[j] = variances[i] + moved, variances[j] - moved
+            swaps, a, b = (means[j] - means[i]).detach().gt_(0), variances[i], variances[j]
+            variances[i], variances[j] = a.lerp(b, swaps), b.lerp(a, swaps)
         means[i], means[j] = torch.maximum(means[i], means[j]), torch.minimum(means[i], means[j])
     return means, variances
 

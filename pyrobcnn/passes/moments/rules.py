@@ -38,7 +38,7 @@ def _affine(
     h, weight = _unsure(h), _unsure(weight)
     offset, offset_variance = (None, None) if bias is None else _unsure(bias)[:2]
     mean, spread = function(h.mean, weight.mean, offset, *args, **kwargs), h.total_variance()
-    squares = weight.mean.square() + weight.total_variance()
+    squares = weight.mean.square() if weight.variance is None else weight.mean.square() + weight.variance
     variance = function(spread, squares, offset_variance, *args, **kwargs)
     if weight.variance is not None:
         variance = variance + function(h.mean.square(), weight.variance, None, *args, **kwargs)
