@@ -103,7 +103,7 @@ class Runner:
     def takes_turns(self, x: Inputs, drawn: Collection[str]) -> bool:
         """Whether, given `ENOUGH_ROWS`, a pass for each draw of those weights is faster than `vmap`.
 
-        With the first kernel drawn there is no work to share, and a CPU is slow at grouped convolutions.
+        With the first kernel drawn there is no work to share, and many draws at once leave a CPU's cache.
         """
         found = self.survey(x)
         first = f"{found.calls[0][0]}.weight" if found.calls else ""
