@@ -163,9 +163,7 @@ class _Indexed(Batches):
 
     def _read(self, index: Tensor) -> tuple[Inputs, Tensor]:
         if isinstance(self.data, tuple):
-            return cast(
-                tuple[Inputs, Tensor], rows.each(lambda t: t.index_select(0, index.to(t.device)), self.data)
-            )
+            return rows.take(self.data[0], index), self.data[1][index]
         several = getattr(self.data, "__getitems__", None)
         items = several(index.tolist()) if several else [self.data[row] for row in index.tolist()]
         return collated_pair(default_collate(items))

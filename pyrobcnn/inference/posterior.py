@@ -177,7 +177,7 @@ class Posterior(Predictor):
             parts = [summary.predict_from_moments(*moments)]
         else:
             parts = [summary.predict(draws) for draws in (in_chunks if samples is None else [[samples]])]
-        prediction = parts[0].join(parts) if len(parts) > 1 else parts[0]
+        prediction = parts[0].join(parts)
         return prediction if samples is None else prediction.changed(samples=summary.samples(samples))
 
     def _inputs(self, x: Inputs) -> Inputs:

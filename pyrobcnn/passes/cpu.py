@@ -12,7 +12,7 @@ from pyrobcnn.passes.bits import one_of_sixteen
 from pyrobcnn.passes.modes import Function, Interceptor
 
 _TWO = (2, (2, 2), [2, 2])
-_MASK = torch.tensor([0, 2], device="cpu", dtype=torch.uint8).view(2, 1, 1, 1, 1)
+_DROPPED_OR_KEPT = torch.tensor([0, 2], device="cpu", dtype=torch.uint8).view(2, 1, 1, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def masked_and_pooled(h: Tensor) -> Pooled:
     A window has sixteen masks, which are equally likely. So a draw only has to choose among their maxima.
     """
     with torch._C.DisableTorchFunction():
-        offers = h.permute(0, 2, 3, 1) * _MASK
+        offers = h.permute(0, 2, 3, 1) * _DROPPED_OR_KEPT
         pairs = torch.maximum(offers[:, None, :, ::2], offers[None, :, :, 1::2]).flatten(0, 1)
         maxima = torch.maximum(pairs[:, None, ..., ::2, :], pairs[None, ..., 1::2, :]).flatten(0, 1)
         return Pooled(one_of_sixteen(maxima).permute(0, 3, 1, 2))

@@ -33,7 +33,8 @@ def _dense(h: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
     if (
         h.numel() * weight.shape[0] >= _LEAST_PRODUCTS
         and all(map(_suits, (h, weight, *bias)))
-        and h.shape[1:][-1:] == weight.shape[1:]
+        and h.ndim > 1
+        and h.shape[-1] == weight.shape[1]
         and all(b.shape == weight.shape[:1] for b in bias)
         and _is_available()
     ):

@@ -24,13 +24,11 @@ def in_parallel(
     """
     if num_draws == 1:
         return in_sequence(one_pass, stacked, 1)
-    vectorised = torch.vmap(
-        lambda _, *own: one_pass(dict(zip(stacked, own, strict=True))), randomness="different"
-    )
+    vectorised = torch.vmap(lambda weights, _: one_pass(weights), randomness="different")
     try:
         with warnings.catch_warnings():  # where vmap loops over one operation, it is no slower than we are
             warnings.filterwarnings("ignore", "There is a performance drop")
-            return vectorised(torch.empty(num_draws, device="cpu"), *stacked.values())
+            return vectorised(dict(stacked), torch.empty(num_draws, device="cpu"))
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, TypeError, AttributeError) as error:

@@ -19,6 +19,13 @@ def beneath_vmap(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor
     return _functorch._add_batch_dim(beneath_vmap(function, whole), 0, _functorch.maybe_get_level(tensor))
 
 
+def first_draw(tensor: Tensor) -> Tensor:
+    """Of a tensor that has outlived its `vmap`. Any other is returned as it is."""
+    while _functorch.is_batchedtensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor).select(_functorch.maybe_get_bdim(tensor), 0)
+    return tensor
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Whether no transform of `torch.func` has hold of it."""
     return not _functorch.is_functorch_wrapped_tensor(tensor)

@@ -5,6 +5,7 @@ import copy
 import torch
 from torch import Tensor, nn
 
+from pyrobcnn.passes.vectorised import first_draw
 from pyrobcnn.precision import HALF
 
 
@@ -45,9 +46,7 @@ def forget_pass(net: nn.Module) -> None:
 
 
 def _outside_pass(tensor: Tensor) -> Tensor:
-    while torch._C._functorch.is_batchedtensor(tensor):
-        first = torch._C._functorch.maybe_get_bdim(tensor)
-        tensor = torch._C._functorch.get_unwrapped(tensor).select(first, 0)
+    tensor = first_draw(tensor)
     return tensor if tensor.is_leaf else tensor.detach()
 
 
