@@ -18,8 +18,8 @@ from pyrobcnn.data.tables.typed import Columns, Frame, is_frame
 from pyrobcnn.estimators import auto, series, tabular
 from pyrobcnn.estimators.base import Estimator, Predicted
 from pyrobcnn.estimators.methods import CLASSIFIER_METHODS, GP_METHODS
-from pyrobcnn.estimators.targets import wild_rows
 from pyrobcnn.estimators.task import Clock, TableTask, Trained
+from pyrobcnn.estimators.wild import wild_rows
 from pyrobcnn.inference.inputs import Stream, as_weights
 from pyrobcnn.inference.raw import Raw
 from pyrobcnn.messages import option, warn
@@ -133,21 +133,27 @@ def _checked(task: TableTask, places: Sequence[str] | None, *, leave_out: bool) 
             "The target has one value in every row, so there is nothing to learn. Check that "
             "it is the right one."
         )
-    if not (wild := wild_rows(task.y)).any():
+    wild = wild_rows(task.x, task.y)
+    left_out = wild.mistakes & (leave_out and task.likelihood == "auto")
+    kept = wild.suspects & ~left_out
+    if kept.any():
+        advice = "They are kept. If they are mistakes, correct them, since they can spoil the fit."
+        warn(f"{_far_targets(task.y, kept, places)} {advice}")
+    if not left_out.any():
         return task
-    rows = wild.nonzero()[:, 0].tolist()
+    advice = "They are left out of training. To keep them, pass " + option("likelihood", "student_t") + "."
+    warn(f"{_far_targets(task.y, left_out, places)} {advice}")
+    return task.of_rows(~left_out)
+
+
+def _far_targets(y: Tensor, far: Tensor, places: Sequence[str] | None) -> str:
+    """A sentence that names the first few of the rows that `far` marks."""
+    rows = far.nonzero()[:, 0].tolist()
     listed = ", ".join(
-        f"{_value(task.y[row])} in {f'row {row}' if places is None else places[row]}" for row in rows[:5]
+        f"{_value(y[row])} in {f'row {row}' if places is None else places[row]}" for row in rows[:5]
     )
     more = f" and {len(rows) - 5} more" if len(rows) > 5 else ""
-    found = f"Some targets lie far from all the others: {listed}{more}. "
-    if not leave_out or task.likelihood != "auto":
-        warn(found + "If they are mistakes, correct them, since they can spoil the fit.")
-        return task
-    warn(
-        found + "They are left out of training. To keep them, pass " + option("likelihood", "student_t") + "."
-    )
-    return task.of_rows(~wild)
+    return f"Some targets lie far from all the others, and no input explains it: {listed}{more}."
 
 
 def _value(targets: Tensor) -> str:

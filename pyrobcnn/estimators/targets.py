@@ -1,4 +1,4 @@
-"""What a regression's targets look like: their skew, their bounds, and any that are wild."""
+"""What a regression's targets look like: their skew, their bounds and their resolution."""
 
 import math
 
@@ -13,18 +13,6 @@ _KNEES = (3.0, 1.0, 0.3, 0.1, 0.02)  # in units of the median size of the target
 _STRAIGHT = 1e12  # a knee this far out bends nothing
 _LEAST_GAIN = 0.03  # nats a row that a bend must be worth, beyond two in all for luck
 _MOST_GROWTH = 20.0  # times the largest target, past which a forecast stops growing exponentially
-_WILD = 15.0  # times as far from the median as any other target
-
-
-def wild_rows(y: Tensor) -> Tensor:
-    """Which rows of [N, D] hold one of a few targets that stand far apart from all the rest."""
-    wild, most = torch.zeros(len(y), dtype=torch.bool), max(1, len(y) // 50)
-    for column in y.T if len(y) >= 10 else ():
-        distances, order = (column - column.median()).abs().sort(descending=True)
-        # Among mostly equal targets, the few others are the signal.
-        gaps = (distances[:most] > _WILD * distances[1 : most + 1]) & (distances[len(y) // 5] > 0)
-        wild[order[: int(gaps.nonzero().max()) + 1 if gaps.any() else 0]] = True
-    return wild
 
 
 def units_of(x: Tensor, y: Tensor, weights: Tensor) -> Units:

@@ -16,7 +16,6 @@ from pyrobcnn.estimators import sparse_linear
 from pyrobcnn.estimators.auto import stacking_weights
 from pyrobcnn.estimators.folds import deal, fold_of_each_row
 from pyrobcnn.estimators.member_steps import MemberSteps
-from pyrobcnn.estimators.targets import wild_rows
 from pyrobcnn.guides.members import MembersGuide
 from pyrobcnn.inference.posterior import Posterior
 from pyrobcnn.likelihoods.belief import Gaussian
@@ -194,22 +193,6 @@ def test_equal_rows_of_a_coarse_table_are_separate_observations():
     assert fold_of_each_row(x[rows], y[rows], 5, 0, stratify=True).bincount().tolist() == [20] * 5
     found = Classifier().fit(x[rows], y[rows]).predict_proba([[0], [1]])[:, 1]
     assert found == pytest.approx([0.2, 0.9], abs=(0.16 / 50) ** 0.5)
-
-
-def test_one_wild_target_is_named_and_does_no_harm():
-    rng = np.random.default_rng(0)
-    x = rng.normal(size=(60, 2))
-    y = x @ [1.0, 2.0] + 0.1 * rng.normal(size=60)
-    clean = Regressor(epochs=5).fit(np.delete(x, 17, 0), np.delete(y, 17))
-    y[17] *= 1000
-    with pytest.warns(UserWarning, match="in row 17.*left out"):
-        np.testing.assert_array_equal(Regressor(epochs=5).fit(x, y).predict(x), clean.predict(x))
-
-
-@given(st.integers(0, 1000), st.sampled_from(list(TARGETS)))
-def test_an_ordinary_long_tail_is_not_wild(seed, kind):
-    rng = np.random.default_rng(seed)
-    assert not wild_rows(torch.tensor(TARGETS[kind](rng, rng.normal(size=500))).double()[:, None]).any()
 
 
 def test_a_constant_target_is_pointed_out_and_predicted():
