@@ -31,12 +31,12 @@ def run(args: Namespace) -> None:
             atomic_path(args.out) as scratch,
             scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
         ):
-            write_rows(file, header, rows, len(model.keep))
+            write_rows(file, header, rows)
         say(f"Saved {args.out}")
         return
     # By way of the disk, so that a bad cell late in the file leaves no half-written output.
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        write_rows(file, header, rows, len(model.keep))
+        write_rows(file, header, rows)
         file.seek(0)
         shutil.copyfileobj(file, sys.stdout)
 

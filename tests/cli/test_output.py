@@ -2,6 +2,7 @@ import csv
 import io
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -29,3 +30,15 @@ def test_rows_are_written_as_they_come():
     file = io.StringIO()
     write_rows(file, ["lines so far"], ([file.getvalue().count("\n")] for _ in range(2)))
     assert file.getvalue() == "lines so far\n1\n2\n"
+
+
+@pytest.mark.parametrize(
+    "cell", ["0042", "-1,5", "-$5", "-5%", "-1 234,5 €", "+1,234.50", "-US$ 3", "-4 °C", "-5kg", "-1e-3"]
+)
+def test_numbers_as_people_type_them_are_unchanged(cell):
+    assert list(csv.reader(io.StringIO(written(["a"], [[cell]])))) == [["a"], [cell]]
+
+
+@pytest.mark.parametrize("cell", ["=5", "-A1", "-$A$1", "-5+A1", "+1-555-0100", "-1 SUM(A1)", "-5%*2", "@5"])
+def test_a_formula_that_starts_like_a_number_is_text(cell):
+    assert written(["a"], [[cell]]) == f"a\n'{cell}\n"

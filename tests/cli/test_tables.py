@@ -274,7 +274,7 @@ def test_one_row_is_not_rows(cli):
 @pytest.mark.parametrize("data", [f"houses.csv {QUICK}", "sizes.csv --epochs 1"])
 def test_kept_columns_come_last_exactly_as_typed(cli, data):
     cli(f"fit {data} --out m")
-    ids = ["007", "1.10", "NA", "", " a ", "-x1", "1e3", "12345678901234567890", 'é,"b"']
+    ids = ["007", "1.10", "NA", "", " a ", "-1,5", "1e3", "12345678901234567890", 'é,"b"']
     with Path("new.csv").open("w", encoding="utf-8", newline="") as file:
         rows = [["x", id, "50.50", "Bonn", "2024-01-05"] for id in ids]
         csv.writer(file).writerows([["label", "id", "area", "town", "sold"], *rows])
@@ -283,6 +283,12 @@ def test_kept_columns_come_last_exactly_as_typed(cli, data):
     assert kept == [row | {"id": id, "area": "50.50"} for row, id in zip(plain, ids, strict=True)]
     last = list(read(cli("predict m new.csv --keep label").out)[0])[-1]
     assert last == ("kept_label" if "label" in plain[0] else "label")
+
+
+def test_kept_text_and_its_name_are_never_formulas(cli):
+    cli(f"fit houses.csv {QUICK} --out m")
+    Path("new.csv").write_text("=note,area,town,sold\n=HYPERLINK(A1),50,Bonn,2024-01-05\n")
+    assert read(cli("predict m new.csv --keep =note").out)[0]["'=note"] == "'=HYPERLINK(A1)"
 
 
 def test_standard_input_gzip_and_excel_predict_as_the_plain_file(cli, monkeypatch):
