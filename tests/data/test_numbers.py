@@ -86,3 +86,33 @@ def test_units_at_prediction(column, encode):
         encode("x\n3 lb\n", kilos)
     with pytest.raises(ValueError, match="has no % sign"):
         encode("x\n0.03\n", percent)
+
+
+def test_a_bound_is_its_number_and_a_mark(column, encode):
+    table = column("<0.52", "1.5", "> 90", "≤0.4", ">=80", "")
+    assert table.x.tolist() == [
+        [0.52, 1, 0, 0],
+        [1.5, 0, 0, 0],
+        [90, 0, 1, 0],
+        [0.4, 1, 0, 0],
+        [80, 0, 1, 0],
+        [1.5, 0, 0, 1],
+    ]
+    assert encode("x\n<0.1\n7\n", table.encoder) == [[0.1, 1, 0, 0], [7, 0, 0, 0]]
+    assert table.encoder.example().tolist() == [[1.5, 0, 0, 0]]
+    assert table.encoder.described()["inputs"][1] == {"column": "x", "kind": "is_bound", "sign": "<"}
+
+
+def test_bounds_may_be_most_of_a_column_and_have_a_unit(column):
+    table = column(*(f"<{number},5 mg" for number in range(30)), "2,25 mg", sep=";")
+    assert table.x[-2:].tolist() == [[29.5, 1], [2.25, 0]]
+
+
+def test_a_bound_that_is_new_at_prediction_gives_its_number(column, encode):
+    with pytest.warns(UserWarning, match="line 3, column 'x': '<0.5' is a bound"):
+        assert encode("x\n3\n<0.5\n", column(1, 2).encoder) == [[3], [0.5]]
+
+
+@pytest.mark.parametrize("cells", [["<=50K", ">50K"], ["<18", "18-65", ">65"], ["<1H OCEAN", "INLAND"]])
+def test_ranges_are_categories(column, cells):
+    assert sorted(column(*cells * 3).encoder.columns[0].categories) == sorted(cells)

@@ -2,7 +2,7 @@ import json
 import subprocess
 import sys
 from dataclasses import asdict, replace
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 
 import numpy as np
@@ -52,7 +52,9 @@ def test_training_table(train):
 
 def test_the_saved_format(train):
     schema = train(TABLE).encoder
+    size, colour, day = SAVED["columns"]
     assert json.loads(json.dumps(asdict(schema))) == SAVED | {
+        "columns": [size | {"bounds": []}, colour, day | {"bounds": []}],
         "labels": [],
         "conventions": [],
         "by_position": False,
@@ -236,3 +238,35 @@ def test_a_bad_row_is_found_before_any_is_encoded(column, write, small_chunks):
 def test_tables_do_not_need_torch():
     code = "import sys, pyrobcnn.data.tables, pyrobcnn.data.kinds; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def daily(labels, first_day=""):
+    days = [str(date(2021, 1, 1) + timedelta(row)) for row in range(len(labels))]
+    days[0] = first_day
+    return "day,y\n" + "".join(f"{day},{label}\n" for day, label in zip(days, labels, strict=True))
+
+
+@pytest.mark.parametrize(
+    "text", [daily([5, 6, 9] * 9, "2021-01-01"), daily([5, 6, 9] * 9), targets(*[5, 6, 9] * 9)]
+)
+def test_the_whole_numbers_of_a_series_are_counts(train, text):
+    table = train(text)
+    assert (table.encoder.task, table.y.tolist()) == ("regression", [5, 6, 9] * 9)
+    assert table.task_reason == "'y' holds the counts of a series"
+    assert train(text, task="classification").encoder.classes == ["5", "6", "9"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        daily([0, 1] * 12),
+        daily(["a", "b", "c"] * 9),
+        daily(["01", "02", "03"] * 9),
+        daily([5, 6, 9] * 3),
+        "day,x,y\n" + "".join(f"2021-01-{1 + row % 14:02},{row},{row % 3}\n" for row in range(60)),
+        "x,y\n" + "".join(f"{row**2},{row % 3}\n" for row in range(60)),
+    ],
+    ids=["two values", "words", "codes", "too short", "dates that repeat", "uneven steps"],
+)
+def test_other_targets_stay_classes(train, text):
+    assert train(text).encoder.task == "classification"

@@ -1,50 +1,73 @@
 """How each kind of input column becomes numbers. The fields of these classes are saved with a model.
 
-`read` gives one number for each cell, with NaN for an empty one. `expand` turns those into [N, width].
+`read` gives a compact form of the cells, with NaN for an empty one. `expand` turns that into [N, width].
 """
 
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
 
 from pyrobcnn.data.names import NameIndex
+from pyrobcnn.data.tables.bounds import SIGNS, is_bound, without_signs
 from pyrobcnn.data.tables.dates import read_dates
 from pyrobcnn.data.tables.numbers import is_number, read_numbers
 from pyrobcnn.data.tables.sheet import Cells
 
 _EXACT = re.compile(r"-?[0-9]{1,15}(\.[0-9]+)?")  # numbers that a float tells apart
 _NEWLY_EMPTY = "is an empty cell, and the training data had none in this column. Such cells are read as "
+_NEWLY_BOUND = "is a bound, and the training data had no such bound in this column. Its number is used."
 
 
 @dataclass(frozen=True)
 class Quantity:
-    """Numbers, or dates as days. An empty cell becomes `fill`, and sets a second input if `indicator`."""
+    """Numbers, or dates as days.
+
+    The first input is the value. One follows for each of `bounds`, to mark cells such as <0.52. An empty cell
+    becomes `fill`, and sets a last input if `indicator`.
+    """
 
     name: str
     kind: Literal["number", "date"]
     fill: float
     indicator: bool
     unit: str = ""
+    bounds: list[str] = field(default_factory=list)  # "<" and ">", where the training data had them
 
     @property
     def width(self) -> int:
-        return 1 + self.indicator
+        return 1 + len(self.bounds) + self.indicator
 
     def described(self) -> list[dict[str, object]]:
         """Each of its inputs."""
-        return _described(self, [{"kind": self.kind, "fill": self.fill}])
+        inputs: list[dict[str, object]] = [{"kind": self.kind, "fill": self.fill}]
+        inputs += [{"kind": "is_bound", "sign": sign} for sign in self.bounds]
+        return _described(self, inputs)
+
+    def example(self) -> np.ndarray:
+        """What `read` gives for one cell that holds the median."""
+        return np.array([[self.fill] + [0.0] * len(self.bounds)])
 
     def read(self, cells: Cells) -> np.ndarray:
-        values = read_dates(cells) if self.kind == "date" else read_numbers(cells, self.unit)
+        """[N, 1 + len(bounds)]: the value, and then the marks."""
+        values = read_dates(cells) if self.kind == "date" else self._numbers(cells)
         cells.warn(np.isnan(values) & (not self.indicator), _NEWLY_EMPTY + "the training median.")
-        return values
+        marks = [is_bound(cells, sign) for sign in self.bounds]
+        return np.column_stack([values, *marks])
 
     def expand(self, values: np.ndarray) -> np.ndarray:
-        return np.column_stack([np.nan_to_num(values, nan=self.fill), np.isnan(values)])[:, : self.width]
+        empty = np.isnan(values[:, 0])
+        filled = np.nan_to_num(values, nan=self.fill)
+        return np.column_stack([filled, empty])[:, : self.width]
+
+    def _numbers(self, cells: Cells) -> np.ndarray:
+        for sign in SIGNS:
+            if sign not in self.bounds:
+                cells.warn(is_bound(cells, sign), _NEWLY_BOUND)
+        return read_numbers(without_signs(cells), self.unit)
 
 
 @dataclass(frozen=True)
@@ -63,7 +86,12 @@ class Category:
     def described(self) -> list[dict[str, object]]:
         return _described(self, [{"kind": "equals", "value": value} for value in self.categories])
 
+    def example(self) -> np.ndarray:
+        """What `read` gives for one cell that holds the first category."""
+        return np.zeros(1)
+
     def read(self, cells: Cells) -> np.ndarray:
+        """[N]: each cell's position among the categories, or -1."""
         codes, empty = find_all(cells, self.categories), replace(cells, words=self.categories).no_word
         unseen = "was not in the training data. Such values are read as none of the column's categories."
         cells.warn((codes < 0) & ~empty, unseen)

@@ -65,7 +65,7 @@ class TableEncoder:
 
     def example(self) -> np.ndarray:
         """One encoded row, of medians and first categories."""
-        return self.expand([np.array([getattr(column, "fill", 0.0)]) for column in self.columns])
+        return self.expand([column.example() for column in self.columns])
 
     def encode(self, table: Table, options: ReadOptions = AUTOMATIC) -> np.ndarray:
         """float64 [N, Q], with a row for each of the table's."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from pyrobcnn.data.limits import MAX_CATEGORIES, check_limit
 from pyrobcnn.data.names import fold, quote
+from pyrobcnn.data.tables.bounds import bound_signs, is_bound, without_signs
 from pyrobcnn.data.tables.columns import Category, Column, Quantity
 from pyrobcnn.data.tables.dates import is_date, read_dates
 from pyrobcnn.data.tables.numbers import find_unit, is_number, read_numbers
@@ -27,10 +28,13 @@ def infer_column(cells: Cells) -> Column | None:
     if cells.no_quantity.all():
         warn(f"{subject} is left out: it is empty.")
         return None
-    kind, unit = infer_kind(cells)
+    bounds = _bounds_among_numbers(cells)
+    plain = without_signs(cells) if bounds else cells
+    kind, unit = infer_kind(plain)
     if kind != "category":
-        values = read_dates(cells) if kind == "date" else read_numbers(cells, unit)
-        return Quantity(cells.name, kind, float(np.nanmedian(values)), bool(np.isnan(values).any()), unit)
+        values = read_dates(cells) if kind == "date" else read_numbers(plain, unit)
+        median = float(np.nanmedian(values))
+        return Quantity(cells.name, kind, median, bool(np.isnan(values).any()), unit, bounds)
     cells = with_words(cells)
     categories = [spellings[0] for spellings in group_spellings(cells)]
     if is_identifier(cells, len(categories)):
@@ -41,6 +45,16 @@ def infer_column(cells: Cells) -> Column | None:
     doubtful = cells.no_word & matching(cells.text, "(?i:na)|Nan|Nat|Null")
     cells.warn(doubtful, "is read as an empty cell. If it is a category, " + _DECLARE)
     return Category(cells.name, "category", categories, bool(cells.no_word.any()))
+
+
+def _bounds_among_numbers(cells: Cells) -> list[str]:
+    """The kinds of bound in a column. With no exact number beside them, as in <=50K and >50K, it has none."""
+    signs = bound_signs(cells)
+    if not signs:
+        return []
+    bounded = np.any([is_bound(cells, sign) for sign in signs], axis=0)
+    others = cells.where(~bounded)
+    return signs if is_number(others, find_unit(others)).any() else []
 
 
 def infer_kind(cells: Cells) -> tuple[Literal["number", "date", "category"], str]:

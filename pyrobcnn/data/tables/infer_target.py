@@ -38,6 +38,14 @@ def infer_target(cells: Cells, task: str | None) -> tuple[TableEncoder, str]:
     return TableEncoder(cells.name, "classification", classes, [], labels=_own_labels(cells, classes)), reason
 
 
+def as_counts(cells: Cells, encoder: TableEncoder, reason: str) -> tuple[TableEncoder, str]:
+    """Revise what `infer_target` gave, for a series: its whole numbers are counts, unless there are two."""
+    holds_numbers = (is_number(cells) | cells.no_quantity).all()
+    if len(encoder.classes) <= 2 or not holds_numbers or infer_kind(cells)[0] != "number":
+        return encoder, reason
+    return TableEncoder(cells.name, "regression", [], []), f"{quote(cells.name)} holds the counts of a series"
+
+
 def _infer_task(cells: Cells, subject: str) -> tuple[str, str]:
     (kind, unit), name = infer_kind(cells), quote(cells.name)
     if kind == "number":

@@ -129,6 +129,6 @@ def _decimal_mark(cells: Cells, text: pa.Array) -> str:
 
 
 def _marks_shown(text: pa.Array) -> set[str]:
-    text = pc.utf8_trim(text, "-−()%$€£ \xa0")
+    text = pc.utf8_trim(text, "-−()%$€£<>=≤≥ \xa0")
     point, comma = matching(text, _NUMBER["."]), matching(text, _NUMBER[","])
     return {mark for mark, proof in ((".", point & ~comma), (",", comma & ~point)) if proof.any()}

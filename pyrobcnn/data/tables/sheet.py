@@ -42,6 +42,10 @@ class Sheet:
             values = values.dictionary_decode()
         return Cells(self, self.names[position], values, self.lines, categorical)
 
+    def place(self, line: int) -> str:
+        """How a message names the row with that number, such as "line 7"."""
+        return f"{'row' if self.typed else 'line'} {line}"
+
     def locate(self, names: Sequence[str]) -> list[int]:
         """Each named column's position. With both "x" and "X" wanted, neither stands in for the other."""
         wanted, index = set(names), NameIndex(self.names)
@@ -134,7 +138,7 @@ class Cells:
     def _cite(self, mask: np.ndarray) -> str:
         """The place and the text of the first marked cell."""
         row = int(mask.argmax())
-        place = f"{self.sheet.origin}, {'row' if self.sheet.typed else 'line'} {self.lines[row]}"
+        place = f"{self.sheet.origin}, {self.sheet.place(self.lines[row])}"
         return f"{place}, column {quote(self.name)}: {quote(self.text[row].as_py())} "
 
 

@@ -9,13 +9,16 @@ import numpy as np
 
 from pyrobcnn.data.limits import MAX_TRAINING_VALUES, check_limit
 from pyrobcnn.data.names import listing, quote
+from pyrobcnn.data.tables.bounds import without_signs
+from pyrobcnn.data.tables.columns import Column
 from pyrobcnn.data.tables.dates import date_conventions
 from pyrobcnn.data.tables.encoder import TableEncoder
 from pyrobcnn.data.tables.infer_columns import infer_column
-from pyrobcnn.data.tables.infer_target import infer_target
+from pyrobcnn.data.tables.infer_target import as_counts, infer_target
 from pyrobcnn.data.tables.numbers import decimal_marks, read_numbers
 from pyrobcnn.data.tables.options import AUTOMATIC, ReadOptions
 from pyrobcnn.data.tables.reading import Table, open_sheet
+from pyrobcnn.data.tables.series import is_series
 from pyrobcnn.data.tables.sheet import Cells, Sheet
 from pyrobcnn.data.tables.typed import to_arrow
 from pyrobcnn.messages import option, warn
@@ -46,28 +49,69 @@ def read_training_table(
     categorical: Sequence[str] = (),
     options: ReadOptions = AUTOMATIC,
 ) -> TrainingTable:
-    """Work out a table's preprocessing. The target is `y`, or else the column `target`, or else the last."""
+    """Work out a table's preprocessing, and encode the rows that have a target.
+
+    Args:
+        table: A path, "-" for standard input, or a DataFrame.
+        y: A target for each row. Without it, the target is a column of the table.
+        target: The name of that column. The default is the last.
+        task: "regression" or "classification". The default depends on what the target holds.
+        weight: The name of a column that holds each row's weight.
+        drop: Columns to leave out.
+        categorical: Columns to read as categories, whatever they look like.
+        options: What the file does not show about how it is written.
+    """
     sheet = open_sheet(table, options, keep_empty=False)
     columns = _named_columns(sheet, drop, categorical)
-    weighing = None if weight is None else sheet.locate([weight])[0]
-    columns.pop(-1 if weighing is None else weighing, None)
+    weighing = None
+    if weight is not None:
+        weighing = sheet.locate([weight])[0]
+        columns.pop(weighing, None)
     labels = _pop_target(sheet, columns, target) if y is None else _given_target(sheet, y)
     encoder, reason = infer_target(labels, task)
     labelled, targets = encoder.read_target(labels)
-    inputs = [cells.where(labelled) for cells in columns.values()]
-    if not (used := [(column, cells) for cells in inputs if (column := infer_column(cells))]):
-        raise ValueError(f"{sheet.origin} has no numbers, dates or categories to predict the target from.")
-    conventions = decimal_marks(labels) if encoder.task == "regression" else set()
-    for column, cells in used:
-        if column.kind != "category":
-            conventions |= date_conventions(cells) if column.kind == "date" else decimal_marks(cells)
-    encoder = replace(encoder, columns=[column for column, _ in used], conventions=sorted(conventions))
+
+    used = _usable_inputs(sheet, [cells.where(labelled) for cells in columns.values()])
+    inputs = [column for column, _ in used]
+    num_values = len(targets) * sum(column.width for column in inputs)
     fix = "Train on fewer rows, or remove columns with many categories."
-    check_limit(len(targets) * encoder.width, MAX_TRAINING_VALUES, sheet.origin, "values once encoded", fix)
-    x = encoder.expand([column.read(cells) for column, cells in used])
+    check_limit(num_values, MAX_TRAINING_VALUES, sheet.origin, "values once encoded", fix)
+    values = [column.read(cells) for column, cells in used]
+    if task is None and is_series(inputs, values):
+        encoder, reason = as_counts(labels, encoder, reason)
+        _, targets = encoder.read_target(labels)
+
+    conventions = _conventions(used)
+    if encoder.task == "regression":
+        conventions |= decimal_marks(labels)
+    encoder = replace(encoder, columns=inputs, conventions=sorted(conventions))
     weights = None if weighing is None else _weights(sheet.cells(weighing).where(labelled))
-    places = [f"{'row' if sheet.typed else 'line'} {line}" for line in sheet.lines[labelled].tolist()]
-    return TrainingTable(x, targets, encoder, int((~labelled).sum()), reason, weights, places)
+    places = [sheet.place(line) for line in sheet.lines[labelled].tolist()]
+    num_unlabelled = int((~labelled).sum())
+    return TrainingTable(encoder.expand(values), targets, encoder, num_unlabelled, reason, weights, places)
+
+
+def _usable_inputs(sheet: Sheet, inputs: Sequence[Cells]) -> list[tuple[Column, Cells]]:
+    """Each input that can be encoded, with its encoding."""
+    used = []
+    for cells in inputs:
+        column = infer_column(cells)
+        if column is not None:
+            used.append((column, cells))
+    if not used:
+        raise ValueError(f"{sheet.origin} has no numbers, dates or categories to predict the target from.")
+    return used
+
+
+def _conventions(used: Sequence[tuple[Column, Cells]]) -> set[str]:
+    """The decimal mark and the order of dates, as far as the inputs settle them."""
+    conventions = set[str]()
+    for column, cells in used:
+        if column.kind == "date":
+            conventions |= date_conventions(cells)
+        elif column.kind == "number":
+            conventions |= decimal_marks(without_signs(cells))
+    return conventions
 
 
 def _weights(cells: Cells) -> np.ndarray:
@@ -79,14 +123,19 @@ def _weights(cells: Cells) -> np.ndarray:
 
 
 def _named_columns(sheet: Sheet, drop: Sequence[str], categorical: Sequence[str]) -> dict[int, Cells]:
-    dropped, declared = set(sheet.locate(drop)), set(sheet.locate(categorical))
-    named = [name for at, name in enumerate(sheet.names) if not (at in dropped or _NO_NAME.fullmatch(name))]
-    columns = {at: sheet.cells(at) for at in sheet.locate(named)}
-    for at in range(len(sheet.names)):
-        if at not in dropped and at not in columns and not sheet.cells(at).no_word.all():
+    """The columns that have a name and are not dropped, by position."""
+    dropped = set(sheet.locate(drop))
+    declared = set(sheet.locate(categorical))
+    kept = [at for at in range(len(sheet.names)) if at not in dropped]
+    names = [sheet.names[at] for at in kept if not _NO_NAME.fullmatch(sheet.names[at])]
+    columns = {at: sheet.cells(at) for at in sheet.locate(names)}
+    for at in kept:
+        if at not in columns and not sheet.cells(at).no_word.all():
             name = f" ({quote(sheet.names[at])})" if sheet.names[at] else ""
             warn(f"Column {at + 1}{name} is left out: it has no name.")
-    return columns | {at: replace(sheet.cells(at), categorical=True) for at in sorted(declared - dropped)}
+    for at in sorted(declared - dropped):
+        columns[at] = replace(sheet.cells(at), categorical=True)
+    return columns
 
 
 def _pop_target(sheet: Sheet, columns: dict[int, Cells], target: str | None) -> Cells:
@@ -100,7 +149,8 @@ def _pop_target(sheet: Sheet, columns: dict[int, Cells], target: str | None) -> 
 
 
 def _given_target(sheet: Sheet, y: Iterable[object]) -> Cells:
-    if (shape := np.shape(np.asarray(y, dtype=object))) != sheet.lines.shape:
+    shape = np.asarray(y, dtype=object).shape
+    if shape != sheet.lines.shape:
         raise ValueError(f"y needs one value for each of the {len(sheet.lines):,} rows, not shape {shape}.")
     name = str(getattr(y, "name", None) or "y")
     return replace(sheet, names=[name], fetch=lambda _: to_arrow(y), typed=True).cells(0)

@@ -1,0 +1,46 @@
+"""Telling a series from a table of cases, by its inputs alone."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pyrobcnn.data.tables.columns import Column
+
+FEWEST_TIMES = 12
+MOST_OTHER_INPUTS = 20
+
+
+def is_series(columns: Sequence[Column], values: Sequence[np.ndarray]) -> bool:
+    """Whether a table's rows are the steps of one series.
+
+    They are if it has one column of dates, or if its only input is evenly spaced. Beside other columns,
+    dates that mostly repeat mark a table of cases. Rows with no date are not counted.
+
+    Args:
+        columns: The table's input columns.
+        values: What each of them has read.
+    """
+    dates = [at for at, column in enumerate(columns) if column.kind == "date"]
+    is_lone_number = len(columns) == 1 and columns[0].kind == "number"
+    if len(dates) != 1 and not is_lone_number:
+        return False
+    clock = dates[0] if dates else 0
+    times = values[clock][:, 0]
+    times = times[~np.isnan(times)]
+    num_times = len(np.unique(times))
+    num_others = sum(column.width for column in columns) - columns[clock].width
+    if num_times < FEWEST_TIMES or num_others > MOST_OTHER_INPUTS:
+        return False
+    if is_lone_number:
+        return columns[clock].width == 1 and is_evenly_spaced(times)
+    return num_others == 0 or num_times > len(times) / 2
+
+
+def is_evenly_spaced(times: np.ndarray) -> bool:
+    """Whether `times` [N], in any order, are all different and one step apart but for some gaps."""
+    gaps = np.diff(np.sort(times))
+    if len(gaps) < 2 or not gaps.all():
+        return False
+    steps = gaps / np.quantile(gaps, 0.5, method="lower")
+    share_of_single_steps = np.mean(np.abs(steps - 1) < 0.1)
+    return bool(share_of_single_steps > 0.6 and steps.min() > 0.9)
