@@ -1,20 +1,30 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALLED := .venv/.installed
 READY := .venv/.ready
 
-.PHONY: benchmark demo gpu-check lint test test-lowest wheel-check
+.PHONY: benchmark demo gpu-check lint test test-lowest test-newest wheel-check
 
-demo: $(READY)
+demo: $(INSTALLED)
 	$(BIN)/pyrobcnn demo
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2
 
+# The oldest matplotlib and scikit-learn use what today's pyparsing and pytest deprecate.
 test-lowest:
 	test -x .venv-lowest/bin/python || $(PYTHON) -m venv .venv-lowest
 	.venv-lowest/bin/python .ci/lowest.py > .venv-lowest/pins.txt
 	.venv-lowest/bin/python -m pip install --constraint .venv-lowest/pins.txt --editable '.[dev]'
-	.venv-lowest/bin/pytest --numprocesses 2
+	.venv-lowest/bin/pytest --numprocesses 2 \
+		-W ignore::pyparsing.PyparsingDeprecationWarning -W 'ignore:Passing a non-Collection iterable'
+
+# What a new user gets today. uv resolves afresh, and reads none of pip's constraints.
+test-newest:
+	$(PYTHON) -m venv --clear .venv-newest
+	.venv-newest/bin/python -m pip install uv
+	.venv-newest/bin/uv pip install --python .venv-newest --upgrade --editable '.[dev]'
+	.venv-newest/bin/pytest --numprocesses 2
 
 # It installs nothing, so that it also runs on a machine with no network.
 gpu-check:
@@ -34,8 +44,14 @@ benchmark: $(READY)
 wheel-check: $(READY)
 	$(BIN)/python .ci/check_wheel.py
 
-$(READY): pyproject.toml
+$(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("pyrobcnn needs Python 3.11 or newer. Name one: make PYTHON=python3.12")'
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --editable '.[dev]'
+	$(PYTHON) -m venv .venv
+
+$(INSTALLED): pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable .
 	touch $@
+
+$(READY): pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable '.[dev]'
+	touch $(INSTALLED) $@

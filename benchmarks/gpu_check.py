@@ -1,4 +1,4 @@
-"""The first thing to run on a GPU: the CUDA tests, the benchmarks, and a short run of FastNet.
+"""The first thing to run on a GPU: the CUDA tests, the docs' examples, the benchmarks, and FastNet.
 
 It downloads nothing. A stage that fails is recorded, and the others go on.
 """
@@ -24,7 +24,16 @@ SETTINGS = cifar10_fast.Settings((64, 256, 256), epochs=8, draws=10, micro_batch
 
 
 def cuda_tests() -> dict:
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=line", "-k", "cuda", *map(str, _test_files())]
+    return _pytest("-k", "cuda", *map(str, _test_files()))
+
+
+def docs_examples(run: Experiment) -> dict:
+    """They take the default device, as a reader's copy of them would."""
+    return _pytest("tests/test_docs.py", "-k", run.size("examples", "examples and networks"))
+
+
+def _pytest(*arguments: str) -> dict:
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=line", *arguments]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=240)
     if done.returncode:
         raise RuntimeError(done.stdout[-4000:] + done.stderr[-1000:])
@@ -70,7 +79,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     run = Experiment("gpu_check", __doc__, argv, results=Path(__file__).parent / "results")
     if run.device == "cpu" and not run.smoke:
         sys.exit("torch finds no CUDA device. To try this script without one, pass --smoke.")
-    stages = {"CUDA tests": cuda_tests, "FastNet": partial(fastnet, run)}
+    stages = {
+        "CUDA tests": cuda_tests,
+        "Examples": partial(docs_examples, run),
+        "FastNet": partial(fastnet, run),
+    }
     stages |= {name: partial(case, run) for name, case in [*CASES.items()][: run.size(None, 1)]}
     deadline = time.monotonic() + _SECONDS
     results = {name: attempt(name, stage, deadline) for name, stage in stages.items()}

@@ -45,6 +45,7 @@ class Guide(FullPrecision, RemembersArguments):
 
     suits: ClassVar[type[Model]]
     model: Model
+    anchor: Tensor
     started = True
     draws_are_fixed = False  # if they are, they already are the points that `by_moments` would give
     start_rows = 256  # how many rows `starts` needs to see
@@ -59,6 +60,7 @@ class Guide(FullPrecision, RemembersArguments):
             )
         vars(self)["model"] = model  # not a submodule: the model's parameters are its own
         self._claim = Claim()
+        self.register_buffer("anchor", model.anchor.clone(), persistent=False)  # follows `.to()`
 
     def build(self) -> None:
         """Make any parameters that are still missing. It is also called before loading and predicting."""
@@ -86,7 +88,12 @@ class Guide(FullPrecision, RemembersArguments):
         """Work out what needs the trained values. `batches` reads the training data once, if it is read."""
 
     def take_model(self, *, trains: bool) -> None:
-        """Have the model hold the point estimates that were learned with this guide, and no other."""
+        """Have the model hold the point estimates that were learned with this guide, and no other.
+
+        If the model has moved to another device, as with one of its other guides, this guide follows it.
+        """
+        if self.anchor.device != self.model.anchor.device:
+            self.to(self.model.anchor.device)
         self.model.ledger.serve(self.model, self._claim, trains=trains)
 
     def own_model(self) -> None:

@@ -16,12 +16,9 @@ class Backbone(nn.Module):
 
     def __init__(self, name: str, num_classes: int, *, pretrained: bool = True) -> None:
         super().__init__()
-        try:
-            import timm
-        except ImportError:
-            raise ValueError(
-                f"{name} needs timm. Install pyrobcnn's extra: pip install '.[backbones]'."
-            ) from None
+        checks.installed("backbones", "timm", needed_by=name)
+        import timm
+
         self.name = name.removeprefix("timm/")
         # Only timm's own registry: a name such as "hf-hub:..." would let a model file cause a download.
         if ":" in name or not timm.is_model(self.name):

@@ -66,6 +66,9 @@ def _snapshot(model: Learner) -> State:
 
 
 def _sums(state: State) -> dict[str, float]:
+    """On the CPU, since another device's rounding would look like an edit."""
     return {
-        key: float(value.detach().double().sum()) for key, value in state.items() if isinstance(value, Tensor)
+        key: float(value.detach().cpu().double().sum())
+        for key, value in state.items()
+        if isinstance(value, Tensor)
     }

@@ -60,6 +60,7 @@ class BayesianNetwork(Model):
         self.prior_scale = checks.positive("prior_scale", prior_scale)
         self._offered: dict[int, Noise] = {}
         first = net.get_parameter(self.weight_names[0])
+        self._came_on_cpu = first.is_cpu
         self.to(first.device, first.dtype).train()
 
     def forward(
@@ -136,7 +137,7 @@ class BayesianNetwork(Model):
         for name in self.weight_names:
             net.get_parameter(name).detach().copy_(values[f"net.{name}"].detach())
         net.zero_grad()
-        return net
+        return net.cpu() if self._came_on_cpu else net
 
     def learned_state(self) -> State:
         frozen = tuple(f"net.{name}." for name, module in self.net.named_modules() if is_frozen_norm(module))

@@ -1,6 +1,7 @@
 """Bayesian convnets and sparse-spectrum GPs in Pyro, with swappable guides."""
 
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ __all__ = [
     "fit",
     "load",
 ]
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 # Imported on first use, so that `pyrobcnn --help` need not wait for torch.
 _HOMES = {
@@ -54,10 +55,17 @@ _HOMES = {
 
 def __getattr__(name: str) -> object:
     if name in _HOMES:
-        return getattr(import_module(f"pyrobcnn.{_HOMES[name]}"), name)
+        return getattr(_imported(_HOMES[name]), name)
     if name in ("evaluation", "guides", "models"):
-        return import_module(f"pyrobcnn.{name}")
+        return _imported(name)
     raise AttributeError(f"module 'pyrobcnn' has no attribute {name!r}")
+
+
+def _imported(module: str) -> ModuleType:
+    try:
+        return import_module(f"pyrobcnn.{module}")
+    except AttributeError as error:  # `from pyrobcnn import fit` would report it as a missing name
+        raise ImportError(f"A package that pyrobcnn needs failed to import: {error}") from error
 
 
 def __dir__() -> list[str]:

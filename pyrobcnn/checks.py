@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from importlib.util import find_spec
 from numbers import Integral, Real
 
 
@@ -33,3 +34,12 @@ def choice(name: str, value: object, options: Collection[str]) -> str:
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, but is {value!r}.")
     return value
+
+
+def installed(extra: str, *packages: str, needed_by: str) -> None:
+    """Raise if one of an extra's packages is missing. One that is broken raises its own error on import."""
+    for package in packages:
+        if find_spec(package) is None:
+            raise ValueError(
+                f"{needed_by} needs {package}. Install pyrobcnn's extra: pip install '.[{extra}]'."
+            )

@@ -27,6 +27,10 @@ def examples(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
 def test_the_examples_run_in_order_and_their_assertions_hold(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if "transformer" in page:
+        pytest.importorskip("transformers")  # `make gpu-check` runs this on machines that have no extras
+    if "serving" in page:
+        pytest.importorskip("onnxruntime")
     if page in STAND_INS:
         STAND_INS[page](tmp_path)
     exec(compile("\n".join(examples(page)), page, "exec"), {"__name__": "example"})

@@ -2,24 +2,27 @@
 
 import copy
 import pickle
+import warnings
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import TensorDataset
 
 from pyrobcnn import BayesianRegressor, Posterior, fit
 from pyrobcnn.data.images.augment import Augmentation, Augmented
-from pyrobcnn.guides import BernoulliGuide
+from pyrobcnn.devices import resolve_device, sized_for
+from pyrobcnn.guides import BernoulliGuide, MeanFieldGuide
 from pyrobcnn.guides.base import Draws
 from pyrobcnn.inference.batches import Batches
 from pyrobcnn.inference.ranks import Ranks
-from pyrobcnn.inference.sampling import chunk_shape
+from pyrobcnn.inference.sampling import Request, chunk_shape, chunks
 from pyrobcnn.models import BayesianNetwork, FastNet
 from pyrobcnn.passes.bits import scaled_mask
-from tests.cases import assert_same_state, classifier, gp_case, images, quiet_fit, table
+from tests.cases import assert_same_state, classifier, convnet, gp_case, images, quiet_fit, table
 
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -152,3 +155,121 @@ def test_cuda_resumes_bit_for_bit_with_deterministic_algorithms(tmp_path, monkey
         assert_same_state(resumed, quiet_fit(*classifier(), images(), **options))
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def test_fit_leaves_the_users_model_and_guide_where_they_were():
+    model, guide = classifier()
+    with (
+        mock.patch.object(Posterior, "to", autospec=True) as move,
+        mock.patch("pyrobcnn.inference.fit.resolve_device", return_value=torch.device("cpu", 0)),
+    ):
+        fit(model, guide, images(), epochs=1, progress=False)
+    assert [call.args[1] for call in move.call_args_list] == [torch.device("cpu", 0), torch.device("cpu")]
+    assert all(call.args[0].model is model for call in move.call_args_list)
+
+
+@pytest.mark.parametrize("wrapped_on", ["cpu", "meta"])
+def test_the_mean_network_returns_to_the_cpu_if_it_came_from_there(wrapped_on):
+    model = BayesianNetwork(convnet().to(wrapped_on))
+    posterior = Posterior(model, BernoulliGuide(model)).to("meta")
+    with mock.patch.object(nn.Module, "cpu", autospec=True, side_effect=lambda net: net) as to_cpu:
+        net = posterior.mean_network()
+    assert to_cpu.call_args_list == [mock.call(net)] * (wrapped_on == "cpu")
+
+
+def test_a_guide_follows_the_model_that_moved_with_another_guide():
+    (model, first), (x, y) = classifier(), images()
+    second = MeanFieldGuide(model)
+    Posterior(model, first).to("meta")
+    second(x.to("meta"), y.to("meta"))
+    assert {p.device.type for p in second.parameters()} == {"meta"}
+
+
+@pytest.mark.parametrize("name", ["bernoulli", "channel", "adopted", "meanfield"])
+def test_joint_draws_take_the_same_random_numbers_on_every_device(name, monkeypatch):
+    """The `meta` device has no generator, so the CPU's ends in the same state only if it made them all."""
+    monkeypatch.setattr("pyrobcnn.inference.sampling._CPU_CHUNK", 30_000)
+    states = []
+    for device in ("cpu", "meta"):
+        posterior = Posterior(*classifier(name)).to(device)
+        with torch.no_grad():
+            ((_, draws),) = chunks(posterior.family, images(1)[0].to(device), Request(1000, joint_seed=1))
+            states.append([torch.get_rng_state() for _ in draws])
+    assert len(states[0]) > 1
+    torch.testing.assert_close(*states)
+
+
+@pytest.fixture
+def old_card():
+    fault = RuntimeError("CUDA error: no kernel image is available for execution on the device\nMore.")
+    with (
+        mock.patch.multiple("torch.cuda", is_available=lambda: True, current_device=lambda: 0),
+        mock.patch("torch.ones", side_effect=fault),
+    ):
+        yield
+
+
+@pytest.mark.usefixtures("old_card")
+def test_a_card_without_kernels_is_passed_over_by_auto_and_refused_by_name():
+    with pytest.warns(UserWarning, match="no kernel image.*The CPU is used"):
+        assert resolve_device("auto") == torch.device("cpu")
+    with pytest.raises(ValueError, match=r"no kernel image.*device='cpu'"):
+        resolve_device("cuda")
+
+
+@pytest.mark.parametrize(("free", "rows"), [(80e9, 1600), (1.5e9, 400), (1e8, 25), (0, 1)])
+def test_pieces_of_work_fit_a_gpus_free_memory(free, rows):
+    with mock.patch("pyrobcnn.devices.free_memory", return_value=free):
+        assert sized_for(torch.device("cuda", 0), 100) == rows
+
+
+def on_the_cpu():
+    torch.empty(2**60, dtype=torch.uint8)
+
+
+def on_a_gpu():
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.\nSee the documentation.")
+
+
+@pytest.mark.parametrize(("allocate", "place"), [(on_the_cpu, "computer"), (on_a_gpu, "GPU")])
+@pytest.mark.parametrize("from_rows", [0, 10])
+def test_running_out_of_memory_is_one_line_with_a_way_out(allocate, place, from_rows):
+    class Greedy(nn.Linear):
+        def forward(self, x):
+            return allocate() if len(x) > from_rows else super().forward(x)
+
+    model, x = BayesianNetwork(Greedy(1, 1), "gaussian"), torch.randn(20, 1)
+    guide = MeanFieldGuide(model)
+    with pytest.raises(MemoryError, match=rf"^The {place} ran out of memory\. .*batch_size.*$"):
+        quiet_fit(model, guide, (x, x))
+    with pytest.raises(torch.OutOfMemoryError, match=rf"^The {place} ran out of memory\. .*fewer draws.*$"):
+        Posterior(model, guide).predict(x)
+
+
+@pytest.mark.parametrize(("device", "expected"), [("cpu", True), ("meta", False)])
+def test_off_the_cpu_only_recurrent_layers_do_without_cudnn(device, expected):
+    seen = {}
+
+    class Watched(nn.GRU):
+        def forward(self, x):
+            seen["rnn"] = torch.backends.cudnn.enabled
+            return super().forward(x)[0][:, -1]
+
+    class Head(nn.Linear):
+        def forward(self, x):
+            seen["head"] = torch.backends.cudnn.enabled
+            return super().forward(x)
+
+    model = BayesianNetwork(nn.Sequential(Watched(2, 3, batch_first=True), Head(3, 2))).to(device)
+    model(torch.zeros(4, 5, 2, device=device))
+    assert seen == {"rnn": expected, "head": True}
+
+
+def test_rounding_that_depends_on_the_size_of_the_batch_is_not_taken_for_rows_that_interact():
+    class Coarse(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + 0.01 * (len(x) % 2)
+
+    model = BayesianNetwork(Coarse(2, 3))
+    with warnings.catch_warnings(action="error"):
+        assert model.output_shape(torch.randn(5, 2)) == (3,)

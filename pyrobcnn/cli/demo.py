@@ -1,11 +1,13 @@
 """`pyrobcnn demo`: the talk's lenet-all on scikit-learn's 8 × 8 digits."""
 
+import csv
 from argparse import Namespace
+from pathlib import Path
 from typing import cast
 
 import torch
 from matplotlib.figure import Figure
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_diabetes, load_digits
 from sklearn.model_selection import train_test_split
 from torch import Tensor
 from torchvision.transforms.v2 import InterpolationMode
@@ -18,6 +20,7 @@ from pyrobcnn.inference.posterior import Posterior
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
 from pyrobcnn.models import BayesianNetwork, LeNet
 from pyrobcnn.seeding import seeded
+from pyrobcnn.storage.atomic import atomic_path
 
 _SIDE = 16  # the digits are enlarged to the smallest size that LeNet takes
 
@@ -47,6 +50,24 @@ def run(args: Namespace) -> None:
     plots.save(_turning_digit(posterior, x_test[y_test == 3][0], 3), picture)
     posterior.save(model_file)
     print(f"\nSaved {picture} and {model_file}")
+    known, new = _write_tables(args.out)
+    print(f"Saved {known} and {new}, to try `pyrobcnn fit` and `pyrobcnn predict` on")
+
+
+def _write_tables(folder: Path) -> tuple[Path, Path]:
+    """The diabetes study of Efron and others, from scikit-learn: three patients are left as new."""
+    study = load_diabetes(scaled=False)
+    rows = [[f"{value:g}" for value in row] for row in study.data]
+    labelled = [[*row, f"{target:g}"] for row, target in zip(rows, study.target, strict=True)]
+    tables = {
+        folder / "patients.csv": ([*study.feature_names, "progression"], labelled[:-3]),
+        folder / "new_patients.csv": (study.feature_names, rows[-3:]),
+    }
+    for path, (header, lines) in tables.items():
+        with atomic_path(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file).writerows([header, *lines])
+    known, new = tables
+    return known, new
 
 
 def _turning_digit(posterior: Posterior, image: Tensor, label: int) -> Figure:

@@ -25,7 +25,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             with _uncollected() if argv is None else nullcontext():
                 command = import_module(f"pyrobcnn.cli.{args.command}")
-            command.run(args)
+                from pyrobcnn.devices import advising_on_memory  # it imports torch, as each command does
+            with advising_on_memory("Use fewer rows, smaller images or fewer --samples."):
+                command.run(args)
             sys.stdout.flush()
         except BrokenPipeError:  # the reader, such as `head`, has all it wants
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -5,6 +5,7 @@ import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from string import ascii_lowercase
 
 import onnx
 import onnxruntime
@@ -38,6 +39,7 @@ def over_rows(
     model = _translated(module, tuple(row.values()))
     body = onnx.compose.add_prefix_graph(model.graph, "row/")
     _name_the_types_of_casts(body)
+    _avoid_faults_of_old_runtimes(body)
     _narrow_where_needed(body)
     scan = helper.make_node("Scan", list(row), outputs, body=body, num_scan_inputs=len(row))
     given, found = (
@@ -113,6 +115,23 @@ def _name_the_types_of_casts(graph: onnx.GraphProto) -> None:
     for node in graph.node:
         if node.op_type == "CastLike" and types.get(node.input[1]):
             node.CopyFrom(helper.make_node("Cast", node.input[:1], node.output, to=types[node.input[1]]))
+
+
+def _avoid_faults_of_old_runtimes(graph: onnx.GraphProto) -> None:
+    """Say two things in other words, which ONNX Runtime 1.23 gets right too."""
+    types = _types(graph)
+    factors = {name for node in graph.node if node.op_type == "MatMul" for name in node.input}
+    double_factors = {name for name in factors if types.get(name) == TensorProto.DOUBLE}
+    for node in graph.node:
+        attributes = {attribute.name: attribute for attribute in node.attribute}
+        if node.op_type == "AveragePool" and not any(attributes["pads"].ints):
+            # It would count the part of a window that hangs over the edge as padding.
+            attributes["count_include_pad"].i = 0
+        elif node.op_type == "Transpose" and node.output[0] in double_factors:
+            # It would fuse this and the product into an operation that it has only in float32.
+            order = "".join(ascii_lowercase[dim] for dim in attributes["perm"].ints)
+            equation = f"{''.join(sorted(order))}->{order}"
+            node.CopyFrom(helper.make_node("Einsum", node.input, node.output, equation=equation))
 
 
 def _narrow_where_needed(graph: onnx.GraphProto) -> None:

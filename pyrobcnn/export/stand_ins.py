@@ -29,10 +29,16 @@ def _asinh(x: Tensor) -> Tensor:
     return torch.where(x.abs() < _SMALL, x, x.sign() * (x.abs() + (x * x + 1).sqrt()).log())
 
 
+def _silu(x: Tensor) -> Tensor:
+    """ONNX Runtime would fuse x · sigmoid(x) into an operation that 1.23 has only in float32."""
+    return x / (1 + (-x).exp())
+
+
 STAND_INS: dict[str, Callable[..., Tensor]] = {
     "linalg_solve_triangular": _solve_triangular,
     "_cdist_forward": _distances,
     "_euclidean_dist": _distances,
+    "silu": _silu,
     "sinh": _sinh,
     "asinh": _asinh,
 }

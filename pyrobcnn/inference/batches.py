@@ -17,6 +17,7 @@ from torch.utils.data import (
 
 from pyrobcnn import rows
 from pyrobcnn.data.images.augment import Augmented
+from pyrobcnn.devices import free_memory
 from pyrobcnn.guides.base import Guide
 from pyrobcnn.inference.inputs import (
     as_pair,
@@ -157,7 +158,7 @@ class _Indexed(Batches):
         for block in block_slices(x):
             self._check(rows.take(x, block), y[block], block.start)
         size = sum(tensor.nbytes for tensor in rows.tensors(x))
-        if self.device.type == "cuda" and size >= torch.cuda.mem_get_info(self.device)[0] // 4:
+        if self.device.type == "cuda" and size >= free_memory(self.device) // 4:
             return x, y
         return self.guide.model.inputs(x), self.guide.model.tensor(y)
 

@@ -31,14 +31,9 @@ _CHECKED_ROWS = 8
 def export(
     predictor: "Predictor", path: PathLike, x: Raw, num_samples: int | None, seed: int, level: float | None
 ) -> None:
-    try:
-        import onnxscript  # noqa: F401  (torch's exporter needs it)
+    checks.installed("onnx", "onnx", "onnxruntime", "onnxscript", needed_by="Exporting")
+    from pyrobcnn.export import graph
 
-        from pyrobcnn.export import graph
-    except ImportError as error:
-        raise ValueError(
-            f"Exporting needs {error.name}. Install pyrobcnn's extra: pip install '.[onnx]'."
-        ) from None
     if Path(path).is_file() and Path(path).suffix.lower() != ".onnx":
         raise ValueError(f"{path} exists, and may be the model itself. Give a name that ends in .onnx.")
     checks.optional_counts(num_samples=num_samples)

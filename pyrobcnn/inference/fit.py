@@ -2,14 +2,15 @@
 
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
 from pyrobcnn import checks
-from pyrobcnn.devices import resolve_device
+from pyrobcnn.devices import advising_on_memory, resolve_device
 from pyrobcnn.inference.advice import warn_if_unscaled
 from pyrobcnn.inference.batches import Batches
 from pyrobcnn.inference.checkpoints import Checkpoints
@@ -27,6 +28,7 @@ from pyrobcnn.seeding import TURN, fresh_seed, reseed, rewound
 from pyrobcnn.storage.atomic import PathLike
 
 
+@advising_on_memory("Pass a smaller batch_size or micro_batch_size, or train a smaller model.")
 def fit(
     model: Model,
     guide: nn.Module,
@@ -71,7 +73,8 @@ def fit(
         checkpoint_seconds: How often to write it within an epoch.
         callback: Called after each epoch with the posterior so far.
         seed: Repeats the run, and leaves torch's random stream alone.
-        device: "auto" takes a GPU if there is one.
+        device: Where to train, and where the returned posterior stays. "auto" takes a GPU if there is one.
+            `model` and `guide` end where they began.
         mixed_precision: Run the network in bfloat16.
         progress: Show a bar on standard error.
     """
@@ -90,13 +93,12 @@ def fit(
 
     family, recipe, device = posterior.family, posterior.family.recipe(), resolve_device(device)
     ranks = Ranks.join(device)
-    posterior.to(device)
     checkpoints = Checkpoints(checkpoint, checkpoint_seconds, ranks)
     if seed is None:
         seed = fresh_seed() if checkpoints.saved is None else checkpoints.seed
     seed = ranks.agree(checks.count("seed", seed, minimum=0))
 
-    with rewound(device), torch.enable_grad():
+    with _visiting(posterior, device), rewound(device), torch.enable_grad():
         with TURN:
             reseed(seed, device)
             batches = Batches.of(data, sample_weight, batch_size or recipe.batch_size, family, ranks, seed)
@@ -117,8 +119,19 @@ def fit(
             run = Run(posterior, batches, stepper, rates, epochs, held_out, checkpoints, callback)
             _begin(run, needs_start, progress and ranks.leads)
         run.train(progress and ranks.leads)
-    warn_if_unscaled(posterior, *batches.example)
-    return posterior.detached()
+        warn_if_unscaled(posterior, *batches.example)
+        return posterior.detached()
+
+
+@contextmanager
+def _visiting(posterior: Posterior, device: torch.device) -> Iterator[None]:
+    """Move the user's model and guide to `device` for a while, and leave them where they were."""
+    home = posterior.device
+    try:
+        posterior.to(device)
+        yield
+    finally:
+        posterior.to(home)
 
 
 def _begin(run: Run, needs_start: bool, progress: bool) -> None:

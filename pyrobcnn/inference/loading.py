@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from pyrobcnn import checks
 from pyrobcnn.data.images import ImageEncoder
 from pyrobcnn.data.tables import TableEncoder
+from pyrobcnn.devices import advising_on_memory, is_out_of_memory
 from pyrobcnn.guides.auto import AnyGuide
 from pyrobcnn.inference.conformal import Conformal
 from pyrobcnn.inference.ensemble import Ensemble
@@ -29,6 +30,7 @@ _ENCODERS: dict[str, type[TableEncoder] | type[ImageEncoder]] = {
 }
 
 
+@advising_on_memory("The model is too large for what is free. Close other programs.")
 def load(
     path: PathLike,
     net: nn.Module | Sequence[nn.Module] | None = None,
@@ -66,6 +68,8 @@ def load(
         ArithmeticError,
         AssertionError,
     ) as error:
+        if is_out_of_memory(error):
+            raise
         cause = "is damaged" if net is None else "was not saved from a network like the `net` given"
         cause = cause if kernel is None else "was not saved from a kernel like the one given"
         raise ValueError(f"{path} {cause}: {error}") from error

@@ -73,7 +73,10 @@ class Posterior(Predictor):
         return self
 
     def mean_network(self) -> nn.Module:
-        """A plain copy of the network with the trained mean weights, in evaluation mode."""
+        """A plain copy of the network with the trained mean weights, in evaluation mode.
+
+        It is on the CPU if the network that you wrapped was, wherever it has been trained.
+        """
         with self._ready():
             return self.model.network_with(self.family.means())
 

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from pyrobcnn import checks, rows
 from pyrobcnn.data.images import ImageEncoder
+from pyrobcnn.devices import advising_on_memory
 from pyrobcnn.inference.conformal import Conformal, threshold
 from pyrobcnn.inference.inputs import (
     Labelled,
@@ -29,6 +30,8 @@ from pyrobcnn.rows import Array, Inputs
 from pyrobcnn.seeding import TURN, fresh_seed, seeded
 from pyrobcnn.storage import container
 from pyrobcnn.storage.atomic import PathLike
+
+_FEWER = "Take fewer rows at a time, or fewer draws."
 
 
 class Predictor(TakesRaw):
@@ -120,6 +123,7 @@ class Predictor(TakesRaw):
 
         export(self, path, x, num_samples, seed, level)
 
+    @advising_on_memory(_FEWER)
     def calibrate(
         self, x: Raw | Labelled, y: Array | None = None, *, num_samples: int | None = None, seed: int = 0
     ) -> Self:
@@ -251,6 +255,7 @@ class Predictor(TakesRaw):
         """From one set of functions, whatever the rows, as the conformal guarantee needs."""
         return self.predict(x, num_samples, seed=seed, joint=True)
 
+    @advising_on_memory(_FEWER)
     def _in_blocks(self, x: Raw, request: Request, progress: bool) -> ClassPrediction | RegressionPrediction:
         data = self.encoded(x, detach=False)
         if isinstance(data, Dataset | DataLoader):

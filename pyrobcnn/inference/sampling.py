@@ -10,6 +10,7 @@ from pyrobcnn import rows
 from pyrobcnn.devices import sized_for
 from pyrobcnn.guides.base import Draws, Guide
 from pyrobcnn.passes.moments.points import NUM_POINTS
+from pyrobcnn.passes.portable import DrawingOnCpu
 from pyrobcnn.passes.runner import ENOUGH_ROWS
 from pyrobcnn.rows import Inputs
 from pyrobcnn.seeding import derive, reseed
@@ -44,6 +45,10 @@ def chunks(
     if carries:
         most_rows = _rows_by_moments(guide, x)
 
+    randomness = (
+        DrawingOnCpu if request.joint_seed is not None and not guide.model.anchor.is_cpu else nullcontext
+    )
+
     def draws_of(chunk: Inputs) -> Iterator[Tensor]:
         for first in wanted[::at_once]:
             if request.joint_seed is not None:
@@ -51,7 +56,7 @@ def chunks(
             draws = Draws(
                 range(first, min(first + at_once, wanted.stop)), total, request.joint_seed is not None
             )
-            with nullcontext() if first else request.watch(rows.count(chunk)):
+            with nullcontext() if first else request.watch(rows.count(chunk)), randomness():
                 f = single(chunk) if single else guide.draw(chunk, draws)
             yield f[None] if request.at_mean else f
         request.advance(0 if wanted.start else rows.count(chunk))
@@ -66,7 +71,9 @@ def chunk_shape(guide: Guide, x: Inputs, num_draws: int, *, joint: bool = False)
     # Many draws at once share the work before the first random layer. But if a draw samples
     # weights, it takes many rows to pay for them.
     least_rows = ENOUGH_ROWS if size.per_draw else 1
-    most_draws = max(1, budget // max(least_rows * size.per_row_and_draw, size.per_draw))
+    # The grouping of the draws decides their random numbers, and joint ones are the same on every device.
+    for_draws = _CPU_CHUNK // guide.model.anchor.element_size() if joint else budget
+    most_draws = max(1, for_draws // max(least_rows * size.per_row_and_draw, size.per_draw))
     rounds = -(-num_draws // most_draws)
     draws = -(-num_draws // rounds)
     widest = max(size.per_row, size.per_row_and_draw * (1 if size.in_turns else draws))

@@ -2,13 +2,15 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple, cast
 
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
+from pyrobcnn import rows
 from pyrobcnn.passes.draws import Weights
 from pyrobcnn.rows import Inputs
 
@@ -22,7 +24,7 @@ class WithCompanions(NamedTuple):
 
 def call(net: nn.Module, weights: Weights, x: Inputs) -> object:
     """Run `net` on `weights`. A tuple is passed in order, and a dict as keywords."""
-    with _without_recomputing(), _lent(net, weights):
+    with _without_recomputing(), _recurrence_without_cudnn(net, x), _lent(net, weights):
         return net(**x) if isinstance(x, dict) else net(*x) if isinstance(x, tuple) else net(x)
 
 
@@ -124,3 +126,23 @@ def _without_recomputing() -> Iterator[None]:
         yield
     finally:
         names.update(originals)
+
+
+@contextmanager
+def _recurrence_without_cudnn(net: nn.Module, x: Inputs) -> Iterator[None]:
+    """Off the CPU, have recurrent layers run on torch's own kernels, which behave as a CPU's do.
+
+    cuDNN's refuse a backward pass in evaluation mode, keep their dropout's random state to themselves, and
+    repack the sampled weights in place.
+    """
+    layers = [] if rows.device(x).type == "cpu" else [m for m in net.modules() if isinstance(m, nn.RNNBase)]
+    was_enabled = torch.backends.cudnn.enabled
+
+    def switch(enabled: bool, *_: object) -> None:
+        torch.backends.cudnn.enabled = enabled
+
+    with ExitStack() as stack:
+        for layer in layers:
+            stack.enter_context(layer.register_forward_pre_hook(partial(switch, False)))
+            stack.enter_context(layer.register_forward_hook(partial(switch, was_enabled), always_call=True))
+        yield

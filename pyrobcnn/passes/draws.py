@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from pyrobcnn.devices import is_out_of_memory
+
 Weights = Mapping[str, Tensor]
 
 
@@ -29,9 +31,9 @@ def in_parallel(
         with warnings.catch_warnings():  # where vmap loops over one operation, it is no slower than we are
             warnings.filterwarnings("ignore", "There is a performance drop")
             return vectorised(dict(stacked), torch.empty(num_draws, device="cpu"))
-    except torch.OutOfMemoryError:
-        raise
     except (RuntimeError, TypeError, AttributeError) as error:
+        if is_out_of_memory(error):
+            raise
         draws = in_sequence(one_pass, stacked, num_draws)  # a real fault raises again here
         if warn:
             reason = str(error).splitlines()[0][:120]

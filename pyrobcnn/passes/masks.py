@@ -40,7 +40,7 @@ class Masks(Noise):
         return self.by_channel or None not in dims
 
     def pooled_at_once(self, survey: Survey) -> Collection[str]:
-        if not survey.channels_last or self.on_input or self.shared or self.by_channel:
+        if not survey.channels_last or self.on_input or self.is_joint or self.by_channel:
             return ()
         return survey.halved & {
             name for name, p in self.drop_probs.items() if isinstance(p, float) and p == 0.5
@@ -59,9 +59,9 @@ class Masks(Noise):
             if once and shape == h.shape and not torch.is_grad_enabled():
                 if can_choose and h.ndim == 4 and h.is_cpu and is_common_to_draws(h):
                     return masked_and_pooled(h)
-                return draw_mask(shape, drop_prob, h).mul_(h)  # nothing needs the mask again
+                return draw_mask(shape, drop_prob, h, on_cpu=self.is_joint).mul_(h)  # no other use for it
             if shape not in drawn:
-                drawn[shape] = draw_mask(shape, drop_prob, h)
+                drawn[shape] = draw_mask(shape, drop_prob, h, on_cpu=self.is_joint)
             return h * drawn[shape]
 
         return hook(layer, masked, on_input=self.on_input)
@@ -91,12 +91,16 @@ def _channel_dim(layer: nn.Module, h: Tensor) -> int:
     return h.ndim - 1 - len(getattr(layer, "kernel_size", ()))
 
 
-def draw_mask(shape: tuple[int, ...], drop_prob: float | Tensor, h: Tensor) -> Tensor:
+def draw_mask(shape: tuple[int, ...], drop_prob: float | Tensor, h: Tensor, *, on_cpu: bool) -> Tensor:
+    """A mask of mean 1 for `h`. One that is drawn `on_cpu` is the same wherever `h` is."""
     with torch._C.DisableTorchFunction():  # no mode has work to do here, and each would slow every call
+        like = torch.empty(0, dtype=h.dtype, device="cpu") if on_cpu else h
         if h.ndim == 4 and h.stride(1) == 1:  # lay the mask out as h is, or their product is slow
             rows, channels, height, width = shape
-            return _draw_dense((rows, height, width, channels), drop_prob, h).permute(0, 3, 1, 2)
-        return _draw_dense(shape, drop_prob, h)
+            mask = _draw_dense((rows, height, width, channels), drop_prob, like).permute(0, 3, 1, 2)
+        else:
+            mask = _draw_dense(shape, drop_prob, like)
+        return mask.to(h.device)
 
 
 def _draw_dense(shape: tuple[int, ...], drop_prob: float | Tensor, h: Tensor) -> Tensor:

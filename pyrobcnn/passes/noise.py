@@ -17,6 +17,12 @@ class Noise:
     own_dropout = False  # whether the network's own dropout is part of the family
     inner_dropout = False  # and that inside attention and recurrent layers
     shared = False  # whether all rows of a pass must share one draw
+    is_alone = False  # whether they share it by each having a pass of their own, from the same seed
+
+    @property
+    def is_joint(self) -> bool:
+        """Whether a draw is one function across the rows."""
+        return self.shared or self.is_alone
 
     @contextmanager
     def applied(self, net: nn.Module, weights: Weights, survey: Survey, num_rows: int) -> Iterator[None]:
@@ -34,5 +40,5 @@ class Noise:
     def alone(self) -> Self:
         """The same noise for a row that has a pass to itself, and so nothing to share."""
         twin = copy.copy(self)
-        vars(twin)["shared"] = False
+        vars(twin).update(shared=False, is_alone=True)
         return twin

@@ -21,7 +21,7 @@ from pyrobcnn.rows import Inputs
 from pyrobcnn.seeding import rewound
 
 # These drop inside a kernel, where no mask of ours can reach.
-_KERNELS: frozenset[Function] = frozenset(
+KERNELS: frozenset[Function] = frozenset(
     [
         *(F.scaled_dot_product_attention, F.multi_head_attention_forward),
         *(F.alpha_dropout, F.feature_alpha_dropout, torch.dropout, torch.dropout_),
@@ -52,6 +52,7 @@ class DropoutSwitch(Interceptor):
     def __init__(self, noise: Noise, survey: Survey) -> None:
         super().__init__()
         self.is_on, self.in_attention = noise.own_dropout, noise.inner_dropout
+        self.is_joint = noise.is_joint
         self.shared: Iterator[RowDims] = (
             chain(survey.dropout_rows, repeat((0,))) if noise.shared else repeat(())
         )
@@ -62,7 +63,8 @@ class DropoutSwitch(Interceptor):
         h, drop_prob, shared = cast(Tensor, args[0]), cast(float, kwargs["p"]), next(self.shared)
         if not self.is_on or drop_prob == 0:
             return h
-        return h * draw_mask(mask_shape(h, _varying_dims(function, h.ndim), shared or ()), drop_prob, h)
+        shape = mask_shape(h, _varying_dims(function, h.ndim), shared or ())
+        return h * draw_mask(shape, drop_prob, h, on_cpu=self.is_joint)
 
     def _with_draws(self, args: Sequence[object], kwargs: Mapping[str, object], at: int) -> Sequence[object]:
         """Attention drops in place, which vmap allows only once the query has a dimension of draws."""
@@ -90,7 +92,7 @@ def may_have_dropout(net: nn.Module) -> bool:
     if any(dropout_rates(net)):
         return True
     nodes = traced(net, training=True)
-    return not nodes or any(node.target in DROPOUT_FUNCTIONS | _KERNELS for node in nodes)
+    return not nodes or any(node.target in DROPOUT_FUNCTIONS | KERNELS for node in nodes)
 
 
 def inner_dropout(net: nn.Module, x: Inputs) -> frozenset[str]:
@@ -102,7 +104,7 @@ def inner_dropout(net: nn.Module, x: Inputs) -> frozenset[str]:
 class _Watcher(Interceptor):
     """Runs the network once, and notes which module is running at each dropout."""
 
-    functions = DROPOUT_FUNCTIONS | _KERNELS
+    functions = DROPOUT_FUNCTIONS | KERNELS
 
     def __init__(self, net: nn.Module, x: Inputs, training: bool) -> None:
         super().__init__()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from pyrobcnn import rows
+from pyrobcnn.devices import is_out_of_memory
 from pyrobcnn.passes.trial import DROPOUT, Call, Trial
 from pyrobcnn.rows import Inputs
 
@@ -46,14 +47,14 @@ def survey(net: nn.Module, x: Inputs, output: str | int | None) -> Survey:
         two = Trial(net, rows.take(x, [0, 0]), output)
         three = Trial(net, rows.take(x, [0, min(1, last), min(2, last)]), output)
     except _FAILURES as error:
-        if str(error).startswith("The network"):
+        if str(error).startswith("The network") or is_out_of_memory(error):
             raise
         raise ValueError(
             f"The network cannot take rows of {_described(x)}. "
             f"Reshape or convert x, or build the network for it. Torch says: {error}"
         ) from error
     _check_weights_are_reached(net, two)
-    _warn_if_rows_interact(two.output, three.output)
+    _warn_if_rows_interact(three.output, Trial(net, rows.take(x, [0, 0, 0]), output).output)
     dense, convolved = _met_once(two, three)
     layer_rows, dropout_rows = _rows_of_calls(two.calls, three.calls)
     return Survey(
@@ -143,14 +144,16 @@ def _check_weights_are_reached(net: nn.Module, trial: Trial) -> None:
         )
 
 
-def _warn_if_rows_interact(two: Tensor, three: Tensor) -> None:
-    if two.is_meta or two.shape[1:] != three.shape[1:]:
+def _warn_if_rows_interact(beside_others: Tensor, beside_copies: Tensor) -> None:
+    """Compare the first row's output in two batches of one size.
+
+    Batches of two sizes would meet different kernels, whose rounding under TF32 or bfloat16 is coarse.
+    """
+    if beside_others.is_meta or beside_others.shape != beside_copies.shape:
         return
-    repeat, beside_others = ((other - two[0]).abs().max() for other in (two[1], three[0]))
-    rounding = 1e-3 * (1 + two.abs().max())
-    if repeat < rounding / 100 and beside_others > rounding * (
-        30 if torch.is_autocast_enabled(two.device.type) else 1
-    ):
+    rounding = 1e-3 * (1 + beside_copies.abs().max())
+    is_deterministic = (beside_copies[1] - beside_copies[0]).abs().max() < rounding / 100
+    if is_deterministic and (beside_others[0] - beside_copies[0]).abs().max() > rounding:
         warnings.warn(
             "The network's output for a row depends on the other rows of its batch, so predictions depend on "
             "how rows are grouped. Look for a sequence layer without batch_first=True, or a statistic over "
