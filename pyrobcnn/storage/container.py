@@ -19,14 +19,29 @@ from pyrobcnn.storage.tree import Saved
 
 FORMAT_VERSION = len(MIGRATIONS) + 1
 
+_MAX_HEADER_BYTES = 100_000_000  # safetensors' limit
+
 
 def write(path: PathLike, tree: Mapping[str, object]) -> None:
+    """Save `tree` atomically. All of it but the tensors goes in the file's header, whose size is limited."""
     tensors: dict[str, Tensor] = {}
     contents = json.dumps(_encode(tree, "", tensors))
     header = {"format": "pyrobcnn", "format_version": str(FORMAT_VERSION), "contents": contents}
     header["checksum"] = _checksum(contents, tensors)
+    _check_size(path, header, tensors)
     with atomic_path(path) as scratch:
         scratch.write_bytes(safetensors.torch.save(tensors, header))
+
+
+def _check_size(path: PathLike, header: Mapping[str, str], tensors: Mapping[str, Tensor]) -> None:
+    size = len(json.dumps(header))
+    size += sum(len(name) + 200 for name in tensors)  # ample for a tensor's type, shape and offsets
+    if size > _MAX_HEADER_BYTES:
+        raise ValueError(
+            f"Cannot save {path}: its metadata and other plain values take {size / 1e6:,.0f} MB, and the "
+            f"limit is {_MAX_HEADER_BYTES / 1e6:,.0f} MB. In `metadata`, store large arrays as tensors, "
+            "which do not count, or keep them in a file of their own."
+        )
 
 
 def read(path: PathLike) -> Saved:

@@ -1,3 +1,5 @@
+import errno
+import stat
 from collections import Counter
 
 import pytest
@@ -168,3 +170,37 @@ def test_a_failed_write_keeps_the_old_file(saved):
         write_half()
     assert saved.read_bytes() == before
     assert list(saved.parent.iterdir()) == [saved]
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o664, 0o400])
+def test_saving_over_a_file_keeps_its_mode(saved, mode):
+    saved.chmod(mode)
+    with atomic_path(saved) as scratch:
+        scratch.write_text("secret")
+        assert stat.S_IMODE(scratch.stat().st_mode) == 0o600
+    assert stat.S_IMODE(saved.stat().st_mode) == mode
+    Posterior(*regressor()).save(saved)
+    assert stat.S_IMODE(saved.stat().st_mode) == mode
+
+
+def test_a_new_file_has_the_usual_mode(saved):
+    (other := saved.with_name("other")).touch()
+    assert saved.stat().st_mode == other.stat().st_mode
+
+
+def test_a_full_disk_names_the_file(saved, monkeypatch):
+    def fail(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", fail)
+    with pytest.raises(OSError, match=rf"Cannot write .*{saved.name} \(No space left.*Free some") as caught:
+        Posterior(*regressor()).save(saved)
+    assert caught.value.errno == errno.ENOSPC
+
+
+def test_too_much_metadata_is_refused_before_anything_is_written(tmp_path):
+    posterior = Posterior(*regressor())
+    posterior.metadata["notes"] = "a" * 100_000_000
+    with pytest.raises(ValueError, match=r"metadata.*the limit is 100 MB"):
+        posterior.save(tmp_path / "m")
+    assert not list(tmp_path.iterdir())
