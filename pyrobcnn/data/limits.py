@@ -9,5 +9,6 @@ MAX_SIDE = 1024  # of the images that a network takes
 
 
 def check_limit(count: int, limit: int, subject: str, things: str, fix: str) -> None:
+    """Above the limit, raise a ValueError: "{subject} has {count} {things}, and the limit is …. {fix}"."""
     if count > limit:
         raise ValueError(f"{subject} has {count:,} {things}, and the limit is {limit:,}. {fix}")

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 
 
 def is_parquet(path: Path) -> bool:
+    """Whether `path` is a file with Parquet's suffix or its first bytes."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -17,6 +18,7 @@ def is_parquet(path: Path) -> bool:
 
 @contextmanager
 def opened(path: Path) -> Iterator[pq.ParquetFile]:
+    """Open a file. Damage that shows within the block becomes a ValueError that names it."""
     try:
         with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:  # not whole row groups
             yield file
@@ -25,6 +27,7 @@ def opened(path: Path) -> Iterator[pq.ParquetFile]:
 
 
 def read_schema(path: Path) -> pa.Schema:
+    """The columns' names and types, without reading any rows."""
     with opened(path) as file:
         return file.schema_arrow
 

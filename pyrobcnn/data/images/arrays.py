@@ -21,13 +21,15 @@ _NAME_KEYS = ("class_names", "classes", "target_names", "label_names")
 
 
 def open_archive(path: Path, split: str | None) -> ImageSource:
+    """The images and labels of an .npz file. `split` picks among arrays such as x_train and x_test."""
     try:
         with zipfile.ZipFile(path) as archive:
-            members = _find_members(path, archive.namelist(), split)
-            images, labels, classes = (_read(archive, member) if member else None for member in members)
+            image_member, label_member, name_member = _find_members(path, archive.namelist(), split)
+            images = _read(archive, image_member)
+            labels = _read(archive, label_member) if label_member else None
+            classes = _read(archive, name_member) if name_member else None
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise ValueError(f"{path} cannot be read as .npz ({error}). Save it with numpy.savez.") from None
-    assert images is not None
     scale = white_of(path, [images])
     values = [None] * len(images) if labels is None else label_list(path, labels, len(images))
     class_names = None if classes is None else [str(name) for name in classes.ravel()]
@@ -45,15 +47,18 @@ def white_of(origin: Path | str, stacks: Sequence[np.ndarray]) -> float | None:
             )
         area = math.prod(channels_last(stack[0]).shape[:2])
         check_limit(area, MAX_PIXELS, f"An image in {origin}", "pixels", "Scale it down.")
-    if not (stacks := [stack for stack in stacks if stack.dtype != np.uint8]):
+    stacks = [stack for stack in stacks if stack.dtype != np.uint8]
+    if not stacks:
         return None
-    low, high = min(stack.min() for stack in stacks), max(stack.max() for stack in stacks)
+    low = min(stack.min() for stack in stacks)
+    high = max(stack.max() for stack in stacks)
     if stacks[0].dtype == np.uint16 and high > 255:
         return 65_535.0
     return 255.0 if low >= 0 and 2 < high <= 255 else 1.0
 
 
 def label_list(origin: Path | str, labels: np.ndarray, count: int) -> list[Label | None]:
+    """One label for each of `count` images, from an array [N], [N, 1], or one-hot [N, C]."""
     if labels.shape in ((count,), (count, 1)):
         return [label.item() if isinstance(label, np.generic) else label for label in labels.ravel()]
     if labels.shape[:-1] == (count,) and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
@@ -61,20 +66,29 @@ def label_list(origin: Path | str, labels: np.ndarray, count: int) -> list[Label
     raise ValueError(f"{origin} has {count:,} images, but labels of shape {labels.shape}. Label every image.")
 
 
-def _find_members(path: Path, members: Sequence[str], wanted: str | None) -> list[str | None]:
+def _find_members(
+    path: Path, members: Sequence[str], wanted: str | None
+) -> tuple[str, str | None, str | None]:
     """The arrays of images, of labels and of class names."""
     keys = {member: member.removesuffix(".npy") for member in members if member.endswith(".npy")}
     if splits := {split for key in keys.values() if (split := split_of(key))}:
         chosen = choose_split(path, splits, wanted, "Save the one you want in a file of its own, as x and y.")
         keys = {member: key for member, key in keys.items() if split_of(key) in (chosen, None)}
-    roles = {"_".join(w for w in re.split(r"[_-]", k.lower()) if not split_of(w)): m for m, k in keys.items()}
-    images, labels, names = (
-        next((roles[key] for key in usual if key in roles), None)
-        for usual in (_IMAGE_KEYS, _LABEL_KEYS, _NAME_KEYS)
-    )
+    roles = {_role(key): member for member, key in keys.items()}
+
+    def first_of(usual: Sequence[str]) -> str | None:
+        return next((roles[key] for key in usual if key in roles), None)
+
+    images = first_of(_IMAGE_KEYS)
     if images is None and len(keys) != 1:
         raise ValueError(f"{path} holds [{listing([*keys.values()])}]. Name the images x, and any labels y.")
-    return [images or next(iter(keys)), labels, names]
+    return images or next(iter(keys)), first_of(_LABEL_KEYS), first_of(_NAME_KEYS)
+
+
+def _role(key: str) -> str:
+    """An array's name without its split: "x" for "X_train"."""
+    words = re.split(r"[_-]", key.lower())
+    return "_".join(word for word in words if not split_of(word))
 
 
 def _read(archive: zipfile.ZipFile, member: str) -> np.ndarray:

@@ -11,31 +11,49 @@ from torch.utils.data import Dataset, default_collate
 
 @dataclass(frozen=True)
 class Augmentation:
+    """Mirroring, random crops, and jitter of brightness and contrast."""
+
     mirror: bool = False  # left to right
     shift: int = 0  # the most pixels by which a crop moves, over a reflection of the image
     jitter: float = 0.0  # the largest change of brightness and of contrast, for standardised images
 
     def __call__(self, images: Tensor, labels: Tensor, odd: Tensor) -> tuple[Tensor, Tensor]:
-        """The rows that are `odd` are mirrored. Labels for each pixel move with their pixels."""
+        """Augment a batch.
+
+        Args:
+            images: [N, C, H, W].
+            labels: [N, ...]. Labels for each pixel, [N, H, W], move with their pixels.
+            odd: Which images to mirror, bool [N].
+
+        Returns:
+            The new images and labels, in the same shapes.
+        """
         count, _, height, width = images.shape
-        ys, xs = (_shifted(count, size, self.shift, images.device) for size in (height, width))
+        ys = _shifted(count, height, self.shift, images.device)
+        xs = _shifted(count, width, self.shift, images.device)
         if self.mirror:
             xs = torch.where(odd[:, None], xs.flip(1), xs)
-        source = torch.arange(count, device=images.device)[:, None, None], ys[:, :, None], xs[:, None, :]
+        rows = torch.arange(count, device=images.device)
+        source = (rows[:, None, None], ys[:, :, None], xs[:, None, :])
         images = images.permute(0, 2, 3, 1)[source].permute(0, 3, 1, 2)
         if self.jitter:
             contrast, brightness = images.new_empty(2, count, 1, 1, 1).uniform_(-self.jitter, self.jitter)
             images = images * (1 + contrast) + brightness
-        return images, labels[source] if labels.shape[1:] == (height, width) else labels
+        if labels.shape[1:] == (height, width):
+            labels = labels[source]
+        return images, labels
 
 
 class Augmented(Dataset[tuple[Tensor, Tensor]]):
     """Each image is mirrored in every other epoch, which shows both sides sooner than chance does."""
 
     def __init__(self, pairs: Dataset[tuple[Tensor, Tensor]], augmentation: Augmentation) -> None:
-        self.pairs, self.augmentation, self.epoch = pairs, augmentation, 0
+        self.pairs = pairs
+        self.augmentation = augmentation
+        self.epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
+        """Set the epoch, which decides the half of the images that is mirrored."""
         self.epoch = epoch
 
     def __len__(self) -> int:
@@ -50,12 +68,13 @@ class Augmented(Dataset[tuple[Tensor, Tensor]]):
 
     def changed(self, images: Tensor, labels: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Those rows of `pairs`, augmented on the device that they are on. `fit` calls this itself."""
-        return self.augmentation(images, labels, (rows.to(images.device) + self.epoch) % 2 == 1)
+        odd = (rows.to(images.device) + self.epoch) % 2 == 1
+        return self.augmentation(images, labels, odd)
 
 
 def _shifted(count: int, size: int, shift: int, device: torch.device) -> Tensor:
     """For each row, the positions that a crop along one side reads, reflected at the edges."""
-    positions = torch.randint(2 * shift + 1, (count, 1), device=device) + torch.arange(
-        -shift, size - shift, device=device
-    )
-    return size - 1 - (size - 1 - positions.abs()).abs()
+    offsets = torch.randint(2 * shift + 1, (count, 1), device=device)
+    positions = offsets + torch.arange(-shift, size - shift, device=device)
+    last = size - 1
+    return last - (last - positions.abs()).abs()

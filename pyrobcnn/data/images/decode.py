@@ -39,6 +39,7 @@ def decode(picture: Picture, name: str, side: int) -> np.ndarray:
 
 
 def channels_last(pixels: np.ndarray) -> np.ndarray:
+    """One image as [H, W, C], from that, [H, W] or [C, H, W]."""
     first = pixels.ndim == 3 and pixels.shape[2] not in (1, 3) and pixels.shape[0] < pixels.shape[2]
     return pixels.transpose(1, 2, 0) if first else np.atleast_3d(pixels)
 

@@ -32,7 +32,9 @@ class ImageDataset(Dataset[torch.Tensor | tuple[torch.Tensor, int]]):
         *,
         cache: bool = True,
     ) -> None:
-        self.source, self.format, self._labelled = source, format, classes is not None
+        self.source = source
+        self.format = format
+        self._labelled = classes is not None
         self._rows = np.flatnonzero(source.labels >= 0) if self._labelled else range(len(source))
         if classes is not None:
             self.labels = _match_labels(source, classes)
@@ -53,7 +55,9 @@ class ImageDataset(Dataset[torch.Tensor | tuple[torch.Tensor, int]]):
         pixels = self._cache[row] if row in self._cache else self.format.load(self.source, row)
         if self._caches:
             self._cache[row] = pixels
-        return (torch.tensor(pixels), int(self.labels[index])) if self._labelled else torch.from_numpy(pixels)
+        if not self._labelled:
+            return torch.from_numpy(pixels)
+        return torch.tensor(pixels), int(self.labels[index])  # a copy, which leaves the cache as it is
 
 
 def _match_labels(source: ImageSource, classes: Sequence[str]) -> np.ndarray:
@@ -82,6 +86,8 @@ def _match_labels(source: ImageSource, classes: Sequence[str]) -> np.ndarray:
 
 @dataclass(frozen=True)
 class ImageEncoder:
+    """The preprocessing of images, and the names of their classes. Its fields are saved with a model."""
+
     format: ImageFormat
     classes: list[str]
     labels: list[Label] = field(default_factory=list)  # the classes, where they were given in Python
@@ -91,9 +97,10 @@ class ImageEncoder:
         """Whether `x` is raw. A tensor holds pixels that are already standardised."""
         first = x[0] if isinstance(x, list | tuple) and x else x
         if isinstance(x, np.ndarray) or isinstance(first, np.ndarray):
-            shape = np.shape(first)[int(first is x) :]  # type: ignore[arg-type]
+            array = np.asarray(first)
+            shape = array.shape[1:] if first is x else array.shape
             fits = shape == (self.format.channels, self.format.height, self.format.width)
-            return self.raw_arrays or not (fits and np.asarray(first).dtype.kind == "f")
+            return self.raw_arrays or not (fits and array.dtype.kind == "f")
         return isinstance(first, str | PathLike | Image) or hasattr(x, "iloc")
 
     @classmethod
@@ -104,10 +111,12 @@ class ImageEncoder:
 
     @staticmethod
     def classes_of(source: ImageSource) -> list[str]:
+        """The classes of training images. Fewer than two are an error."""
         _match_labels(source, source.classes or [])
         return source.classes or []
 
     def dataset(self, source: ImageSource, *, labelled: bool, cache: bool = True) -> ImageDataset:
+        """The encoded images. With `labelled`, only those that have a label, each with its class index."""
         return ImageDataset(source, self.format, self.classes if labelled else None, cache=cache)
 
     def described(self) -> dict[str, object]:

@@ -49,16 +49,28 @@ class ImageFormat:
         mean: float | Sequence[float] | None = None,
         std: float | Sequence[float] | None = None,
     ) -> "ImageFormat":
-        """Fill in whatever is not given from a fixed sample of the images. `size` is a side, or (H, W)."""
+        """Fill in whatever is not given from a fixed sample of the images.
+
+        Args:
+            source: The training images.
+            size: A side, or (H, W). The default is the median size, scaled down to at most 64 a side.
+            channels: The default is the most that an image has.
+            mean: One for all channels or one for each, with white at 1.
+            std: Likewise.
+        """
         rng = np.random.default_rng(0)
         sample = rng.choice(len(source), min(len(source), _SAMPLE_SIZE), replace=False).tolist()
         shapes = np.array([source.pixels(index, _MAX_DEFAULT_SIDE).shape for index in sample])
-        channels = int(shapes[:, 2].max()) if channels is None else channels
-        height, width = (size, size) if isinstance(size, int) else size or _typical_size(shapes)
+        if channels is None:
+            channels = int(shapes[:, 2].max())
+        if isinstance(size, int):
+            size = (size, size)
+        height, width = size or _typical_size(shapes)
         plain = cls(channels, height, width, (0.0,) * channels, (1.0,) * channels, source.scale)
         if mean is None or std is None:
             sample_mean, sample_std = plain._moments(source, sample)
-            mean, std = sample_mean if mean is None else mean, sample_std if std is None else std
+            mean = sample_mean if mean is None else mean
+            std = sample_std if std is None else std
         return replace(plain, mean=_per_channel(mean, channels), std=_per_channel(std, channels))
 
     def load(self, source: ImageSource, index: int) -> np.ndarray:
@@ -72,12 +84,18 @@ class ImageFormat:
                 f"{source.names[index]} has {found} channel(s), but the model takes {self.channels}. "
                 "Only grey and RGB images are converted, so save it with the model's channels."
             )
-        white = 255 if pixels.dtype == np.uint8 else (source.scale and self.scale) or source.scale or 1
-        image = self._resize(pixels) / np.float32(white)
+        image = self._resize(pixels) / np.float32(self._white(source, pixels))
         if found > self.channels:
             image = image @ _LUMA
         image = (image - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)  # grey broadcasts
         return np.ascontiguousarray(image.transpose(2, 0, 1))
+
+    def _white(self, source: ImageSource, pixels: np.ndarray) -> float:
+        if pixels.dtype == np.uint8:
+            return 255
+        if source.scale is None:  # a decoded file
+            return 1
+        return self.scale or source.scale
 
     def _resize(self, pixels: np.ndarray) -> np.ndarray:
         if pixels.shape[:2] == (self.height, self.width):
@@ -87,15 +105,18 @@ class ImageFormat:
         return np.dstack([np.asarray(plane.resize(size, Image.Resampling.BILINEAR)) for plane in planes])
 
     def _moments(self, source: ImageSource, sample: Sequence[int]) -> tuple[list[float], list[float]]:
+        """Each channel's mean and standard deviation. A constant channel gets 1 for the latter."""
         images = (self.load(source, index).astype(np.float64) for index in sample)
         means, variances = np.stack([(image.mean((1, 2)), image.var((1, 2))) for image in images], axis=1)
-        mean, std = means.mean(0), np.sqrt(variances.mean(0) + means.var(0))
+        mean = means.mean(0)
+        std = np.sqrt(variances.mean(0) + means.var(0))  # the law of total variance
         return mean.tolist(), np.where(std > 1e-6 * np.abs(mean), std, 1.0).tolist()
 
 
 def _typical_size(shapes: np.ndarray) -> tuple[int, int]:
     size = np.quantile(shapes[:, :2], 0.5, axis=0, method="lower")
-    height, width = np.maximum(1, np.round(size * min(1, _MAX_DEFAULT_SIDE / size.max())))
+    shrinkage = min(1, _MAX_DEFAULT_SIDE / size.max())
+    height, width = np.maximum(1, np.round(size * shrinkage))
     return int(height), int(width)
 
 

@@ -34,7 +34,8 @@ def open_images(images: Images, labels: ArrayLike | None = None, *, split: str |
     if labels is None:
         return source
     values = label_list(source.origin, np.asarray(labels, dtype=object), len(source))
-    if len({isinstance(label, str) for label in values if label is not None and label == label}) > 1:
+    given = [label for label in values if label is not None and label == label]  # NaN differs from itself
+    if len({isinstance(label, str) for label in given}) > 1:
         raise ValueError("The labels mix text and numbers. Give them all one type.")
     own = distinct_labels(values)
     codes: dict[object, int] = {label: code for code, label in enumerate(own)}
@@ -55,6 +56,7 @@ def _open_list(images: Image.Image | Iterable[str | PathLike[str] | Picture]) ->
 
 
 def _may_be_one(shape: tuple[int, ...]) -> bool:
+    """Whether an array looks more like one image than a stack of them."""
     return len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4) and shape[1] > 4)
 
 
@@ -83,7 +85,8 @@ def _open_folder(folder: Path, split: str | None) -> ImageSource:
     entries = _visible(folder)
     if shards := [folder / entry.name for entry in entries if entry.name.lower().endswith(".parquet")]:
         return open_shards(folder, shards, split)
-    splits = {key: entry.name for entry in entries if entry.is_dir() and (key := split_of(entry.name))}
+    subfolders = [entry.name for entry in entries if entry.is_dir()]
+    splits = {key: name for name in subfolders if (key := split_of(name))}
     if "train" in splits and len(splits) > 1:  # alone, "train" may well be a class of vehicle
         chosen = choose_split(folder, splits, split, f"Name one of them, such as {folder / splits['train']}.")
         return _open_folder(folder / splits[chosen], split)
@@ -100,7 +103,10 @@ def _open_class_folders(folder: Path) -> ImageSource:
     images: list[str] = []
     others: list[str] = []
     for name in _walk(folder, "", frozenset()):
-        (images if Path(name).suffix.lower() in IMAGE_SUFFIXES else others).append(name)
+        if Path(name).suffix.lower() in IMAGE_SUFFIXES:
+            images.append(name)
+        else:
+            others.append(name)
     if others and not images:
         raise ValueError(
             f"{folder} holds no images, only {listing(others, 3)}. "
@@ -123,7 +129,9 @@ def _visible(folder: Path) -> list[os.DirEntry[str]]:
 
 
 def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
-    if (real := folder.resolve()) in above:  # a link back to a parent
+    """The files at any depth, each named from `prefix` on."""
+    real = folder.resolve()
+    if real in above:  # a link back to a parent
         return
     for entry in _visible(folder):
         if entry.is_dir():

@@ -15,18 +15,29 @@ _LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target")
 
 
 def open_shards(path: Path, shards: Sequence[Path], split: str | None) -> ImageSource:
-    """Parquet decompresses a whole page to reach one row, so the encoded images are copied to a spool."""
+    """The images and labels in Parquet files.
+
+    Parquet decompresses a whole page to reach one row, so the encoded images are copied to a spool.
+
+    Args:
+        path: The file, folder or pattern that the user named.
+        shards: The files that it stands for.
+        split: The split to read, if their names show several.
+    """
     shards = _one_split(path, shards, split)
-    image, label, classes = layout = _layout(shards[0])
+    layout = _layout(shards[0])
+    image, label, classes = layout
     if odd := next((shard for shard in shards[1:] if _layout(shard) != layout), None):
         raise ValueError(f"{odd} has other columns or class names than {shards[0]}. Keep the two sets apart.")
-    names, ends = [], [0]
+    names = []
+    ends = [0]
 
     def files() -> Iterator[bytes]:
-        for name, file in (pair for shard in shards for pair in _names_and_files(shard, image)):
-            names.append(name)
-            ends.append(ends[-1] + len(file))
-            yield file
+        for shard in shards:
+            for name, file in _names_and_files(shard, image):
+                names.append(name)
+                ends.append(ends[-1] + len(file))
+                yield file
 
     pictures = np.split(spool(files()), ends[1:])[:-1]
     labels = [cell for shard in shards for cell in _labels(shard, label)] if label else [None] * len(names)
@@ -73,7 +84,8 @@ def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
 def _names_and_files(shard: Path, column: str) -> Iterator[tuple[str, bytes]]:
     with opened(shard) as file:
         batches = file.iter_batches(32, columns=[column], use_threads=False)
-        for row, cell in enumerate(cell for batch in batches for cell in batch.column(0).to_pylist()):
+        cells = (cell for batch in batches for cell in batch.column(0).to_pylist())
+        for row, cell in enumerate(cells):
             name = f"{shard.name}[{row}]"
             if not cell or not cell["bytes"]:
                 raise ValueError(f"{name} holds no image. Remove the row, or embed the image's bytes.")

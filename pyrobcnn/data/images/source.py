@@ -34,13 +34,14 @@ class ImageSource:
         count = len(self.classes or [])
         check_limit(count, MAX_CLASSES, str(self.origin), "classes", "Check that the labels are classes.")
         self.num_unlabelled = int((self.labels < 0).sum())
-        self.classes = self.classes if self.num_unlabelled < len(self) else None
+        if self.num_unlabelled == len(self):
+            self.classes = None
 
     def __len__(self) -> int:
         return len(self.pictures)
 
     def pixels(self, index: int, side: int) -> np.ndarray:
-        """[H, W, C]. An image that is much larger than `side` may be shrunk."""
+        """The image at `index`, as [H, W, C]. One that is much larger than `side` may be shrunk."""
         picture = self.pictures[index]
         name = str(picture) if isinstance(picture, Path) else f"{self.names[index]} in {self.origin}"
         return decode(picture, name, side)
@@ -54,7 +55,16 @@ def distinct_labels(labels: Sequence[Label | None]) -> list[Label]:
 def code_labels(
     path: Path, labels: Sequence[Label | None], names: Sequence[str] | None = None
 ) -> tuple[list[str], np.ndarray]:
-    """Classes and indices for stored labels. With `names`, numbers are positions in it."""
+    """Turn stored labels into classes.
+
+    Args:
+        path: The file or folder, for messages.
+        labels: One for each of N images.
+        names: The classes' names. With them, a label that is a number is a position among them.
+
+    Returns:
+        The classes, and each image's position among them as int64 [N], with -1 for no label.
+    """
     distinct = distinct_labels(labels)
     numbers = [label for label in distinct if not isinstance(label, str)]
     if any(number % 1 for number in numbers):
@@ -68,7 +78,8 @@ def code_labels(
     elif numbers and numbers[-1] >= len(names):
         raise ValueError(f"{path} has the label {numbers[-1]}, but names {len(names)} classes. Name all.")
     else:
-        classes, codes = list(names), {number: int(number) for number in numbers if number >= 0}
+        classes = list(names)
+        codes = {number: int(number) for number in numbers if number >= 0}
     return classes, np.array([codes.get(label, -1) for label in labels], dtype=np.int64)
 
 
@@ -79,7 +90,14 @@ def split_of(name: str) -> str | None:
 
 
 def choose_split(path: Path, found: Collection[str], wanted: str | None, fix: str) -> str:
-    """The one split to read, because a model must never be trained or scored on a mixture."""
+    """The one split to read, because a model must never be trained or scored on a mixture.
+
+    Args:
+        path: The file or folder, for messages.
+        found: The splits that it holds.
+        wanted: The one to take if there are several.
+        fix: The advice to give if that one is not among them.
+    """
     if len(found) == 1:
         return next(iter(found))
     if wanted is None or wanted not in found:
