@@ -1,15 +1,19 @@
 """Matching the names of columns, categories and classes as people type them."""
 
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 
 Label = str | int | float | bool  # a class as the user gave it
 
+_FINAL_STOP = re.compile(r"(?<=[^\W\d])\.$")  # after a letter, as in "yes."
+
 
 def fold(name: str) -> str:
-    """The form in which names are compared: no letter case, stray spaces or Unicode variants."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    """The form in which names are compared: no letter case, stray spaces, Unicode variants or final stop."""
+    words = unicodedata.normalize("NFKC", name).casefold().split()
+    return _FINAL_STOP.sub("", " ".join(words))
 
 
 def listing(names: Sequence[str], most: int = 10) -> str:
@@ -19,6 +23,7 @@ def listing(names: Sequence[str], most: int = 10) -> str:
 
 
 def quote(text: str) -> str:
+    """A text for a message: in quotes, and cut short if it is long."""
     return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
@@ -32,6 +37,7 @@ class NameIndex:
             self._positions[fold(name)].append(position)
 
     def matches(self, name: str) -> list[int]:
+        """The positions of the exact matches or, with none, of those that `fold` makes equal."""
         close = self._positions.get(fold(name), [])
         return [position for position in close if self._names[position] == name] or close
 

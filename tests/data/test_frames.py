@@ -8,6 +8,8 @@ from decimal import Decimal
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from pyrobcnn.data.tables import TableEncoder, read_training_table
@@ -133,3 +135,41 @@ def test_an_identifier_is_used_only_when_declared():
 def test_bad_frames(table, y, message):
     with pytest.raises(ValueError, match=message):
         read_training_table(table, y)
+
+
+@pytest.mark.parametrize("frequency", ["D", "W", "M", "Q", "Y"])
+def test_a_period_is_the_day_on_which_it_starts(tmp_path, frequency):
+    periods = pd.period_range("2021-03-01", periods=3, freq=frequency)
+    days = (periods.start_time - pd.Timestamp(0)).days.tolist()
+    frame = pd.DataFrame({"when": [*periods, pd.NaT], "y": 0.5})
+    frame.to_parquet(path := tmp_path / "periods.parquet")
+    for table in (frame, path):
+        read = read_training_table(table)
+        assert read.encoder.columns[0].kind == "date"
+        assert read.x.tolist() == [[day, 0] for day in days] + [[days[1], 1]]
+
+
+@pytest.mark.parametrize("index", [pd.date_range, pd.period_range])
+def test_an_index_of_dates_is_kept_in_parquet(tmp_path, index):
+    frame = pd.DataFrame({"y": [0.5, 1.5]}, index=index("1970-01-02", periods=2, freq="D"))
+    frame.to_parquet(path := tmp_path / "indexed.parquet")
+    assert read_training_table(path).x.tolist() == [[1], [2]]
+
+
+def test_months_that_pandas_read_as_floats():
+    frame = pd.DataFrame({"month": [11.1970, 12.1970, 1.1971, 2.1971], "y": 0.5})
+    assert read_training_table(frame).x[:, 0].tolist() == [304, 334, 365, 396]
+
+
+@pytest.mark.parametrize("dtype", ["category", "interval"])
+def test_intervals_are_categories(dtype):
+    frame = pd.DataFrame({"age": pd.cut([5.0, 15, 5, 99], [0.0, 10, 20]).astype(dtype), "y": 0.5})
+    table = read_training_table(frame)
+    assert table.encoder.columns[0].categories == ["(0.0, 10.0]", "(10.0, 20.0]"]
+    assert table.x.tolist() == [[1, 0, 0], [0, 1, 0], [1, 0, 0], [0, 0, 1]]
+
+
+def test_a_string_view_with_a_null_is_text(tmp_path):
+    columns = {"word": pa.array(["a", None, "b", "a"], pa.string_view()), "y": [0.5, 1.5, 2.5, None]}
+    pq.write_table(pa.table(columns), path := tmp_path / "views.parquet")
+    assert read_training_table(path).x.tolist() == [[1, 0, 0], [0, 0, 1], [0, 1, 0]]

@@ -101,6 +101,43 @@ def test_na_among_codes_is_a_category(column, encode, train):
     assert train("x,y\n1,NA\n2,EU\n3,AS\n").y.tolist() == [2, 1, 0]
 
 
+def test_na_among_regions_is_north_america(column, train):
+    assert column("EMEA", "NA", "APAC").encoder.columns[0].categories == ["APAC", "EMEA", "NA"]
+    assert train("x,y\n1,EMEA\n2,NA\n3,APAC\n").y.tolist() == [1, 2, 0]
+
+
+@pytest.mark.parametrize("labels", [["yes", "no"], ["YES", "NO"], ["HIGH", "LOW"], ["EMEA", "AMER"]])
+def test_na_among_other_labels_is_no_class_and_is_named(train, labels):
+    with pytest.warns(UserWarning, match="'NA' is read as no label"):
+        table = train("x,y\n1,{}\n2,NA\n3,{}\n".format(*labels))
+    assert table.encoder.classes == sorted(labels)
+
+
+def test_na_as_a_code_is_questioned_where_it_also_marks_empty_cells(train):
+    with pytest.warns(UserWarning, match="'NA' is read as a value, though it marks empty cells"):
+        assert train("x,y\n1,TX\n2,NA\nNA,CA\n").encoder.classes == ["CA", "NA", "TX"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        ([f"{size} {'kg' if size % 2 else 'g'}" for size in range(60)], "is in another unit"),
+        ([*range(300), *(f"about {size}" for size in range(25))], "25 cells of text among numbers"),
+    ],
+    ids=["units", "notes"],
+)
+@pytest.mark.filterwarnings("ignore:.*read as text")
+def test_measurements_are_never_left_out_as_identifiers(column, cells, message):
+    with pytest.raises(ValueError, match=message):
+        column(*cells)
+
+
+def test_a_target_of_bounds_is_refused_as_such(train):
+    rows = "".join(f"{row},{'<' * (row % 3 > 0)}{row}.5\n" for row in range(90))
+    with pytest.raises(ValueError, match=r"'<1\.5' is a bound"):
+        train("x,y\n" + rows)
+
+
 def test_na_among_words_is_empty_unless_declared(column):
     with pytest.warns(UserWarning, match="'NA' is read as an empty cell.*categorical="):
         assert column("NA", "Asia").encoder.columns[0].categories == ["Asia"]

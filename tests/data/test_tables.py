@@ -125,9 +125,10 @@ def test_label_spellings_merge_with_a_warning(train):
         assert train(targets("YES", "yes", "yes", "no")).encoder.classes == ["no", "yes"]
 
 
-def test_a_stray_full_stop_is_pointed_out(train):
-    with pytest.warns(UserWarning, match=r"both 'yes' and 'yes\.'"):
-        assert train(targets("yes", "yes.", "no")).encoder.classes == ["no", "yes", "yes."]
+def test_a_stray_full_stop_makes_no_class_or_category(train, column):
+    with pytest.warns(UserWarning, match=r"one class, such as 'yes', 'yes\.'"):
+        assert train(targets("yes", "yes.", "no")).y.tolist() == [1, 1, 0]
+    assert column("red", "red.", "blue").x.tolist() == [[0, 1], [0, 1], [1, 0]]
 
 
 def test_a_label_that_means_missing_is_pointed_out(train):

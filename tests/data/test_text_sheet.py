@@ -85,9 +85,27 @@ def test_numbered_columns_are_a_header(train):
     assert train("0,1\n5,0.5\n6,1.5\n").encoder.target == "1"
 
 
-def test_a_row_of_totals_is_pointed_out(train):
-    with pytest.warns(UserWarning, match="starts with 'Total'"):
-        train("shop,y\na,1.5\nb,2.5\nTotal,4\n")
+@pytest.mark.parametrize(
+    "text",
+    [",y\n2024-01-01,0.5\n2024-02-01,1.5\n", "a,b,c,\n1,2,3,0.5\n3,4,5,1.5\n"],
+    ids=["dates", "target"],
+)
+def test_data_with_no_name_is_not_left_out(train, text):
+    with pytest.raises(ValueError, match="holds data, but has no name"):
+        train(text)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("word", ["ñ", "“é”", "−a"])
+def test_a_table_that_is_mostly_symbols_is_still_text(write, word, encoding):
+    path = write("x;y\n" + "".join(f"{word};{row},5\n" for row in range(300)), encoding)
+    assert read_training_table(path).encoder.columns[0].categories == [word]
+
+
+def test_a_code_page_may_first_show_far_down(write):
+    path = write("x,y\n" + "a,1.5\n" * 50_000 + "é,2.5\n", "cp1252")
+    with pytest.warns(UserWarning, match="read as cp1252"):
+        assert read_training_table(path).encoder.columns[0].categories == ["a", "é"]
 
 
 def test_given_delimiter(train):

@@ -1,17 +1,18 @@
 """Deciding what the columns of a training table hold."""
 
-import re
 from collections import Counter, defaultdict
-from dataclasses import replace
 from typing import Literal
 
 import numpy as np
+import pyarrow.compute as pc
 
 from pyrobcnn.data.limits import MAX_CATEGORIES, check_limit
 from pyrobcnn.data.names import fold, quote
 from pyrobcnn.data.tables.bounds import bound_signs, is_bound, without_signs
 from pyrobcnn.data.tables.columns import Category, Column, Quantity
 from pyrobcnn.data.tables.dates import is_date, read_dates
+from pyrobcnn.data.tables.infer_dates import check_short_years, holds_dotted_months, holds_seasons
+from pyrobcnn.data.tables.not_available import NA_WORDS, with_words
 from pyrobcnn.data.tables.numbers import find_unit, is_number, read_numbers
 from pyrobcnn.data.tables.sheet import Cells, matching
 from pyrobcnn.messages import option, warn
@@ -19,32 +20,70 @@ from pyrobcnn.messages import option, warn
 FEW = 20  # distinct values, up to which a column can be a short list of codes
 
 _MEASURE = r"\p{Sc}[\d.,]+\pL?|[-+]?[\d.,]+ ?[\pL%\p{Sc}]{1,3}"  # $5, 5k, 900 g
+_MOST_UNITS = 3  # with more, the letters are parts of codes, such as the seat 12A
 _DECLARE = "name the column in " + option("categorical") + "."
 
 
 def infer_column(cells: Cells) -> Column | None:
-    """How to encode an input column, or None to leave it out."""
-    subject = f"Column {quote(cells.name)}"
+    """How to encode an input column, or None to leave it out. A warning then says why."""
     if cells.no_quantity.all():
-        warn(f"{subject} is left out: it is empty.")
+        warn(f"Column {quote(cells.name)} is left out: it is empty.")
         return None
     bounds = _bounds_among_numbers(cells)
     plain = without_signs(cells) if bounds else cells
     kind, unit = infer_kind(plain)
-    if kind != "category":
-        values = read_dates(cells) if kind == "date" else read_numbers(plain, unit)
-        median = float(np.nanmedian(values))
-        return Quantity(cells.name, kind, median, bool(np.isnan(values).any()), unit, bounds)
+    if kind == "category":
+        return _infer_category(cells)
+    if kind == "date":
+        values = read_dates(cells)
+        check_short_years(cells, values)
+    else:
+        values = read_numbers(plain, unit)
+    median = float(np.nanmedian(values))
+    has_empty = bool(np.isnan(values).any())
+    return Quantity(cells.name, kind, median, has_empty, unit, bounds)
+
+
+def _infer_category(cells: Cells) -> Category | None:
+    subject = f"Column {quote(cells.name)}"
     cells = with_words(cells)
     categories = [spellings[0] for spellings in group_spellings(cells)]
     if is_identifier(cells, len(categories)):
+        _refuse_mixed_units(cells)
+        _refuse_notes_among_values(cells)
         why = f"it looks like an identifier or free text ({len(categories):,} different values)"
         warn(f"{subject} is left out: {why}. To use it, " + _DECLARE)
         return None
     check_limit(len(categories), MAX_CATEGORIES, subject, "categories", "Merge the rare ones, or remove it.")
-    doubtful = cells.no_word & matching(cells.text, "(?i:na)|Nan|Nat|Null")
+    doubtful = cells.no_word & matching(cells.text, NA_WORDS)
     cells.warn(doubtful, "is read as an empty cell. If it is a category, " + _DECLARE)
     return Category(cells.name, "category", categories, bool(cells.no_word.any()))
+
+
+def _refuse_mixed_units(cells: Cells) -> None:
+    """Measurements such as 5 kg and 900 g must not be left out as if they were identifiers."""
+    filled = cells.where(~cells.no_quantity)
+    measured = matching(filled.text, _MEASURE)
+    if not measured.any() or not (measured | is_number(filled)).all():
+        return
+    units = pc.replace_substring_regex(filled.text, r"[-+\d., ]", "")
+    counts = Counter(units.to_pylist())
+    if 1 < len(counts) <= _MOST_UNITS:
+        usual, _ = counts.most_common(1)[0]
+        problem = "is in another unit than most of the column. Write all in one unit, or remove the column."
+        filled.refuse(np.asarray(pc.not_equal(units, usual)), problem)
+
+
+def _refuse_notes_among_values(cells: Cells) -> None:
+    """Nor must a column that is nearly all numbers, or nearly all dates."""
+    filled = cells.where(~cells.no_quantity)
+    numbers = is_number(without_signs(filled), find_unit(filled))
+    for things, fits in (("numbers", numbers), ("dates", is_date(filled))):
+        if fits.mean() >= 0.9:
+            found = f"is one of {(~fits).sum():,} cells of text among {things}."
+            filled.refuse(
+                ~fits, f"{found} Correct or empty them or, if this is an identifier, remove the column."
+            )
 
 
 def _bounds_among_numbers(cells: Cells) -> list[str]:
@@ -61,45 +100,47 @@ def infer_kind(cells: Cells) -> tuple[Literal["number", "date", "category"], str
     """The kind of a column and its unit. A few stray words leave it a number, to be refused when read."""
     if cells.categorical or is_codes(cells):
         return "category", ""
+    if holds_dotted_months(cells):
+        return "date", ""
     unit = find_unit(cells)
     if _holds(cells, is_number(cells, unit), "numbers"):
         return "number", unit
-    return "date" if _holds(cells, is_date(cells), "dates") else "category", ""
+    if not holds_seasons(cells) and _holds(cells, is_date(cells), "dates"):
+        return "date", ""
+    return "category", ""
 
 
 def is_codes(cells: Cells) -> bool:
     """Whether cells are digits with leading zeros, or digits of one length that were stored as text."""
     if not cells.is_text or not (matching(cells.text, r"\d+") | cells.no_quantity).all():
         return False
-    lengths = set(map(len, cells.where(~cells.no_quantity).distinct[0])) if cells.sheet.typed else set()
-    return bool(matching(cells.text, r"0\d+").any()) or (len(lengths) == 1 and min(lengths) > 3)
+    if matching(cells.text, r"0\d+").any():
+        return True
+    if not cells.sheet.typed:
+        return False
+    texts, _ = cells.where(~cells.no_quantity).distinct
+    lengths = set(map(len, texts))
+    return len(lengths) == 1 and min(lengths) > 3
 
 
 def _holds(cells: Cells, fits: np.ndarray, things: str) -> bool:
+    """Whether a column holds numbers, or dates, given which cells are such `things`."""
     stray = ~fits & ~cells.no_quantity
     if not stray.any():
         return True
     _, positions = cells.distinct
-    num_fitting, num_stray = (len(np.unique(positions[mask])) for mask in (fits, stray))
+    distinct_fitting = len(np.unique(positions[fits]))
+    distinct_stray = len(np.unique(positions[stray]))
     num_cells = fits.sum() + stray.sum()
-    is_short = num_fitting + num_stray <= min(FEW, num_cells / 2) and stray.sum() >= max(2, num_cells / 50)
-    is_words = fits.sum() < stray.sum() and num_fitting <= num_stray
-    if not (is_words or is_short) and num_stray <= FEW:
+    has_few_values = distinct_fitting + distinct_stray <= min(FEW, num_cells / 2)
+    is_short_list = has_few_values and stray.sum() >= max(2, num_cells / 50)  # such as 1, 2, 3+
+    is_words = fits.sum() < stray.sum() and distinct_fitting <= distinct_stray
+    if not (is_words or is_short_list) and distinct_stray <= FEW:
         return True
     if not is_words or (things == "numbers" and matching(cells.text, _MEASURE)[stray].all()):
         found = f"is one of {stray.sum():,} cells of text among {things}, so the column is read as text"
         cells.warn(stray, f"{found}. To have {things}, write them all alike; to keep text, " + _DECLARE)
     return False
-
-
-def with_words(cells: Cells) -> Cells:
-    """NA is a value in a column declared categorical, and among codes of its shape, such as US and DE."""
-    texts = cells.distinct[0] if cells.is_text else []
-    words = [text for text in texts if text and cells.categorical]
-    for word, shape in (("NA", "[A-Z]{2}"), ("Na", "[A-Z][a-z]"), ("na", "[a-z]{2}")):
-        if word in texts and sum(bool(re.fullmatch(shape, text)) for text in texts) > 2:
-            words.append(word)
-    return replace(cells, words=words)
 
 
 def group_spellings(cells: Cells) -> list[list[str]]:
@@ -108,12 +149,17 @@ def group_spellings(cells: Cells) -> list[list[str]]:
     groups: dict[str, Counter[str]] = defaultdict(Counter)
     for text, count in zip(texts, np.bincount(positions).tolist(), strict=True):
         groups[fold(text)][text] = count
-    if slip := next((text for text in texts if text.endswith(".") and fold(text[:-1]) in groups), None):
-        found = f"Column {quote(cells.name)} has both {quote(slip[:-1])} and {quote(slip)}"
-        warn(f"{found}, which are kept apart. If they are one, spell them alike.")
-    return [sorted(sorted(group), key=group.__getitem__, reverse=True) for _, group in sorted(groups.items())]
+    return [_commonest_first(groups[key]) for key in sorted(groups)]
+
+
+def _commonest_first(counts: Counter[str]) -> list[str]:
+    return sorted(counts, key=lambda text: (-counts[text], text))
 
 
 def is_identifier(cells: Cells, num_distinct: int) -> bool:
-    filled = int((~cells.no_word).sum())
-    return not cells.categorical and (num_distinct > max(FEW, filled / 2) or num_distinct == filled >= 8)
+    """Whether a column with `num_distinct` values repeats them too seldom to be categories."""
+    if cells.categorical:
+        return False
+    num_filled = int((~cells.no_word).sum())
+    never_repeats = num_distinct == num_filled and num_filled >= 8
+    return never_repeats or num_distinct > max(FEW, num_filled / 2)

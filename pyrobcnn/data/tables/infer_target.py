@@ -4,6 +4,7 @@ import numpy as np
 
 from pyrobcnn.data.limits import MAX_CLASSES, check_limit
 from pyrobcnn.data.names import Label, listing, quote
+from pyrobcnn.data.tables.bounds import bound_signs, is_bound
 from pyrobcnn.data.tables.columns import find_all
 from pyrobcnn.data.tables.encoder import TASKS, TableEncoder
 from pyrobcnn.data.tables.infer_columns import (
@@ -12,8 +13,8 @@ from pyrobcnn.data.tables.infer_columns import (
     infer_kind,
     is_codes,
     is_identifier,
-    with_words,
 )
+from pyrobcnn.data.tables.not_available import with_words
 from pyrobcnn.data.tables.numbers import find_unit, is_number, read_numbers
 from pyrobcnn.data.tables.sheet import Cells, matching
 from pyrobcnn.messages import option, warn
@@ -22,13 +23,23 @@ _OTHER_COLUMN = "name another column with " + option("target") + "."
 
 
 def infer_target(cells: Cells, task: str | None) -> tuple[TableEncoder, str]:
-    """An encoder with no input columns yet, and the reason for its task."""
+    """Decide what a target column holds.
+
+    Args:
+        cells: The column.
+        task: "regression" or "classification", or None to infer it.
+
+    Returns:
+        An encoder with no input columns yet, and the reason for its task.
+    """
     subject = f"The target column {quote(cells.name)} of {cells.sheet.origin}"
     if task not in (None, *TASKS):
         raise ValueError(f"The task is 'regression' or 'classification', not {task!r}.")
     if cells.no_quantity.all():
         raise ValueError(f"{subject} is empty. Fill it in, or " + _OTHER_COLUMN)
-    task, reason = (task, "it was asked for") if task else _infer_task(cells, subject)
+    reason = "it was asked for"
+    if task is None:
+        task, reason = _infer_task(cells, subject)
     if task == "regression":
         return TableEncoder(cells.name, "regression", [], [], find_unit(cells)), reason
     classes = _number_classes(cells.where(~cells.no_quantity)) or _word_classes(with_words(cells))
@@ -47,15 +58,20 @@ def as_counts(cells: Cells, encoder: TableEncoder, reason: str) -> tuple[TableEn
 
 
 def _infer_task(cells: Cells, subject: str) -> tuple[str, str]:
-    (kind, unit), name = infer_kind(cells), quote(cells.name)
+    kind, unit = infer_kind(cells)
+    name = quote(cells.name)
     if kind == "number":
         values = read_numbers(cells, unit)[~cells.no_quantity]
         distinct = np.unique(values)
-        if not unit and len(distinct) <= min(FEW, max(2, len(values) / 3)) and (distinct % 1 == 0).all():
+        are_few = len(distinct) <= min(FEW, max(2, len(values) / 3))
+        are_whole = (distinct % 1 == 0).all()
+        if are_few and are_whole and not unit:
             return "classification", f"{name} holds only {len(distinct)} different whole numbers"
         return "regression", f"{name} holds numbers, with {len(distinct):,} different values"
     count = len(group_spellings(with_words(cells)))
     if kind == "date" or is_identifier(cells, count):
+        for sign in bound_signs(cells):
+            cells.refuse(is_bound(cells, sign), "is a bound, and a target must be exact. Write its number.")
         what = "dates" if kind == "date" else f"{count:,} different texts, like an identifier"
         raise ValueError(f"{subject} holds {what}. Pass " + option("task") + ", or " + _OTHER_COLUMN)
     what = "categories" if cells.categorical else "text"
@@ -66,8 +82,11 @@ def _number_classes(cells: Cells) -> list[str]:
     """In numerical order, if all are numbers. Only whole ones are merged: 1.0 is 1, but 1.10 is not 1.1."""
     if not is_number(cells).all() or is_codes(cells):
         return []
-    values, texts = read_numbers(cells), cells.text.to_pylist()
-    if (values % 1 == 0).all() and np.abs(values).max() < 1e15 and not (cells.sheet.typed and cells.is_text):
+    values = read_numbers(cells)
+    texts = cells.text.to_pylist()
+    are_whole = (values % 1 == 0).all() and np.abs(values).max() < 1e15
+    stored_as_text = cells.sheet.typed and cells.is_text
+    if are_whole and not stored_as_text:
         return [str(int(value)) for value in np.unique(values)]
     return [text for _, text in sorted(set(zip(values, texts, strict=True)))]
 
@@ -75,7 +94,8 @@ def _number_classes(cells: Cells) -> list[str]:
 def _word_classes(cells: Cells) -> list[str]:
     groups = group_spellings(cells)
     if merged := next((group for group in groups if len(group) > 1), None):
-        warn(f"Labels that differ only in case or spacing are one class, such as {listing(merged, 3)}.")
+        alike = "Labels that differ only in case, spacing or a full stop"
+        warn(f"{alike} are one class, such as {listing(merged, 3)}.")
     fix = "is read as no label. If it is a class, name the column in " + option("categorical") + "."
     cells.warn(cells.no_word & ~matching(cells.text, ""), fix)
     return [group[0] for group in groups]

@@ -5,11 +5,14 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import zip_longest
 
 import numpy as np
 
 Row = list[str]
-Rows = Iterator[tuple[int, Row]]  # each with its line number
+NumberedRows = Iterator[tuple[int, Row]]  # each with its line number
+
+SAMPLE_ROWS = 200  # from which the layout is worked out
 
 _DELIMITERS = "\t;|,"  # the comma loses ties, because it is also a decimal mark
 _VALUE = re.compile(r"[-+.]?\d[-\d.,:/ T]*([eE][-+]?\d+)?")
@@ -54,25 +57,34 @@ def find_header(rows: Sequence[Row]) -> int | None:
 
 
 def _extent(row: Row) -> int:
+    """The number of cells up to the last that is filled."""
     return max(position for position, cell in enumerate(row) if cell) + 1
 
 
 def _is_title(row: Row, width: int, num_cells: int) -> bool:
     if row[0].lower().startswith("sep=") or (row[0].startswith("#") and len(row) != num_cells):
         return True
-    count = sum(map(bool, row)) + (not row[0])  # an index column has no name
+    count = sum(map(bool, row))
+    if not row[0]:  # an index column has no name
+        count += 1
     return count < width and count <= max(2, width / 2)
 
 
 def _below_details(rows: Sequence[Row], first: int) -> int:
     """Details such as "Author,Ada" are as wide as a two-column table; a blank row sets them apart."""
     for position in range(first + 2, min(first + 20, len(rows) - 1)):
-        row, below = rows[position], rows[position + 1]
-        if not any(rows[position - 1]) and sum(map(bool, row)) == 2 and row != rows[first]:
-            above = rows[first : position - 1]
-            is_header = not any(map(_VALUE.fullmatch, row)) and any(map(_VALUE.fullmatch, below))
-            return position if is_header and not any(r and _VALUE.fullmatch(r[0]) for r in above) else first
+        row = rows[position]
+        follows_blank = not any(rows[position - 1])
+        if follows_blank and sum(map(bool, row)) == 2 and row != rows[first]:
+            is_header = not _any_value(row) and _any_value(rows[position + 1])
+            keys_above = [above[0] for above in rows[first : position - 1] if above]
+            return position if is_header and not _any_value(keys_above) else first
     return first
+
+
+def has_values(rows: Sequence[Row]) -> bool:
+    """Whether some column of `rows` holds mostly numbers or dates."""
+    return any(_mostly(_VALUE, list(column)) for column in zip_longest(*rows, fillvalue=""))
 
 
 def looks_like_data(header: Row, below: Sequence[Row]) -> bool:
@@ -88,9 +100,21 @@ def looks_like_data(header: Row, below: Sequence[Row]) -> bool:
     if not rows or any(word not in column and _is_predictable(column) for word, column in words):
         return False
     # Numbers are names when they are years or dates above other values, or a series such as wavelengths.
-    periods = all(_PERIOD.fullmatch(c) and not _mostly(_PERIOD, own) for c, own in columns if c in values)
+    numbered = [(cell, column) for cell, column in columns if cell in values]
+    are_periods = all(_PERIOD.fullmatch(cell) and not _mostly(_PERIOD, column) for cell, column in numbered)
+    return not (are_periods or _is_progression(values))
+
+
+def _is_progression(values: Row) -> bool:
+    """Whether numbers rise in even steps, or for too long to be chance."""
     steps = np.diff([float(value) for value in values if re.fullmatch(r"\d+\.?\d*", value)])
-    return not (periods or (len(steps) > 1 and min(steps) > 0 and (len(steps) > 6 or np.ptp(steps) < 1e-9)))
+    if len(steps) < 2 or min(steps) <= 0:
+        return False
+    return len(steps) > 6 or bool(np.ptp(steps) < 1e-9)
+
+
+def _any_value(cells: Row) -> bool:
+    return any(map(_VALUE.fullmatch, cells))
 
 
 def _is_predictable(column: Row) -> bool:

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pyrobcnn.data.tables.days import DOTTED_MONTH
 from pyrobcnn.data.tables.sheet import Cells, matching
 from pyrobcnn.messages import option
 
@@ -45,19 +46,28 @@ def find_unit(cells: Cells) -> str:
 
 
 def is_number(cells: Cells, unit: str = "") -> np.ndarray:
-    """Which cells hold a number, with either decimal mark."""
+    """Which cells hold a number, with either decimal mark and perhaps `unit`. The result is bool [N]."""
     if _plain(cells) is not None:
         return ~cells.no_quantity
     return matching(_tidy(cells.text, unit), "|".join(_NUMBER.values()))
 
 
+def parse_numbers(cells: Cells, unit: str = "") -> np.ndarray:
+    """The cells as float64 [N], with NaN for any that is no number. An unclear decimal mark is an error."""
+    plain = _plain(cells)
+    if plain is not None and (cells.is_numeric or _decimal_mark(cells, cells.text) == "."):
+        return plain
+    text = _tidy(cells.text, unit)
+    mark = _decimal_mark(cells, text)
+    other_mark = cells.sheet.options.decimal or ("," if mark == "." else ".")
+    numbers = _with_mark(text, mark)
+    return np.where(np.isnan(numbers), _with_mark(text, other_mark), numbers)
+
+
 def read_numbers(cells: Cells, unit: str = "") -> np.ndarray:
-    """The cells as float64, with NaN for the empty ones. Anything else is an error."""
-    numbers, given = _plain(cells), cells.sheet.options.decimal
-    if numbers is None or not (cells.is_numeric or _decimal_mark(cells, cells.text) == "."):
-        mark = _decimal_mark(cells, text := _tidy(cells.text, unit))
-        numbers, other = _with_mark(text, mark), _with_mark(text, given or ("," if mark == "." else "."))
-        numbers = np.where(np.isnan(numbers), other, numbers)
+    """The cells as float64 [N], with NaN for the empty ones. Anything else is an error."""
+    numbers = parse_numbers(cells, unit)
+    given = cells.sheet.options.decimal
     problem = "is not a finite number" + (" with " + option("decimal", given) if given else "")
     fix = ". Correct it, empty the cell, or remove the line if it is not data."
     cells.refuse(~np.isfinite(numbers) & ~cells.no_quantity, problem + fix)
@@ -96,6 +106,7 @@ def _floats(values: pa.Array, keep: np.ndarray) -> np.ndarray:
 
 
 def _tidy(text: pa.Array, unit: str = "") -> pa.Array:
+    """Remove the unit, and respell spaces and minus signs."""
     if unit:
         sign = r"[\s\x{a0}\x{202f}]*".join(["", re.escape(unit), ""])
         text = pc.replace_substring_regex(text, rf"^([-+−(]?){sign}|{sign}(\)?)$", r"\1\2")
@@ -117,7 +128,8 @@ def _decimal_mark(cells: Cells, text: pa.Array) -> str:
     unclear = matching(text, _EITHER)
     if not unclear.any():
         return "."
-    if not (shown := _marks_shown(text)):
+    shown = _marks_shown(text)
+    if not shown:
         shown = sheet.shown(_marks_shown) or {".", ","}.intersection(sheet.remembered)
         expects_point = sheet.expects_point or (len(sheet.names) == 1 and not shown)
         if expects_point and not matching(text, ".*,.*").any():
@@ -129,6 +141,10 @@ def _decimal_mark(cells: Cells, text: pa.Array) -> str:
 
 
 def _marks_shown(text: pa.Array) -> set[str]:
+    """The decimal marks of the texts that are numbers with only one of the two."""
     text = pc.utf8_trim(text, "-−()%$€£<>=≤≥ \xa0")
-    point, comma = matching(text, _NUMBER["."]), matching(text, _NUMBER[","])
-    return {mark for mark, proof in ((".", point & ~comma), (",", comma & ~point)) if proof.any()}
+    could_be_month = matching(text, DOTTED_MONTH)
+    with_point = matching(text, _NUMBER["."]) & ~could_be_month
+    with_comma = matching(text, _NUMBER[","])
+    proofs = {".": with_point & ~with_comma, ",": with_comma & ~with_point}
+    return {mark for mark, proof in proofs.items() if proof.any()}

@@ -7,7 +7,15 @@ from pyrobcnn.messages import option
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """How a table is written. Whatever is None is worked out from the file."""
+    """How a table is written. Whatever is None is worked out from the file.
+
+    Args:
+        delimiter: The character between cells, or "tab".
+        decimal: The decimal mark, "." or ",".
+        encoding: The name of a text encoding, such as "cp1251".
+        day_first: Whether 01/02/2024 is in February.
+        header: Whether the first row holds the columns' names.
+    """
 
     delimiter: str | None = None
     decimal: str | None = None

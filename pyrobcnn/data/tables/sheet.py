@@ -21,7 +21,9 @@ _MISSING_QUANTITY = [*_MISSING, "none", "-", "--", "–", "—", "."]  # among w
 
 @dataclass(eq=False)
 class Sheet:
-    origin: str
+    """Named columns of equal length, each fetched when it is needed."""
+
+    origin: str  # what messages call the table
     names: list[str]
     fetch: Callable[[int], pa.Array]  # a column, by its position
     lines: np.ndarray  # each row's number, for messages
@@ -37,10 +39,18 @@ class Sheet:
         self.shown = cache(self._shown)
 
     def cells(self, position: int) -> "Cells":
+        """The column at that position, counted from 0."""
         values = self.fetch(position)
-        if categorical := pa.types.is_dictionary(values.type):
+        categorical = pa.types.is_dictionary(values.type)
+        if categorical:
             values = values.dictionary_decode()
         return Cells(self, self.names[position], values, self.lines, categorical)
+
+    def where(self, keep: np.ndarray) -> "Sheet":
+        """The rows at which `keep`, bool [N], is true."""
+        if keep.all():
+            return self
+        return replace(self, fetch=lambda position: self.fetch(position).filter(keep), lines=self.lines[keep])
 
     def place(self, line: int) -> str:
         """How a message names the row with that number, such as "line 7"."""
@@ -48,11 +58,12 @@ class Sheet:
 
     def locate(self, names: Sequence[str]) -> list[int]:
         """Each named column's position. With both "x" and "X" wanted, neither stands in for the other."""
-        wanted, index = set(names), NameIndex(self.names)
-        matches = [
-            [at for at in index.matches(name) if self.names[at] == name or self.names[at] not in wanted]
-            for name in names
-        ]
+        wanted = set(names)
+        index = NameIndex(self.names)
+        matches = []
+        for name in names:
+            close = index.matches(name)
+            matches.append([at for at in close if self.names[at] == name or self.names[at] not in wanted])
         if missing := [name for name, found in zip(names, matches, strict=True) if not found]:
             raise ValueError(
                 f"{self.origin} has no column {listing(missing)}. Its columns are {listing(self.names, 30)}. "
@@ -64,8 +75,12 @@ class Sheet:
 
     def _shown(self, evidence: Evidence) -> set[str]:
         """What all the columns prove between them."""
-        columns = map(self.cells, range(len(self.names)))
-        return {fact for cells in columns if cells.is_text for fact in evidence(cells.text.unique())}
+        facts = set[str]()
+        for position in range(len(self.names)):
+            cells = self.cells(position)
+            if cells.is_text:
+                facts |= evidence(cells.text.unique())
+        return facts
 
 
 @dataclass(frozen=True)
@@ -81,15 +96,18 @@ class Cells:
 
     @property
     def is_text(self) -> bool:
-        return self.values.type in (pa.string(), pa.large_string(), pa.string_view())
+        """Whether the values are stored as text, whatever they spell."""
+        return self.values.type in (pa.string(), pa.large_string())
 
     @property
     def is_numeric(self) -> bool:
+        """Whether the values are stored as numbers."""
         kind = self.values.type
         return pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_decimal(kind)
 
     @cached_property
     def verbatim(self) -> pa.Array:
+        """Each cell as text, exactly as typed; "" for a null."""
         try:
             return pc.cast(self.values, pa.large_string()).fill_null("")
         except pa.ArrowException:
@@ -125,13 +143,22 @@ class Cells:
         return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
 
     def where(self, keep: np.ndarray) -> "Cells":
-        return self if keep.all() else replace(self, values=self.values.filter(keep), lines=self.lines[keep])
+        """The cells at which `keep`, bool [N], is true."""
+        if keep.all():
+            return self
+        return replace(self, values=self.values.filter(keep), lines=self.lines[keep])
+
+    def head(self, count: int) -> "Cells":
+        """The first `count` cells."""
+        return replace(self, values=self.values[:count], lines=self.lines[:count])
 
     def refuse(self, mask: np.ndarray, problem: str) -> None:
+        """Raise a ValueError if `mask` marks any cell. It cites the first, and goes on with `problem`."""
         if mask.any():
             raise ValueError(self._cite(mask) + problem)
 
     def warn(self, mask: np.ndarray, remark: str) -> None:
+        """As `refuse`, but with a warning."""
         if mask.any():
             warn(self._cite(mask) + remark)
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from os import PathLike
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from pyrobcnn.data.limits import MAX_TRAINING_VALUES, check_limit
 from pyrobcnn.data.names import listing, quote
 from pyrobcnn.data.tables.bounds import without_signs
 from pyrobcnn.data.tables.columns import Column
-from pyrobcnn.data.tables.dates import date_conventions
+from pyrobcnn.data.tables.dates import date_conventions, is_date
 from pyrobcnn.data.tables.encoder import TableEncoder
 from pyrobcnn.data.tables.infer_columns import infer_column
 from pyrobcnn.data.tables.infer_target import as_counts, infer_target
@@ -19,7 +20,8 @@ from pyrobcnn.data.tables.numbers import decimal_marks, read_numbers
 from pyrobcnn.data.tables.options import AUTOMATIC, ReadOptions
 from pyrobcnn.data.tables.reading import Table, open_sheet
 from pyrobcnn.data.tables.series import is_series
-from pyrobcnn.data.tables.sheet import Cells, Sheet
+from pyrobcnn.data.tables.sheet import Cells, Sheet, matching
+from pyrobcnn.data.tables.totals import refuse_totals
 from pyrobcnn.data.tables.typed import to_arrow
 from pyrobcnn.messages import option, warn
 
@@ -62,6 +64,8 @@ def read_training_table(
         options: What the file does not show about how it is written.
     """
     sheet = open_sheet(table, options, keep_empty=False)
+    if not isinstance(table, str | PathLike):
+        refuse_totals(sheet)
     columns = _named_columns(sheet, drop, categorical)
     weighing = None
     if weight is not None:
@@ -130,12 +134,25 @@ def _named_columns(sheet: Sheet, drop: Sequence[str], categorical: Sequence[str]
     names = [sheet.names[at] for at in kept if not _NO_NAME.fullmatch(sheet.names[at])]
     columns = {at: sheet.cells(at) for at in sheet.locate(names)}
     for at in kept:
-        if at not in columns and not sheet.cells(at).no_word.all():
-            name = f" ({quote(sheet.names[at])})" if sheet.names[at] else ""
-            warn(f"Column {at + 1}{name} is left out: it has no name.")
+        if at not in columns and at not in declared:
+            _check_unnamed(sheet.cells(at), at, is_leading=at < min(columns, default=len(sheet.names)))
     for at in sorted(declared - dropped):
         columns[at] = replace(sheet.cells(at), categorical=True)
     return columns
+
+
+def _check_unnamed(cells: Cells, position: int, *, is_leading: bool) -> None:
+    """A column with no name is left out if it is a saved index or a few notes, but not if it holds data."""
+    filled = ~cells.no_word
+    if not filled.any():
+        return
+    subject = f"Column {position + 1}" + (f" ({quote(cells.name)})" if cells.name else "")
+    texts, _ = cells.distinct
+    counts_rows = len(texts) == len(filled) and matching(cells.text, r"\d+").all()
+    is_index = counts_rows or (is_leading and not is_date(cells)[filled].all())
+    if not is_index and filled.mean() > 0.5:
+        raise ValueError(f"{subject} of {cells.sheet.origin} holds data, but has no name. Name or remove it.")
+    warn(f"{subject} is left out: it has no name.")
 
 
 def _pop_target(sheet: Sheet, columns: dict[int, Cells], target: str | None) -> Cells:
