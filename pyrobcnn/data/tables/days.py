@@ -14,7 +14,7 @@ _FIRST_OF_MONTH = datetime(2000, 1, 1)
 
 
 class _Vocabulary(parser.parserinfo):
-    HMS = list[tuple[str, str, str]]()  # so that the M of 2021M03 is not minutes
+    HMS = ()  # so that the M of 2021M03 is not minutes
 
     def convertyear(self, year: int, century_specified: bool = False) -> int:
         """Two-digit years are 1969–2068, where dateutil would go by today's date."""
