@@ -127,7 +127,7 @@ class Guide(FullPrecision, RemembersArguments):
         return wanted or 100
 
     def at_mean(self, x: Inputs) -> Tensor:
-        """f at the mean weights, [N, ...]."""
+        """f at the mean weights, [M, N, ...]. M is 1, unless the guide is a mixture of M members."""
         raise NotImplementedError
 
     def means(self) -> dict[str, Tensor]:

@@ -46,7 +46,7 @@ class GPGuide(Guide):
         raise NotImplementedError
 
     def at_mean(self, x: Inputs) -> Tensor:
-        return self.moments(x)[0]
+        return self.moments(x)[0][None]
 
     def moments(self, x: Inputs) -> tuple[Tensor, Tensor]:
         raise NotImplementedError

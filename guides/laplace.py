@@ -100,7 +100,7 @@ class LaplaceGuide(NetworkGuide):
         if own := self._noise_parameters():
             with torch.no_grad():
                 f = torch.cat(
-                    [self.at_mean(rows.take(x, some)) for some in rows.slices(len(y), _ROWS_AT_ONCE)]
+                    [self.at_mean(rows.take(x, some))[0] for some in rows.slices(len(y), _ROWS_AT_ONCE)]
                 )
             optimizer = torch.optim.LBFGS(own, max_iter=50, line_search_fn="strong_wolfe")
 

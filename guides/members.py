@@ -70,8 +70,8 @@ class MembersGuide(BernoulliGuide):
         return torch.cat([self.carry(x, self.member(index), {}) for index in range(self.members)])
 
     def at_mean(self, x: Inputs) -> Tensor:
-        """Of the first member. Weights from different members cannot be averaged."""
-        return self.model.run(x, self.member(0), Noise())[0]
+        """Of each member, since weights from different members cannot be averaged."""
+        return torch.cat([self.model.run(x, self.member(index), Noise()) for index in range(self.members)])
 
     def means(self) -> dict[str, Tensor]:
         return {f"net.{name}": weight for name, weight in self.member(0).items()}

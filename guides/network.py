@@ -98,7 +98,7 @@ class NetworkGuide(Guide):
             and bias.shape == self.model.output_shape(x)
         ):
             with torch.no_grad():
-                bias += self.model.likelihood.starting_shift(self.at_mean(self.model.inputs(x)), y)
+                bias += self.model.likelihood.starting_shift(self.at_mean(self.model.inputs(x))[0], y)
         yield 1
 
     def forward(self, x: Inputs, y: Tensor | None = None, weights: Tensor | None = None) -> None:
@@ -128,7 +128,7 @@ class NetworkGuide(Guide):
         return points(carried.result)[:, : rows.count(x)]
 
     def at_mean(self, x: Inputs) -> Tensor:
-        return self.model.run(x, self.mean_weights(), Noise())[0]
+        return self.model.run(x, self.mean_weights(), Noise())
 
     def means(self) -> dict[str, Tensor]:
         return {f"net.{name}": mean for name, mean in self.mean_weights().items()}

@@ -15,4 +15,4 @@ class PointGuide(NetworkGuide):
         return ()
 
     def by_moments(self, x: Inputs) -> Tensor:
-        return self.at_mean(x)[None]
+        return self.at_mean(x)

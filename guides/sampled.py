@@ -32,7 +32,7 @@ class SiteGuide(Guide):
         return self.model.outputs(x, self.values(draws))
 
     def at_mean(self, x: Inputs) -> Tensor:
-        return self.model.outputs(x, {site: mean[None] for site, mean in self.means().items()})[0]
+        return self.model.outputs(x, {site: mean[None] for site, mean in self.means().items()})
 
     def footprint(self, x: Inputs, *, joint: bool) -> Footprint:
         return self.model.footprint(x)._replace(

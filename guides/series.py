@@ -64,4 +64,4 @@ class SeriesGuide(Guide):
         return self.model.moments(x, self.particles, self._last)[list(draws.indices)]
 
     def at_mean(self, x: Inputs) -> Tensor:
-        return self.model.moments(x, self.particles.mean(0, keepdim=True))[0]
+        return self.model.moments(x, self.particles.mean(0, keepdim=True))

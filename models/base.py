@@ -35,6 +35,7 @@ class Model(FullPrecision):
     anchor: Tensor
     takes_bfloat16 = False
     expects_novelty = False  # whether it is made for rows unlike its training ones
+    holds_rows = False  # whether it predicts from its training rows, and so saves them
     unscaled: tuple[str, ...] = ("x", "y")  # what the user has to standardise
 
     def __init__(self, likelihood: Likelihood, num_data: int | None) -> None:

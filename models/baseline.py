@@ -17,6 +17,7 @@ from pyrobcnn import checks, rows
 from pyrobcnn.models.baseline_noise import BaselineNoise
 from pyrobcnn.models.gp import NOISE_FLOOR, GaussianProcess, Start
 from pyrobcnn.models.kernels import KERNELS, make_kernel, start_kernel, suit_to_data
+from pyrobcnn.passes.modes import is_recording
 from pyrobcnn.rows import Inputs
 from pyrobcnn.sites import expose, outer_plates
 
@@ -140,7 +141,7 @@ class Baseline(GaussianProcess):
 
     def moments(self, x: Inputs) -> tuple[Tensor, Tensor]:
         x = rows.single(x, "A GP")
-        if len(x) == 1:
+        if len(x) == 1 or is_recording():  # an exported graph takes one row, or its imputations
             with self._exact_solves(training=False):
                 return self.marginals(x)
         # GPyTorch measures distances from the batch's mean, so one wild row would swamp the others'.

@@ -24,6 +24,8 @@ _LEAST_WEIGHT = 1e-12  # stands in for 0, whose noise would be infinite
 
 
 class _Conditioned(Baseline):
+    holds_rows = True
+
     def build(self, kernels: Iterable[gpytorch.kernels.Kernel]) -> None:
         self.gps.extend(map(_Regression, kernels, self.likelihood.levels))
         self.double().apply_start(self.default_start()._replace(as_given=True))

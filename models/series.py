@@ -30,6 +30,8 @@ class SeriesGP(Model):
     Inputs and targets are standardised. `time` is the column of time, and `step` its usual spacing.
     """
 
+    holds_rows = True
+
     def __init__(
         self, num_inputs: int, *, time: int, step: float, seasons: Sequence[tuple[float, list[int]]]
     ) -> None:

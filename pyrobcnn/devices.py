@@ -87,10 +87,9 @@ def advising_on_memory(advice: str) -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
+        message = "The computer ran out of memory. " + advice
         if "CUDA" in str(error):
             message = "The GPU ran out of memory. " + advice + " Or pass " + option("device", "cpu") + "."
-        else:
-            message = "The computer ran out of memory. " + advice
         raise OutOfMemoryError(message) from None
 
 

@@ -42,3 +42,8 @@ def for_command_line(message: str | BaseException) -> str:
     """The command line's wording of a text, an error or a warning."""
     text = message.args[0] if isinstance(message, BaseException) and len(message.args) == 1 else message
     return text.command_line if isinstance(text, Message) else str(message)
+
+
+def rows_notice(path: object) -> str:
+    """What to say on writing a model that predicts from its training rows."""
+    return f"This model predicts from its training rows, so {path} holds them. Guard it like the data."

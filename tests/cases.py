@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import torch
 from pyro.distributions import Exponential
 from torch import nn
@@ -118,3 +119,10 @@ def gp_case(name):
     if isinstance(guide, FactorisedGuide):
         guide.a_loc.data.normal_(std=0.5)
     return model, guide, x, y
+
+
+def assert_covers(inside, level, training_rows=None, standard_errors=3):
+    """The share of rows that are `inside` is `level`, within the noise of those and the training rows."""
+    inside = torch.as_tensor(np.array(inside)).double()
+    variance = level * (1 - level) * (1 / inside.numel() + (1 / training_rows if training_rows else 0))
+    assert abs(inside.mean() - level) <= standard_errors * variance**0.5

@@ -45,7 +45,7 @@ def parser() -> argparse.ArgumentParser:
         "--level", type=_level, default=0.95, help="of the interval from lower to upper (default: 0.95)"
     )
     _predicting(predict)
-    _columns(predict, "--keep", "copy these columns of a table to the output, exactly as typed")
+    _columns(predict, "--keep", "copy these columns of a table to the output, as text")
 
     evaluate = command("evaluate", "score a model on labelled data", "evaluate houses.model test.csv")
     evaluate.add_argument("--json", action="store_true", help="print the scores as JSON")
@@ -59,7 +59,7 @@ def parser() -> argparse.ArgumentParser:
     _drawing(export)
     export.add_argument("--out", type=Path, required=True, metavar="FILE.onnx", help="the file to write")
     export.add_argument(
-        "--level", type=_level, help="for regression, add the outputs lower and upper at this level"
+        "--level", type=_level, help="add the outputs lower and upper, or a conformal in_set, at this level"
     )
     _seed(export)
 

@@ -9,16 +9,20 @@ import torch
 from pyrobcnn.cli.console import SCORE_NAMES, aligned, format_score
 from pyrobcnn.cli.saved import SavedModel
 from pyrobcnn.evaluation import scores
+from pyrobcnn.inference.conformal import threshold
 from pyrobcnn.messages import warn
 
 
 def run(args: Namespace) -> None:
     model = SavedModel(args)
-    parts = [
-        scores.summary_terms(block.prediction, block.y)
-        for block in model.blocks(labelled=True)
-        if block.y is not None
-    ]
+    conformal = model.posterior.conformal
+    limit = None if conformal is None else threshold(conformal, 0.95)
+    parts = []
+    for prediction, y, _, _ in model.blocks(labelled=True):
+        assert y is not None
+        parts.append(scores.summary_terms(prediction, y))
+        if limit is not None:  # of the intervals or the sets that `predict` writes
+            parts[-1]["coverage"] = scores.Terms(prediction.nonconformity(y) <= limit)
     terms = {
         name: first._replace(values=torch.cat([part[name].values for part in parts]))
         for name, first in parts[0].items()

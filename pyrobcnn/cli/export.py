@@ -5,7 +5,9 @@ from argparse import Namespace
 import torch
 
 from pyrobcnn.cli.console import check_output, say
+from pyrobcnn.cli.saved import draws_of
 from pyrobcnn.inference.loading import load
+from pyrobcnn.messages import rows_notice
 
 
 def run(args: Namespace) -> None:
@@ -17,8 +19,11 @@ def run(args: Namespace) -> None:
             "In Python, give it a few: pyrobcnn.load(MODEL).export(FILE, x)."
         )
     example = torch.from_numpy(encoder.example())
-    posterior.export(args.out, example, args.samples, seed=args.seed, level=args.level)
+    num_samples, seed = draws_of(posterior, args)
+    posterior.export(args.out, example, num_samples, seed=seed, level=args.level)
     say(
         f"Saved {args.out}. Its input x is {encoder.example().dtype} of shape [rows, "
         f"{', '.join(map(str, example.shape[1:]))}], made as the file's metadata says under 'inputs'."
     )
+    if posterior.holds_rows():
+        say(rows_notice(args.out))

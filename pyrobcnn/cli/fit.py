@@ -10,7 +10,7 @@ from pyrobcnn.cli.problems import Problem, open_problem
 from pyrobcnn.estimators.summary import HeldOutScores, held_out_scores
 from pyrobcnn.estimators.task import Trained
 from pyrobcnn.inference.novelty import NoveltyWarning
-from pyrobcnn.messages import warn
+from pyrobcnn.messages import rows_notice, warn
 
 _FEWEST_ROWS = 20  # for a second fit that holds some out
 _SHOWN = ("error", "nll", "rmse", "crps")
@@ -21,8 +21,11 @@ def run(args: Namespace) -> None:
     problem = open_problem(args)
     problem.check_method(args.method)
     trained = problem.train(args.method, torch.arange(len(problem.y)))
+    trained.posterior.default_draws = (None, 0)  # those of `pyrobcnn predict`
     trained.posterior.save(args.out)
     say(f"Saved {args.out}")
+    if trained.posterior.holds_rows():
+        say(rows_notice(args.out))
     say(f"Model: {trained.chosen}")
     if (held_out := _held_out_scores(problem, trained, args)) is None:
         say("There are too few rows to hold some out, so the model is unchecked.")

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 
+import numpy as np
 import torch
 from sklearn.utils import check_random_state
 from torch import Tensor
@@ -16,8 +17,8 @@ from pyrobcnn.estimators import series
 from pyrobcnn.estimators.folds import fold_of_each_row
 from pyrobcnn.estimators.images import ImageTask
 from pyrobcnn.estimators.methods import CLASSIFIER_METHODS, GP_METHODS
-from pyrobcnn.estimators.table_estimator import train
-from pyrobcnn.estimators.task import Clock, TableTask, Trained
+from pyrobcnn.estimators.table_training import train
+from pyrobcnn.estimators.task import TableTask, Trained
 
 
 class Problem:
@@ -72,10 +73,11 @@ class TableProblem(Problem):
         if args.kernel and getattr(args, "method", GP_METHODS[0]) not in GP_METHODS:
             raise ValueError(f"--kernel is for a GP. Name one with --method: {', '.join(GP_METHODS)}.")
         self.task = TableTask(
-            self.x,
-            self.y[:, None] if self.classes is None else self.y,
-            None if table.weights is None else torch.from_numpy(table.weights),
-            None if self.classes is None else len(self.classes),
+            encoder=encoder,
+            x=self.x,
+            y=self.y[:, None] if self.classes is None else self.y,
+            weights=None if table.weights is None else torch.from_numpy(table.weights),
+            places=np.array(table.places),
             seed=int(
                 check_random_state(args.seed).randint(2**31 - 1)
             ),  # as an estimator's random_state gives
@@ -84,7 +86,6 @@ class TableProblem(Problem):
             epochs=args.epochs,
             likelihood=args.likelihood,
             kernel=args.kernel,
-            clock=Clock.of(encoder, self.x),
         )
         rows, columns = counted(len(self.x), "row"), counted(len(encoder.columns), "column")
         say(f"Read {rows}, to predict {encoder.target!r} from {columns}.")
@@ -93,6 +94,10 @@ class TableProblem(Problem):
             f"The task is {encoder.task} because {table.task_reason}."
             + ("" if args.task else " --task changes it.")
         )
+        if args.command == "compare" and self.is_series:  # so that every method gets the same inputs
+            self.task = series.dated(self.task)
+            self.x = self.task.x
+            self.y = self.task.y[:, 0]
 
     @property
     def is_series(self) -> bool:
@@ -106,9 +111,7 @@ class TableProblem(Problem):
         return self.task.x[rows]
 
     def train(self, method: str, rows: Tensor) -> Trained:
-        trained = train(method, self.task.of_rows(rows), [self.table.places[row] for row in rows.tolist()])
-        trained.posterior.encoder = self.table.encoder
-        return trained
+        return train(method, self.task.of_rows(rows))
 
 
 class ImageProblem(Problem):

@@ -17,6 +17,7 @@ from pyrobcnn.data.kinds import is_images
 from pyrobcnn.data.tables import TableEncoder, stream_table
 from pyrobcnn.inference.loading import load
 from pyrobcnn.inference.novelty import NoveltyWarning, warn_if_novel
+from pyrobcnn.inference.predictor import Predictor
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
 from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
 from pyrobcnn.progress import progress_bar
@@ -29,6 +30,14 @@ class Block(NamedTuple):
     y: Tensor | None
     names: list[str] | None  # of images
     kept: list[list[str]]  # the cells of each column in --keep
+
+
+def draws_of(posterior: Predictor, args: Namespace) -> tuple[int | None, int]:
+    """How many draws a command takes, and their seed."""
+    if posterior.conformal is None:
+        return args.samples, args.seed
+    say("The model is conformalized, so it predicts with the draws that its guarantee rests on.")
+    return posterior.conformal.num_samples, posterior.conformal.seed
 
 
 class SavedModel:
@@ -51,10 +60,7 @@ class SavedModel:
 
     def blocks(self, *, labelled: bool) -> Iterator[Block]:
         """All rows meet the same draws, so a row's result does not depend on its place in the file."""
-        num_samples, seed = self.args.samples, self.args.seed
-        if self.posterior.conformal is not None:
-            _, num_samples, seed = self.posterior.conformal
-            say("The model is conformalized, so it predicts with the draws that its guarantee rests on.")
+        num_samples, seed = draws_of(self.posterior, self.args)
         predict = partial(self.posterior.predict, seed=seed, joint=True, progress=False)
         novelties = []
         with progress_bar("predict", unit="row", brief=True) as bar:

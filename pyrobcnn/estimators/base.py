@@ -1,6 +1,7 @@
 """What the estimators share: a trained posterior, and the questions that it answers."""
 
 import copy
+import sys
 from typing import Generic, Self, TypeVar, cast
 
 import numpy as np
@@ -16,6 +17,7 @@ from pyrobcnn.inference.inputs import Stream, label_codes
 from pyrobcnn.inference.raw import Raw
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
 from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
+from pyrobcnn.messages import rows_notice
 from pyrobcnn.seeding import TURN
 from pyrobcnn.storage.atomic import PathLike
 
@@ -57,7 +59,10 @@ class Estimator(BaseEstimator, Generic[Predicted]):
     def save(self, path: PathLike) -> None:
         """Write the posterior with its preprocessing, for `pyrobcnn.load` and `pyrobcnn predict`."""
         check_is_fitted(self)
+        self.posterior_.default_draws = (self.num_samples, self.seed_)
         self.posterior_.save(path)
+        if self.verbose and self.posterior_.holds_rows():
+            print(rows_notice(path), file=sys.stderr)
 
     def __getstate__(self) -> dict[str, object]:
         """A pickle holds the model on the CPU, so that it opens on any machine."""
@@ -91,6 +96,7 @@ class Estimator(BaseEstimator, Generic[Predicted]):
 
     def _keep(self, trained: Trained) -> Self:
         self.posterior_, self.chosen_, self._held_out = trained.posterior, trained.chosen, trained.held_out
+        self.posterior_.default_draws = (self.num_samples, self.seed_)
         self.selection_, self.weights_ = trained.scores, trained.weights
         return self
 

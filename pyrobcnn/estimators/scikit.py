@@ -80,10 +80,8 @@ class BayesianRegressor(RegressorMixin, TableEstimator[RegressionPrediction]):
         self._check_targets(y)
         targets = validate_data(self, y=y, multi_output=True, y_numeric=True).astype(np.float64)
         self._target_shape = targets.shape[1:]
-        task = self._task(X, targets.reshape(len(targets), -1), sample_weight, None)
-        self._train(
-            replace(task, likelihood=likelihood, num_features=self.num_features, kernel=self.kernel), y
-        )
+        task = self._task(X, targets.reshape(len(targets), -1), sample_weight, y)
+        self._train(replace(task, likelihood=likelihood, num_features=self.num_features, kernel=self.kernel))
         return self
 
     def predict(self, X: Raw, return_std: bool = False) -> NDArray | tuple[NDArray, NDArray]:
@@ -151,10 +149,10 @@ class BayesianClassifier(Classifier, TableEstimator[ClassPrediction]):
         labels = validate_data(self, y=y)
         check_classification_targets(labels)
         self.classes_, codes = np.unique(labels, return_inverse=True)
-        task = self._task(X, codes, sample_weight, len(self.classes_))
+        task = self._task(X, codes, sample_weight, y, self.classes_.tolist())
         if len(present := (task.y if task.weights is None else task.y[task.weights > 0]).unique()) < 2:
             raise ValueError(
                 f"y holds only one class, {self.classes_[present[0]]}. A classifier needs two or more."
             )
-        self._train(task, y, self.classes_.tolist())
+        self._train(task)
         return self

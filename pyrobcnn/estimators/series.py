@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyrobcnn.data.tables.series import FEWEST_TIMES, MOST_OTHER_INPUTS
 from pyrobcnn.estimators import auto, targets
 from pyrobcnn.estimators.task import Clock, TableTask, Trained
 from pyrobcnn.evaluation import scores
@@ -18,12 +19,12 @@ from pyrobcnn.inference.ensemble import Ensemble
 from pyrobcnn.inference.posterior import Posterior
 from pyrobcnn.inference.units import Units
 from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
+from pyrobcnn.messages import warn
 from pyrobcnn.models.seasons import Season, find_seasons, usual_step
 from pyrobcnn.models.series import SeriesGP
 from pyrobcnn.progress import progress_bar
 from pyrobcnn.seeding import seeded
 
-_FEWEST_TIMES, _MOST_OTHERS = 12, 20
 _CALENDAR = {"day": 1.0, "week": 7.0, "month": 365.25 / 12, "year": 365.25}
 
 
@@ -35,28 +36,46 @@ class _Fitted(NamedTuple):
 
 def obstacle(task: TableTask) -> str | None:
     """What keeps this table from being a series, if anything does."""
-    if task.clock is None:
-        return "one column of dates with no empty cell, or a single input that is evenly spaced"
+    if task.clock is None or task.clock.dated.double().mean() < 0.5:
+        return "one column of dates that is mostly filled in, or a single input that is evenly spaced"
     if task.num_classes is not None or task.y.shape[1] > 1 or task.likelihood != "auto":
         return "one numeric target, and no named likelihood"
-    if len(task.x[:, task.clock.column].unique()) < _FEWEST_TIMES:
-        return f"at least {_FEWEST_TIMES} different times"
-    if task.x.shape[1] > 1 + _MOST_OTHERS:
-        return f"at most {_MOST_OTHERS} inputs beside the date, counting one for each category"
+    if len(_times(task).unique()) < FEWEST_TIMES:
+        return f"at least {FEWEST_TIMES} different times"
+    if task.as_series().x.shape[1] > 1 + MOST_OTHER_INPUTS:
+        return f"at most {MOST_OTHER_INPUTS} inputs beside the date, counting one for each category"
     return None
 
 
 def suits(task: TableTask) -> bool:
-    """Beside other columns, dates that mostly repeat mark a table of cases."""
-    if task.clock is None or obstacle(task):
+    """Whether `auto` tries a forecast. Beside other columns, dates that mostly repeat mark cases."""
+    if obstacle(task):
         return False
-    return task.x.shape[1] == 1 or len(task.x[:, task.clock.column].unique()) > len(task.x) / 2
+    times = _times(task)
+    return len(task.encoder.columns) == 1 or len(times.unique()) > len(times) / 2
+
+
+def dated(task: TableTask) -> TableTask:
+    """The task as a series. It says how many rows that leaves out."""
+    undated = task.places[~cast(Clock, task.clock).dated.numpy()]
+    if len(undated):
+        warn(
+            f"Left out of the series for having no date: {len(undated):,} of {len(task.x):,} rows, "
+            f"first {undated[0]}."
+        )
+    return task.as_series()
+
+
+def _times(task: TableTask) -> Tensor:
+    clock = cast(Clock, task.clock)
+    return task.x[clock.dated, clock.column]
 
 
 def latest(task: TableTask, count: int = 1) -> list[tuple[Tensor, Tensor]]:
     """The rows before and within each of the last `count` stretches of time, the latest first."""
-    time = task.x[:, cast(Clock, task.clock).column]
-    times = time.unique()
+    clock = cast(Clock, task.clock)
+    time = task.x[:, clock.column].where(clock.dated, -math.inf)
+    times = _times(task).unique()
     length = max(1, min(len(times) // (4 + count), max(24, len(times) // 50)))
     edges = [math.inf, *(float(times[-length * (index + 1)]) for index in range(count))]
     return [
@@ -65,20 +84,30 @@ def latest(task: TableTask, count: int = 1) -> list[tuple[Tensor, Tensor]]:
     ]
 
 
-def choose(task: TableTask, *, or_table: bool) -> Trained:
-    """With `or_table`, other columns get the table's model instead if that forecasts clearly better."""
-    whole, ((before, held),) = _fit(task), latest(task)
-    earlier, x, y = task.of_rows(before), task.x[held], task.y[held]
+def choose(table: TableTask, *, or_table: bool) -> tuple[Trained, TableTask]:
+    """Train a model of trend and season.
+
+    With `or_table`, one with other columns gets the table's model if that forecasts clearly better.
+
+    Returns:
+        The model, and the task that it was trained on: a series leaves out the rows that have no date.
+    """
+    task = table.as_series()
+    whole = _fit(task)
+    ((before, held),) = latest(task)
+    earlier = task.of_rows(before)
+    x = task.x[held]
+    y = task.y[held]
     is_long = len(affordable_rows(len(task.x))) < len(task.x)  # then the latest rows hardly sway the scale
     forecast = _fit(earlier, whole.scale if is_long else None).posterior.predict(x, progress=False)
     if or_table and task.x.shape[1] > 1:
         rival = auto.choose(earlier).posterior.predict(x, seed=task.seed, progress=False)
         ours, theirs = (scores.crps(cast(RegressionPrediction, p), y) for p in (forecast, rival))
         if theirs < 0.9 * ours:
-            trained = auto.choose(task)
+            trained = auto.choose(table)
             words = f"{trained.chosen} On the latest rows it beat a model of trend and season."
-            return replace(trained, chosen=words, held_out=(rival, y, earlier.y))
-    return Trained(whole.posterior.to(task.device), whole.words, (forecast, y, earlier.y))
+            return replace(trained, chosen=words, held_out=(rival, y, earlier.y)), table
+    return Trained(whole.posterior.to(task.device), whole.words, (forecast, y, earlier.y)), dated(table)
 
 
 def _fit(task: TableTask, only: str | None = None) -> _Fitted:
@@ -110,7 +139,9 @@ def _weights(task: TableTask) -> Tensor:
 
 def _unfitted(task: TableTask, units: Units) -> Posterior:
     """With its seasons found. The rows are in order of time."""
-    (column, is_date), x, y = cast(Clock, task.clock), units.inputs(task.x), units.targets(task.y)
+    _, column, is_date, _ = cast(Clock, task.clock)
+    x = units.inputs(task.x)
+    y = units.targets(task.y)
     time, others = task.x[:, column].numpy(), np.delete(x.numpy(), column, 1)
     step = usual_step(time)
     calendar = _CALENDAR.values() if is_date else [1.0]  # numbers that rise in small steps may count years

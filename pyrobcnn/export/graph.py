@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from string import ascii_lowercase
+from typing import NamedTuple
 
 import onnx
 import onnxruntime
@@ -27,20 +28,39 @@ _SINGLE = frozenset(
 )
 
 
+class Special(NamedTuple):
+    """Another way to answer some rows. Both modules take the tensors of one row."""
+
+    condition: fx.GraphModule  # gives one boolean
+    module: fx.GraphModule
+
+
 def over_rows(
-    module: fx.GraphModule, row: Mapping[str, Tensor], outputs: Sequence[str], about: Mapping[str, object]
+    module: fx.GraphModule,
+    row: Mapping[str, Tensor],
+    outputs: Sequence[str],
+    about: Mapping[str, object],
+    special: Special | None = None,
 ) -> onnx.ModelProto:
-    """`module` takes the tensors of one `row`, which have no dimension of rows, and gives those outputs."""
+    """Translate a function of one row into an ONNX model of any number of rows.
+
+    Args:
+        module: From the tensors of `row` to the outputs.
+        row: An example of each input, by name, with no dimension of rows.
+        outputs: The outputs' names.
+        about: Values for the file's metadata, which holds them as JSON.
+        special: What takes the place of `module` for some rows.
+    """
     if (size := sum(constant.nbytes for constant in module.buffers())) > _MOST_BYTES:
         raise ValueError(
             f"The draws take {size / 1e9:.1f} GB, and an ONNX file holds 2. Export fewer of them, with "
             + Message("num_samples=.", "--samples.")
         )
     model = _translated(module, tuple(row.values()))
-    body = onnx.compose.add_prefix_graph(model.graph, "row/")
-    _name_the_types_of_casts(body)
-    _avoid_faults_of_old_runtimes(body)
-    _narrow_where_needed(body)
+    body = _body(model, "row/")
+    if special is not None:
+        condition, other = (_translated(part, tuple(row.values())) for part in special)
+        body = _either(_body(condition, "if/"), _body(other, "special/"), body)
     scan = helper.make_node("Scan", list(row), outputs, body=body, num_scan_inputs=len(row))
     given, found = (
         list(map(_with_rows, names, own)) for names, own in ((row, body.input), (outputs, body.output))
@@ -65,6 +85,43 @@ def run(model: bytes, x: Mapping[str, Tensor]) -> list[NDArray]:
         return session.run(None, {name: values.numpy() for name, values in x.items()})
     except (errors.NotImplemented, errors.Fail, errors.InvalidGraph, errors.InvalidArgument) as error:
         raise refusal(f"ONNX Runtime cannot run it ({str(error)[:300]})") from error
+
+
+def _body(model: onnx.ModelProto, prefix: str) -> onnx.GraphProto:
+    body = onnx.compose.add_prefix_graph(model.graph, prefix)
+    _name_the_types_of_casts(body)
+    _avoid_faults_of_old_runtimes(body)
+    _narrow_where_needed(body)
+    return body
+
+
+def _either(condition: onnx.GraphProto, first: onnx.GraphProto, second: onnx.GraphProto) -> onnx.GraphProto:
+    """From graphs with the same inputs, one that runs `first` if `condition` holds, or else `second`."""
+    shared: dict[bytes, TensorProto] = {}  # the two have the same weights, which the file holds once
+    for branch in (first, second):
+        names = {own.name: outer.name for own, outer in zip(branch.input, condition.input, strict=True)}
+        for constant in branch.initializer:
+            unnamed = TensorProto(
+                dims=constant.dims, data_type=constant.data_type, raw_data=constant.raw_data
+            )
+            key = unnamed.SerializeToString() if constant.raw_data else constant.name.encode()
+            names[constant.name] = shared.setdefault(key, constant).name
+        for node in branch.node:
+            node.input[:] = [names.get(name, name) for name in node.input]
+        described = [value for value in branch.value_info if value.name not in names]
+        for field in ("input", "initializer", "value_info"):
+            branch.ClearField(field)
+        branch.value_info.extend(described)
+    outputs = [helper.make_value_info(f"either/{at}", value.type) for at, value in enumerate(second.output)]
+    choice = helper.make_node(
+        "If",
+        [condition.output[0].name],
+        [value.name for value in outputs],
+        then_branch=first,
+        else_branch=second,
+    )
+    constants = [*condition.initializer, *shared.values()]
+    return helper.make_graph([*condition.node, choice], "row", condition.input, outputs, constants)
 
 
 def _translated(module: fx.GraphModule, row: tuple[Tensor, ...]) -> onnx.ModelProto:

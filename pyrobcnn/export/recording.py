@@ -32,6 +32,7 @@ def recorded(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor])
     with torch.no_grad(), _StayingInTorch(recorder), recorder:
         results = function()
     recorder.graph.output([recorder.node(result) for result in results])
+    recorder.graph.eliminate_dead_code()
     return fx.GraphModule(recorder.constants, recorder.graph).eval()
 
 
@@ -90,7 +91,11 @@ class _Recorder(TorchDispatchMode):
         if func._schema.is_mutable and id(target := cast(Tensor, args[0])) not in self.varying:
             nodes = self.graph.call_function(torch.ops.aten.clone.default, nodes[:1]), *nodes[1:]
             self.overwritten.add(_memory(target))
-        node, result = self.graph.call_function(func, nodes, named), func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if _changes_nothing(func, args[0], result):  # translating takes milliseconds for each node
+            node = nodes[0]
+        else:
+            node = self.graph.call_function(func, nodes, named)
         if isinstance(result, Tensor):
             self.varying[id(result)] = result, node
         for at, part in enumerate(result) if isinstance(result, tuple | list) else ():
@@ -110,6 +115,13 @@ class _StayingInTorch(Interceptor):
         if id(args[0]) in self.recorder.varying:
             raise refusal("part of it is computed outside torch, as the Kalman filter of a series is")
         return function(*args, **kwargs)
+
+
+def _changes_nothing(func: OpOverload, source: object, result: object) -> bool:
+    """Whether `result` is a view of all of `source`, just as it is."""
+    if not (func.is_view and isinstance(source, Tensor) and isinstance(result, Tensor)):
+        return False
+    return result.dtype == source.dtype and (result.shape, result.stride()) == (source.shape, source.stride())
 
 
 def _memory(tensor: Tensor) -> int:

@@ -17,6 +17,14 @@ def _solve_triangular(
     return inverse @ values if left else values @ inverse
 
 
+def _inverse(matrix: Tensor, *, check_errors: bool = False) -> tuple[Tensor, Tensor]:
+    """By Newton–Schulz iteration, which is good to a condition number of 10⁶."""
+    inverse = matrix.mT / matrix.square().sum((-2, -1), keepdim=True)
+    for _ in range(48):
+        inverse = 2 * inverse - inverse @ matrix @ inverse
+    return inverse, torch.zeros(matrix.shape[:-2], dtype=torch.int32)
+
+
 def _distances(a: Tensor, b: Tensor, *_: object) -> Tensor:
     return (a[..., None, :] - b[..., None, :, :]).square().sum(-1).sqrt()
 
@@ -34,8 +42,9 @@ def _silu(x: Tensor) -> Tensor:
     return x / (1 + (-x).exp())
 
 
-STAND_INS: dict[str, Callable[..., Tensor]] = {
+STAND_INS: dict[str, Callable[..., Tensor | tuple[Tensor, ...]]] = {
     "linalg_solve_triangular": _solve_triangular,
+    "linalg_inv_ex": _inverse,
     "_cdist_forward": _distances,
     "_euclidean_dist": _distances,
     "silu": _silu,

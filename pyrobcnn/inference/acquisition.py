@@ -48,7 +48,10 @@ def acquire(
         with progress_bar("acquire", shown=progress, unit="row", brief=True) as bar:
             request = Request(num_samples, seed if method == "batchbald" else None, advance=bar.update)
             blocks = input_blocks(posterior.encoded(pool))
-            parts = [posterior.class_draws(block, request, posterior.calibration) for block in blocks]
+            parts = [
+                posterior.class_draws(posterior.completed(block), request, posterior.calibration)
+                for block in blocks
+            ]
         probs, shares = torch.cat([probs for probs, _ in parts], 1), parts[0][1]
         if count > probs.shape[1]:
             raise ValueError(f"The pool has {probs.shape[1]:,} rows, so {count:,} cannot be picked from it.")

@@ -26,4 +26,9 @@ def threshold(conformal: Conformal | None, level: float) -> float:
             f"{math.ceil(round(level / (1 - level), 9))} held-out rows, "
             f"but conformalize had {len(scores)}. Give it more, or ask for a lower level."
         )
-    return float(scores.kthvalue(rank).values)
+    limit = float(scores.kthvalue(rank).values)
+    if limit == math.inf:
+        raise ValueError(
+            "An earlier release could not score rows as far out as these. Call conformalize again."
+        )
+    return limit

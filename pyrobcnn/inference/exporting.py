@@ -2,21 +2,23 @@
 
 import copy
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, fx
 
 from pyrobcnn import checks, rows
 from pyrobcnn.export.recording import recorded, refusal
+from pyrobcnn.inference.conformal import threshold
+from pyrobcnn.inference.imputation import NUM_IMPUTATIONS, Imputed
 from pyrobcnn.inference.inputs import input_blocks
 from pyrobcnn.inference.novelty import NoveltyWarning
 from pyrobcnn.inference.raw import Raw
 from pyrobcnn.inference.sampling import Request
-from pyrobcnn.messages import warn
+from pyrobcnn.likelihoods.prediction import Prediction
 from pyrobcnn.progress import progress_bar
 from pyrobcnn.rows import Inputs
 from pyrobcnn.seeding import TURN, seeded
@@ -38,8 +40,13 @@ def export(
         raise ValueError(f"{path} exists, and may be the model itself. Give a name that ends in .onnx.")
     checks.optional_counts(num_samples=num_samples)
     example = rows.each(Tensor.cpu, rows.take(next(input_blocks(predictor.encoded(x))), slice(_CHECKED_ROWS)))
+    limit = None
     if predictor.conformal is not None and level is not None:
-        warn("The file's interval is the model's own, and not the conformal one of predict_interval.")
+        limit = threshold(predictor.conformal, level)
+        _, num_samples, seed = predictor.conformal
+    if predictor.imputer is not None:  # so that the check meets both kinds of row
+        table = rows.single(example, "A table").double()
+        example = torch.cat([table, table[:1].index_fill(1, predictor.imputer.starts[:1], torch.nan)])
     if predictor.device.type != "cpu":
         with TURN:
             predictor = copy.deepcopy(predictor).to("cpu")
@@ -48,18 +55,35 @@ def export(
     inputs = _named(example, "x")
     row = {name: values[0].clone() for name, values in inputs.items()}
 
-    def of_row() -> list[Tensor]:
-        parts, request = iter(row.values()), Request(num_samples, seed, checks_values=False)
-        own = predictor.with_novelty(rows.each(lambda _: next(parts)[None], example), 0, request)
-        return [values[0] for values in own.exported(level).values()]
+    request = Request(num_samples, seed, checks_values=False)
+
+    def one() -> Inputs:
+        parts = iter(row.values())
+        return rows.each(lambda _: next(parts)[None], example)
+
+    def graph_of(predict: Callable[[], Prediction]) -> fx.GraphModule:
+        with seeded(seed, predictor.device):
+            return recorded(
+                lambda: [v[0] for v in predict().exported(level, limit).values()], [*row.values()]
+            )
 
     with progress_bar("export", 3, unit="stage", brief=True) as bar:
-        with seeded(seed, predictor.device):
-            module = recorded(of_row, list(row.values()))
+        module = graph_of(lambda: predictor.with_novelty(one(), 0, request))
+        special = None
+        if (imputer := predictor.imputer) is not None:
+            entries = torch.arange(NUM_IMPUTATIONS)[:, None]
+            special = graph.Special(
+                recorded(lambda: [imputer.unknown(row["x"][None]).any()], [row["x"]]),
+                graph_of(
+                    lambda: predictor.pooled(
+                        Imputed(torch.empty(0), imputer.imputations(row["x"][None]), entries), request
+                    )
+                ),
+            )
         bar.update()
-        expected = prediction.exported(level)
+        expected = prediction.exported(level, limit)
         about = {} if predictor.encoder is None else predictor.encoder.described()
-        contents = graph.over_rows(module, row, list(expected), about).SerializeToString()
+        contents = graph.over_rows(module, row, list(expected), about, special).SerializeToString()
         bar.update()
         _check(expected, graph.run(contents, inputs))
     with atomic_path(path) as scratch:
@@ -68,7 +92,7 @@ def export(
 
 def _check(expected: Mapping[str, Tensor], results: Sequence[NDArray]) -> None:
     for (name, wanted), found in zip(expected.items(), results, strict=True):
-        size = float(wanted.nan_to_num(0, 0, 0).abs().max())
+        size = float(wanted.double().nan_to_num(0, 0, 0).abs().max())
         if not torch.allclose(
             torch.from_numpy(found).double(), wanted.double(), 1e-3, 1e-3 * size + 1e-5, True
         ):

@@ -13,6 +13,7 @@ from pyrobcnn.guides.auto import AnyGuide
 from pyrobcnn.inference.conformal import Conformal
 from pyrobcnn.inference.ensemble import Ensemble
 from pyrobcnn.inference.history import History
+from pyrobcnn.inference.imputation import Imputer
 from pyrobcnn.inference.novelty import Familiar
 from pyrobcnn.inference.posterior import Posterior
 from pyrobcnn.inference.units import Units
@@ -92,6 +93,8 @@ def _built(saved: Saved, code: Code) -> Posterior | Ensemble:
     result.conformal = None if saved["conformal"] is None else Conformal(*saved["conformal"])
     if (familiar := saved.get("familiar")) is not None:
         result.familiar = Familiar.from_saved(*familiar)
+    result.imputer = None if saved["imputer"] is None else Imputer(*saved["imputer"])
+    result.default_draws = saved["default_draws"]
     for kind, encoder in (saved["encoder"] or {}).items():
         result.encoder = _ENCODERS[kind].from_saved(**encoder)  # type: ignore[arg-type]
     return result

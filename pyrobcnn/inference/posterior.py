@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from pyrobcnn import rows
 from pyrobcnn.devices import resolve_device
 from pyrobcnn.guides.auto import adapted
+from pyrobcnn.guides.members import MembersGuide
 from pyrobcnn.guides.sampled import SampledGuide
 from pyrobcnn.inference.features import Tap
 from pyrobcnn.inference.history import History
@@ -26,6 +27,8 @@ from pyrobcnn.models.base import Model
 from pyrobcnn.rows import Inputs
 from pyrobcnn.seeding import TURN
 from pyrobcnn.storage.state import pack
+
+NO_ONE_NETWORK = "This model is a mixture of several, so no one network is its mean. Use predict_at_mean."
 
 
 class Posterior(Predictor):
@@ -77,6 +80,8 @@ class Posterior(Predictor):
 
         It is on the CPU if the network that you wrapped was, wherever it has been trained.
         """
+        if isinstance(self.family, MembersGuide):
+            raise ValueError(NO_ONE_NETWORK)
         with self._ready():
             return self.model.network_with(self.family.means())
 
@@ -91,6 +96,9 @@ class Posterior(Predictor):
         own = {"history": dataclasses.asdict(self.history), "units": self.units and vars(self.units)}
         with self._ready():
             return {**pack(self.family), **own, **super().contents()}
+
+    def holds_rows(self) -> bool:
+        return self.model.holds_rows
 
     def kind(self, x: Inputs) -> str:
         f = self.model.example_output(self._inputs(x))

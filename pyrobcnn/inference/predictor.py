@@ -12,6 +12,7 @@ from pyrobcnn import checks, rows
 from pyrobcnn.data.images import ImageEncoder
 from pyrobcnn.devices import advising_on_memory
 from pyrobcnn.inference.conformal import Conformal, threshold
+from pyrobcnn.inference.imputation import NUM_IMPUTATIONS, Imputed, Imputer
 from pyrobcnn.inference.inputs import (
     Labelled,
     check_finite,
@@ -21,6 +22,7 @@ from pyrobcnn.inference.inputs import (
 from pyrobcnn.inference.novelty import MOST_ROWS, Familiar, warn_if_novel
 from pyrobcnn.inference.raw import Raw, TakesRaw
 from pyrobcnn.inference.sampling import Request
+from pyrobcnn.likelihoods.belief import owners
 from pyrobcnn.likelihoods.calibration import HeldOut
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
 from pyrobcnn.likelihoods.prediction import Prediction
@@ -31,6 +33,8 @@ from pyrobcnn.seeding import TURN, fresh_seed, seeded
 from pyrobcnn.storage import container
 from pyrobcnn.storage.atomic import PathLike
 
+_DRAWS_AN_IMPUTATION = 10
+_IMPUTED_VALUES = 2**16  # inputs whose imputations are held at a time
 _FEWER = "Take fewer rows at a time, or fewer draws."
 
 
@@ -48,6 +52,8 @@ class Predictor(TakesRaw):
         self.calibration = 1.0
         self.conformal: Conformal | None = None
         self.familiar: Familiar | None = None
+        self.imputer: Imputer | None = None
+        self.default_draws: tuple[int | None, int] | None = None  # how many, and their seed
         self.metadata: dict[str, object] = {}
 
     @property
@@ -71,7 +77,8 @@ class Predictor(TakesRaw):
             x: An array, a tuple or dict of arrays, a Dataset or a DataLoader, with any number of rows.
             num_samples: The draws to average: 100 by default, or all those of `from_samples`. A GP with a
                 Gaussian likelihood has a closed form and needs none.
-            seed: Repeats the result, and leaves torch's random stream alone.
+            seed: Repeats the result, and leaves torch's random stream alone. Without one, a model from an
+                estimator takes that estimator's own joint draws.
             return_samples: Keep the draws of f, as `samples`.
             joint: Make each draw one function across all rows. Otherwise each row's draws are
                 right on their own, but rows are not correlated as they should be.
@@ -81,6 +88,10 @@ class Predictor(TakesRaw):
         checks.optional_counts(num_samples=num_samples)
         if adaptive and (joint or return_samples):
             raise ValueError("adaptive=True is for classification, without `joint` or `return_samples`.")
+        if seed is None and self.default_draws is not None:
+            count, seed = self.default_draws
+            num_samples = num_samples or count
+            joint = not adaptive
         seed = fresh_seed() if seed is None else seed
         with seeded(seed, self.device):
             return self._in_blocks(
@@ -118,6 +129,8 @@ class Predictor(TakesRaw):
             num_samples: The draws that the file holds.
             seed: Chooses those draws.
             level: For regression, adds the outputs `lower` and `upper`: the central interval at that level.
+                After `conformalize` they are those of `predict_interval`, a classifier adds the `in_set` of
+                `predict_set`, and the file holds the draws that the guarantee rests on.
         """
         from pyrobcnn.inference.exporting import export  # ONNX is an extra, and slow to import
 
@@ -134,7 +147,7 @@ class Predictor(TakesRaw):
             request = Request(num_samples, advance=bar.update)
             for index, (block, targets) in enumerate(self._labelled(x, y)):
                 with seeded(seed + index, self.device):
-                    parts.append(self.held_out_block(block, targets, request, 1.0))
+                    parts.append(self._held_out(block, targets, request))
             self.calibration, self.conformal = HeldOut.join(parts).best_factor(), None
         return self
 
@@ -167,13 +180,19 @@ class Predictor(TakesRaw):
         return self
 
     def predict_interval(self, x: Raw, level: float = 0.95) -> tuple[Tensor, Tensor]:
-        """After `conformalize`: intervals that hold new targets at least that often."""
-        limit, conformal = threshold(self.conformal, level), cast(Conformal, self.conformal)
-        prediction = self._fixed(x, conformal.num_samples, conformal.seed)
-        return cast(RegressionPrediction, prediction).conformal_interval(limit)
+        """The lower and upper ends, each [N, D], of the central interval for a new target.
+
+        After `conformalize`, they hold new targets at least that often, whether or not the model is right.
+        """
+        if self.conformal is None:
+            return _of_numbers(self.predict(x)).interval(level)
+        limit = threshold(self.conformal, level)
+        return _of_numbers(
+            self._fixed(x, self.conformal.num_samples, self.conformal.seed)
+        ).conformal_interval(limit)
 
     def predict_set(self, x: Raw, level: float = 0.95) -> Tensor:
-        """After `conformalize`: which classes, [N, C], are in sets that hold new labels that often."""
+        """After `conformalize`: a mask, shaped as `probs`, of sets that hold new labels that often."""
         limit, conformal = threshold(self.conformal, level), cast(Conformal, self.conformal)
         return cast(ClassPrediction, self._fixed(x, conformal.num_samples, conformal.seed)).conformal_set(
             limit
@@ -196,8 +215,14 @@ class Predictor(TakesRaw):
             "conformal": self.conformal,
             "encoder": encoder,
             "familiar": self.familiar and self.familiar.saved(),
+            "imputer": self.imputer,
+            "default_draws": self.default_draws,
             "metadata": self.metadata,
         }
+
+    def holds_rows(self) -> bool:
+        """Whether the model predicts from its training rows, which its files then hold."""
+        raise NotImplementedError
 
     def kind(self, x: Inputs) -> str:
         """What it predicts for rows like these: classes, counts or real numbers."""
@@ -235,12 +260,53 @@ class Predictor(TakesRaw):
         parts = []
         with progress_bar("novelty", unit="row", brief=True) as bar:
             for block in blocks:
+                block = self.completed(block)
                 check_finite("x", block, None)
                 self.kind(block)
                 vectors = self.vectors(block)
                 parts.append((self.features(block) if vectors is None else vectors).cpu())
                 bar.update(rows.count(block))
         return torch.cat(parts), vectors is not None
+
+    def completed(self, x: Inputs) -> Inputs:
+        """`x` with one plausible value in each unknown cell."""
+        if (imputed := self._imputed(x)) is None:
+            return x
+        return torch.cat([imputed.complete, imputed.imputations])[imputed.entries[0]]
+
+    def _has_unknowns(self, x: Inputs) -> bool:
+        is_table = isinstance(x, Tensor) and x.shape[1:] == (getattr(self.encoder, "width", None),)
+        return is_table and self.imputer is not None and bool(self.imputer.unknown(cast(Tensor, x)).any())
+
+    def _imputed(self, x: Inputs) -> Imputed | None:
+        return cast(Imputer, self.imputer).impute(cast(Tensor, x)) if self._has_unknowns(x) else None
+
+    def _held_out(self, x: Inputs, y: Tensor, request: Request) -> HeldOut:
+        if (imputed := self._imputed(x)) is None:
+            return self.held_out_block(x, y, request, 1.0)
+        versions = torch.cat([imputed.complete, imputed.imputations])
+        targets = y[owners(imputed.entries).to(y.device)]
+        return self.held_out_block(versions, targets, request, 1.0).pooled(imputed.entries)
+
+    def _over_unknowns(self, x: Inputs, first_row: int, request: Request) -> Prediction:
+        """A row with unknown cells gets the mixture of the predictions for its imputations."""
+        if not self._has_unknowns(x):
+            return self.with_novelty(x, first_row, request)
+        parts = []
+        for some in rows.slices(rows.count(x), max(1, _IMPUTED_VALUES // rows.row_size(x))):
+            block = rows.single(rows.take(x, some), "A table")
+            check_finite("x", block.masked_fill(block.isnan(), 0), first_row + some.start)
+            imputed = self._imputed(block)
+            parts.append(self.pooled(imputed, request) if imputed else self.with_novelty(block, 0, request))
+        return parts[0].join(parts)
+
+    def pooled(self, imputed: Imputed, request: Request) -> Prediction:
+        parts = [self.with_novelty(imputed.complete, 0, request)] if len(imputed.complete) else []
+        each = replace(request, advance=lambda count: request.advance(count / NUM_IMPUTATIONS))
+        if not request.return_samples:
+            each = replace(each, num_samples=_DRAWS_AN_IMPUTATION)
+        parts.append(self.with_novelty(imputed.imputations, 0, each))
+        return parts[0].join(parts).pooled(imputed.entries)
 
     def with_novelty(self, x: Inputs, first_row: int, request: Request) -> Prediction:
         if self.familiar is None:
@@ -269,10 +335,18 @@ class Predictor(TakesRaw):
             progress_bar("predict", total, shown=progress, unit="row", brief=True) as bar,
         ):
             for block in input_blocks(data):
-                part = self.with_novelty(block, first_row, replace(request, advance=bar.update))
+                part = self._over_unknowns(block, first_row, replace(request, advance=bar.update))
                 parts.append(part.to(rows.device(block)))
                 first_row += rows.count(block)
             prediction = parts[0].join(parts)
         if prediction.novelty is not None and not self.expects_novelty():
             warn_if_novel(prediction.novelty)
         return cast(ClassPrediction | RegressionPrediction, prediction)
+
+
+def _of_numbers(prediction: Prediction) -> RegressionPrediction:
+    if not isinstance(prediction, RegressionPrediction):
+        raise ValueError(
+            "A classifier has no interval. For sets of labels, use conformalize and predict_set."
+        )
+    return prediction

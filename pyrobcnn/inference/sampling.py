@@ -58,7 +58,7 @@ def chunks(
             )
             with nullcontext() if first else request.watch(rows.count(chunk)), randomness():
                 f = single(chunk) if single else guide.draw(chunk, draws)
-            yield f[None] if request.at_mean else f
+            yield f
         request.advance(0 if wanted.start else rows.count(chunk))
 
     return ((some, draws_of(rows.take(x, some))) for some in rows.slices(rows.count(x), most_rows))

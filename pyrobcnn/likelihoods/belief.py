@@ -52,8 +52,12 @@ class Belief:
         mean, variance, _ = self.moments
         return invert(self.cdf, level, mean, variance.sqrt(), discrete=self.is_discrete, floor=self.floor)
 
-    def quantile_in_fixed_steps(self, level: float) -> Tensor:
-        """For a graph, which cannot loop until it is done."""
+    def interval(self, level: float) -> tuple[Tensor, Tensor]:
+        """The lower and upper ends of the central interval."""
+        return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
+
+    def interval_in_fixed_steps(self, level: float) -> tuple[Tensor, Tensor]:
+        """The same for an exported graph, which cannot loop until it is done."""
         mean, variance, _ = self.moments
         return search(self.cdf, level, mean, variance.sqrt(), discrete=self.is_discrete, floor=self.floor)
 
@@ -193,6 +197,36 @@ class Joined(Several):
 
 
 @dataclass(frozen=True, eq=False)
+class Pooled(Belief):
+    """Each row's belief is the equal mixture of K rows of `base`, which no other row shares."""
+
+    base: Belief
+    entries: Tensor  # [K, N], those rows' positions
+
+    @property
+    def is_discrete(self) -> bool:
+        return self.base.is_discrete
+
+    @property
+    def floor(self) -> Tensor | None:
+        return self.base.floor
+
+    @cached_property
+    def moments(self) -> Moments:
+        means, variances, epistemic = (values[self.entries] for values in self.base.moments)
+        between = means.var(0, correction=0)
+        return Moments(means.mean(0), between + variances.mean(0), between + epistemic.mean(0))
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        return self.base.log_prob(y[owners(self.entries)])[self.entries].logsumexp(0) - math.log(
+            len(self.entries)
+        )
+
+    def cdf(self, y: Tensor) -> Tensor:
+        return self.base.cdf(y[owners(self.entries)])[self.entries].mean(0)
+
+
+@dataclass(frozen=True, eq=False)
 class Empirical(Belief):
     """The same equally likely values for each of `num_rows` rows."""
 
@@ -219,6 +253,13 @@ class Empirical(Belief):
 
     def crps(self, y: Tensor) -> Tensor:
         return crps_of(self.values[:, None], torch.full_like(self.values[:, None], 1 / len(self.values)), y)
+
+
+def owners(entries: Tensor) -> Tensor:
+    """For each position in `entries`, [K, N], which of the N rows it belongs to."""
+    found = entries.new_empty(int(entries.max()) + 1)
+    found[entries] = torch.arange(entries.shape[1], device=entries.device)
+    return found
 
 
 def crps_of(points: Tensor, masses: Tensor, y: Tensor) -> Tensor:

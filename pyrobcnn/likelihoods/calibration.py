@@ -48,6 +48,15 @@ class HeldOut(NamedTuple):
 
         return HeldOut(log_probs, min(part.search for part in parts))
 
+    def pooled(self, entries: Tensor) -> "HeldOut":
+        """Of N rows, each the equal mixture of the K of these that `entries`, [K, N], names."""
+
+        def log_probs(factor: float) -> Tensor:
+            of_each = self.log_probs(factor)
+            return of_each[entries.to(of_each.device)].logsumexp(0) - math.log(len(entries))
+
+        return HeldOut(log_probs, self.search)
+
     def best_factor(self, *, warn: bool = True) -> float:
         """The most probable factor, widened for as much as few rows leave it in doubt."""
         reach, prior_scale, scales_spread = self.search

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pyrobcnn.likelihoods.prediction import Errors, Prediction, Reliability, matching, rounded, shaped
+from pyrobcnn.messages import option
 from pyrobcnn.rows import Array, as_tensor
 
 LABEL_FIX = (
@@ -93,8 +94,15 @@ class ClassPrediction(Prediction):
         return 1 - probs.masked_fill(~counted, 1).reshape(len(probs), -1).amin(1)
 
     def conformal_set(self, threshold: float) -> Tensor:
-        """Which classes have a nonconformity of at most `threshold`."""
-        return 1 - self.by_class.double() <= threshold
+        """Which classes have a nonconformity of at most `threshold`, laid out as `probs` is."""
+        return 1 - self.probs.double() <= threshold
+
+    def exported(self, level: float | None, threshold: float | None = None) -> dict[str, Tensor]:
+        if threshold is not None:
+            return super().exported(level) | {"in_set": self.conformal_set(threshold)}
+        if level is not None:
+            raise ValueError("A classifier has no interval. Leave out " + option("level") + ".")
+        return super().exported(level)
 
     def ignoring_inputs(self, y: Array) -> "ClassPrediction":
         counts = as_tensor("y", y).flatten().long().bincount(minlength=self.probs.shape[1]) + 0.5
@@ -128,6 +136,17 @@ class ClassPrediction(Prediction):
             samples=cls._all_samples(parts),
         )
 
+    def pooled(self, entries: Tensor) -> Self:
+        pooled = self.changed(probs=self.probs[entries].mean(0), **self._pooled_extras(entries))
+        total = entropy(pooled.by_class)
+        of_draws = (self.entropy - self.mutual_information)[entries].mean(0)
+        is_alone = entries[0] == entries[-1]
+        return pooled.changed(
+            entropy=total,
+            mutual_information=(total - of_draws).clamp_min(0),
+            num_samples=torch.where(is_alone, self.num_samples[entries[0]], self.num_samples[entries].sum(0)),
+        )
+
     def _counts(self, labels: Tensor) -> Tensor:
         return torch.ones_like(labels, dtype=torch.bool)
 
@@ -155,6 +174,10 @@ class LabelPrediction(ClassPrediction):
     def by_class(self) -> Tensor:
         rounding = torch.finfo(self.probs.dtype).eps / 4  # what a probability of exactly 1 may hide
         return torch.stack([(1 - self.probs).clamp_min(rounding), self.probs], -1)
+
+    def conformal_set(self, threshold: float) -> Tensor:
+        """Whether a no, and whether a yes, is in each label's set: [N, L, 2]."""
+        return 1 - self.by_class.double() <= threshold
 
 
 def check_labels(labels: Tensor, num_classes: int) -> None:

@@ -48,16 +48,26 @@ def invert(
 
 def search(
     cdf: Cdf, level: float, mean: Tensor, std: Tensor, *, discrete: bool, floor: Tensor | None = None
-) -> Tensor:
-    """As `invert`, by a few grids that each divide one cell of the last. The variance must be finite."""
-    reach = 1.1 * std * max(level / (1 - level), (1 - level) / level) ** 0.5 + 2 * discrete  # by Cantelli
-    low, width = mean - reach, 2 * reach
-    steps = torch.arange(1, _GRID).to(mean).reshape(-1, *[1] * mean.ndim)
-    for _ in range(_ROUNDS):
+) -> tuple[Tensor, Tensor]:
+    """The central interval at `level`, by a fixed number of grids that each divide one cell of the last.
+
+    The variance must be finite, since by Cantelli's inequality it bounds the first grid.
+    """
+    tail = (1 - level) / 2
+    goals = mean.new_tensor([tail, 1 - tail]).reshape(2, *[1] * mean.ndim)
+    steps = torch.arange(1, _GRID).to(mean).reshape(-1, *[1] * goals.ndim)
+    reach = 1.1 * std * ((1 - tail) / tail) ** 0.5 + 2 * discrete
+    low = (mean - reach).expand(2, *mean.shape)
+    width = 2 * reach
+    for _ in range(_ROUNDS + (tail < 0.01)):
         width = width / _GRID
-        low = low + width * (at_each(cdf, low + width * steps) < level).to(mean).sum(0)
-    root = (low + width).floor() if discrete else low + width / 2
-    return root if floor is None else torch.where(low < floor, floor, root)
+        points = low + width * steps
+        reached = at_each(cdf, points.flatten(0, 1)).reshape(points.shape)
+        low = low + width * (reached < goals).to(mean).sum(0)
+    ends = (low + width).floor() if discrete else low + width / 2
+    if floor is not None:
+        ends = torch.where(low < floor, floor, ends)
+    return ends[0], ends[1]
 
 
 def at_each(cdf: Cdf, points: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ from typing import ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from pyrobcnn.messages import option
 from pyrobcnn.rows import Array, as_tensor
 
 
@@ -55,10 +54,8 @@ class Prediction:
         """The columns of `pyrobcnn predict`. A conformal `threshold` takes the place of `level`."""
         raise NotImplementedError
 
-    def exported(self, level: float | None) -> dict[str, Tensor]:
-        """The outputs of an ONNX file."""
-        if level is not None:
-            raise ValueError("A classifier has no interval. Leave out " + option("level") + ".")
+    def exported(self, level: float | None, threshold: float | None = None) -> dict[str, Tensor]:
+        """The outputs of an ONNX file. A conformal `threshold` takes the place of `level`."""
         return dict(sorted(self._tensors().items(), key=lambda item: item[0] == "novelty"))
 
     def nonconformity(self, y: Array) -> Tensor:
@@ -89,6 +86,18 @@ class Prediction:
     def mix(cls, parts: Sequence[Self], weights: Tensor) -> Self:
         """The weighted mixture of several predictions of the same rows."""
         raise NotImplementedError
+
+    def pooled(self, entries: Tensor) -> Self:
+        """The prediction of N rows, each the equal mixture of the K rows that `entries`, [K, N], names."""
+        raise NotImplementedError
+
+    def _pooled_extras(self, entries: Tensor) -> dict[str, Tensor | None]:
+        """A row is as familiar as its most familiar version, and each draw takes one version in turn."""
+        novelty = None if self.novelty is None else self.novelty[entries].amin(0)
+        if self.samples is None:
+            return {"novelty": novelty, "samples": None}
+        draws = torch.arange(len(self.samples), device=entries.device)
+        return {"novelty": novelty, "samples": self.samples[draws[:, None], entries[draws % len(entries)]]}
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:

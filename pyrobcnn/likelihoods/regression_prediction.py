@@ -1,15 +1,18 @@
 """The prediction of numeric targets."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from pyrobcnn.likelihoods.belief import Belief, Blend, Empirical, Gaussian, Joined
+from pyrobcnn.likelihoods.belief import Belief, Blend, Empirical, Gaussian, Joined, Pooled
 from pyrobcnn.likelihoods.prediction import Errors, Prediction, Reliability, matching, rounded, shaped
 from pyrobcnn.rows import Array, as_tensor
+
+Ends = tuple[Tensor, Tensor]
+_WIDEST = 0.999  # the central interval past which a cdf is not trusted to rank the targets
 
 
 class _WithBelief:
@@ -104,28 +107,49 @@ class RegressionPrediction(_WithBelief, Prediction):
             for name, column in zip(names, values, strict=True)
         }
 
-    def exported(self, level: float | None) -> dict[str, Tensor]:
-        ends = {} if level is None else {"lower": (1 - _checked(level)) / 2, "upper": (1 + level) / 2}
-        return super().exported(None) | {
-            name: self.belief.quantile_in_fixed_steps(own).to(self.mean.dtype) for name, own in ends.items()
-        }
+    def exported(self, level: float | None, threshold: float | None = None) -> dict[str, Tensor]:
+        outputs = super().exported(level)
+        if threshold is not None:
+            ends = self._conformal_ends(threshold, self.belief.interval_in_fixed_steps)
+        elif level is not None:
+            ends = self.belief.interval_in_fixed_steps(_checked(level))
+        else:
+            return outputs
+        return outputs | {"lower": ends[0].to(self.mean.dtype), "upper": ends[1].to(self.mean.dtype)}
 
     def nonconformity(self, y: Array) -> Tensor:
+        """For each row, the level of the least central interval that holds its targets, [N].
+
+        Far out, a cdf rounds to 0 or 1. So a target outside the 99.9% interval scores 1, plus its distance
+        from that interval in units of the interval's width.
+        """
         y = self.targets(y).double()
-        below = y - (1 if self.belief.is_discrete else 1e-9 * self.std + 1e-15 * y.abs())
-        return (
-            torch.maximum(1 - 2 * self.belief.cdf(y), 2 * self.belief.cdf(below) - 1)
-            .flatten(1)
-            .amax(1)
-            .clamp_min(0)
-        )
+        just_below = y - (1 if self.belief.is_discrete else 1e-9 * self.std + 1e-15 * y.abs())
+        level = torch.maximum(1 - 2 * self.belief.cdf(y), 2 * self.belief.cdf(just_below) - 1)
+        lower, upper = self.belief.interval(_WIDEST)
+        excess = torch.maximum(lower - y, y - upper) / self._width(lower, upper)
+        return torch.where(excess > 0, 1 + excess, level.clamp(0, _WIDEST)).flatten(1).amax(1)
 
     def conformal_interval(self, threshold: float) -> tuple[Tensor, Tensor]:
-        """All the targets whose nonconformity is at most `threshold`."""
+        """The ends, each [N, D], of the range of targets whose nonconformity is at most `threshold`."""
+        lower, upper = self._conformal_ends(threshold, self.belief.interval)
+        return lower.to(self.mean.dtype), upper.to(self.mean.dtype)
+
+    def _conformal_ends(self, threshold: float, interval: Callable[[float], Ends]) -> Ends:
         if (level := threshold + 1e-6) < 1:  # the margin covers the error of inverting the cdf
-            return self.interval(level)
-        lower, floor = torch.full_like(self.mean, -torch.inf), self.belief.floor
-        return lower if floor is None else lower.maximum(floor.to(lower)), -lower
+            return interval(level)
+        lower, upper = interval(_WIDEST)
+        reach = (level - 1) * self._width(lower, upper)
+        floor = self.belief.floor
+        if self.belief.is_discrete:
+            reach = reach.floor()
+            floor = lower.new_zeros(()) if floor is None else floor
+        return lower - reach if floor is None else (lower - reach).maximum(floor), upper + reach
+
+    def _width(self, lower: Tensor, upper: Tensor) -> Tensor:
+        """Never 0, even where nearly all the mass is on one value."""
+        least = 1.0 if self.belief.is_discrete else self.std.double().clamp_min(1e-30)
+        return torch.where(upper > lower, upper - lower, least)
 
     def ignoring_inputs(self, y: Array) -> Self:
         values = (
@@ -156,6 +180,9 @@ class RegressionPrediction(_WithBelief, Prediction):
         blend = Blend([part.belief for part in parts], weights.to(parts[0].mean.device, torch.float64))
         dtype = max((part.mean.dtype for part in parts), key=lambda dtype: dtype.itemsize)
         return cls.of(blend, dtype, cls._all_samples(parts))
+
+    def pooled(self, entries: Tensor) -> Self:
+        return self.of(Pooled(self.belief, entries), self.mean.dtype).changed(**self._pooled_extras(entries))
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:

@@ -2,6 +2,9 @@
 
 from typing import cast
 
+import torch
+from torch import Tensor
+
 from pyrobcnn.storage.tree import Description, Saved
 
 
@@ -26,4 +29,55 @@ def from_version_1(saved: Saved) -> None:
         identity["number of steps in an epoch, from the batch size"] = identity.pop("batch size")
 
 
-MIGRATIONS = (from_version_1,)
+def from_version_2(saved: Saved) -> None:
+    """Version 2 read an unknown cell as the median, kept no seed, and had conformal scores that saturated."""
+    for member in saved.get("members", []):
+        from_version_2(member)
+    saved["default_draws"] = None if saved["encoder"] is None else (None, 0)
+    saved["imputer"] = None
+    leaf = saved
+    while "members" in leaf:
+        leaf = leaf["members"][0]
+    if table := (saved["encoder"] or {}).get("table"):
+        saved["imputer"] = _imputer(cast(list[dict[str, object]], table["columns"]), leaf)
+    if saved["conformal"] is not None and not _predicts_classes(leaf):
+        scores = saved["conformal"][0]
+        scores[scores >= 1 - 1e-6] = torch.inf
+
+
+def _predicts_classes(saved: Saved) -> bool:
+    likelihood = saved["description"]["model"]["parts"].get("likelihood")
+    return likelihood is not None and likelihood["class"].startswith(("Categorical", "Binary", "Hinge"))
+
+
+def _imputer(columns: list[dict[str, object]], saved: Saved) -> tuple[Tensor, ...] | None:
+    """Independent columns, from the model's own standardisation. A series' time is marked as required."""
+    units = cast(dict[str, Tensor], saved["units"] or saved["model"])
+    model = saved["description"]["model"]
+    time = model["settings"]["time"] if model["class"] == "SeriesGP" else None
+    levels = (torch.arange(65, dtype=torch.float64) + 0.5) / 65
+    layout = []
+    quantiles = []
+    start = 0
+    for column in columns:
+        num_categories = len(cast(list[str], column.get("categories", [])))
+        if start == time:
+            column["required"] = True
+        elif num_categories:
+            shares = units["x_mean"][start : start + num_categories].double()
+            codes = torch.searchsorted(shares.cumsum(0), levels * shares.sum())
+            quantiles.append(codes.clamp_max(num_categories - 1).double())
+        else:
+            quantiles.append(
+                cast(float, column["fill"]) + units["x_scale"][start] * torch.special.ndtri(levels)
+            )
+        if start != time:
+            layout.append((start, num_categories, -1, False))
+        start += max(num_categories, 1) + cast(bool, column["indicator"])
+    if not layout:
+        return None
+    loadings = torch.zeros(len(layout), 1, dtype=torch.float64)
+    return *map(torch.tensor, zip(*layout, strict=True)), torch.stack(quantiles), loadings
+
+
+MIGRATIONS = (from_version_1, from_version_2)

@@ -45,6 +45,8 @@ class Saved(Packed, total=False):
     conformal: tuple[Tensor, int | None, int] | None
     encoder: dict[str, dict[str, object]] | None  # under "table" or "images"
     familiar: tuple[str, tuple[Tensor, ...], float] | None
+    imputer: tuple[Tensor, ...] | None
+    default_draws: tuple[int | None, int] | None
     metadata: dict[str, object]
     members: list["Saved"]
     weights: Tensor

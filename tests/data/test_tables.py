@@ -54,7 +54,11 @@ def test_the_saved_format(train):
     schema = train(TABLE).encoder
     size, colour, day = SAVED["columns"]
     assert json.loads(json.dumps(asdict(schema))) == SAVED | {
-        "columns": [size | {"bounds": []}, colour, day | {"bounds": []}],
+        "columns": [
+            size | {"bounds": [], "required": False},
+            colour,
+            day | {"bounds": [], "required": False},
+        ],
         "labels": [],
         "conventions": [],
         "by_position": False,
@@ -203,8 +207,7 @@ def test_empty_rows_keep_their_place(train, encode):
 
 
 def test_a_blank_line_is_a_row_of_a_single_column(column, encode):
-    with pytest.warns(UserWarning, match="line 3.*read as the training median"):
-        assert encode("x\n7\n\n8\n\n", column(1, 3).encoder) == [[7], [2], [8]]
+    np.testing.assert_array_equal(encode("x\n7\n\n8\n\n", column(1, 3).encoder), [[7], [np.nan], [8]])
     assert encode('x\n1,5\nNA\n2,5\n""\n', column(1, "").encoder) == [[1.5, 0], [1, 1], [2.5, 0], [1, 1]]
 
 

@@ -139,7 +139,7 @@ def test_the_command_writes_a_file_whose_metadata_is_enough_to_use_it(tmp_path):
     assert main(["export", str(tmp_path / "m"), "--out", str(tmp_path / "m.onnx"), "--samples", "5"]) == 0
     about = onnxruntime.InferenceSession(tmp_path / "m.onnx").get_modelmeta().custom_metadata_map
     makers = {
-        "number": lambda cells, one: cells.fillna(one["fill"]),
+        "number": lambda cells, one: cells if one["fill"] is None else cells.fillna(one["fill"]),
         "equals": lambda cells, one: cells == one["value"],
         "is_empty": lambda cells, one: cells.isna(),
     }

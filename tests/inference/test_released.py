@@ -4,6 +4,7 @@ import csv
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 
@@ -64,3 +65,12 @@ def test_a_model_with_the_users_code_draws_what_it_did(path):
 def test_a_version_1_model_counts_the_rows_of_its_next_fit():
     posterior, x = load(RELEASED / "v1/model_meanfield.safetensors"), torch.randn(9, 2)
     assert quiet_fit(posterior.model, posterior.guide, (x, x[:, 0]), epochs=1).model.num_data == 9
+
+
+@files("cli_table.safetensors")
+def test_an_empty_cell_widens_the_prediction_of_any_release(path):
+    table = pd.read_csv(path.parent / "table.csv")[:1]
+    posterior = load(path)
+    assert posterior.predict(table).epistemic_std < 1e-12
+    for column in ("size", "kind", "day"):
+        assert posterior.predict(table.assign(**{column: None})).epistemic_std > 1e-4

@@ -18,7 +18,6 @@ from pyrobcnn.data.tables.numbers import is_number, read_numbers
 from pyrobcnn.data.tables.sheet import Cells
 
 _EXACT = re.compile(r"-?[0-9]{1,15}(\.[0-9]+)?")  # numbers that a float tells apart
-_NEWLY_EMPTY = "is an empty cell, and the training data had none in this column. Such cells are read as "
 _NEWLY_BOUND = "is a bound, and the training data had no such bound in this column. Its number is used."
 
 
@@ -26,8 +25,8 @@ _NEWLY_BOUND = "is a bound, and the training data had no such bound in this colu
 class Quantity:
     """Numbers, or dates as days.
 
-    The first input is the value. One follows for each of `bounds`, to mark cells such as <0.52. An empty cell
-    becomes `fill`, and sets a last input if `indicator`.
+    The first input is the value. One follows for each of `bounds`, to mark cells such as <0.52. If
+    `indicator`, an empty cell becomes `fill` and sets a last input. Otherwise it is NaN, for unknown.
     """
 
     name: str
@@ -36,6 +35,7 @@ class Quantity:
     indicator: bool
     unit: str = ""
     bounds: list[str] = field(default_factory=list)  # "<" and ">", where the training data had them
+    required: bool = False  # whether an empty cell is an error, as it is for the time of a forecast
 
     @property
     def width(self) -> int:
@@ -43,7 +43,7 @@ class Quantity:
 
     def described(self) -> list[dict[str, object]]:
         """Each of its inputs."""
-        inputs: list[dict[str, object]] = [{"kind": self.kind, "fill": self.fill}]
+        inputs: list[dict[str, object]] = [{"kind": self.kind, "fill": self.fill if self.indicator else None}]
         inputs += [{"kind": "is_bound", "sign": sign} for sign in self.bounds]
         return _described(self, inputs)
 
@@ -54,14 +54,19 @@ class Quantity:
     def read(self, cells: Cells) -> np.ndarray:
         """[N, 1 + len(bounds)]: the value, and then the marks."""
         values = read_dates(cells) if self.kind == "date" else self._numbers(cells)
-        cells.warn(np.isnan(values) & (not self.indicator), _NEWLY_EMPTY + "the training median.")
+        if self.required:
+            cells.refuse(
+                np.isnan(values), "is empty, and a forecast needs its time. Fill it in, or remove the row."
+            )
         marks = [is_bound(cells, sign) for sign in self.bounds]
         return np.column_stack([values, *marks])
 
     def expand(self, values: np.ndarray) -> np.ndarray:
+        """[N, width], from what `read` gave."""
+        if not self.indicator:
+            return values
         empty = np.isnan(values[:, 0])
-        filled = np.nan_to_num(values, nan=self.fill)
-        return np.column_stack([filled, empty])[:, : self.width]
+        return np.column_stack([np.nan_to_num(values, nan=self.fill), empty])
 
     def _numbers(self, cells: Cells) -> np.ndarray:
         for sign in SIGNS:
@@ -72,7 +77,10 @@ class Quantity:
 
 @dataclass(frozen=True)
 class Category:
-    """One input for each category, and one more for an empty cell if `indicator`."""
+    """One input for each category.
+
+    If `indicator`, an empty cell sets one more. Otherwise all its inputs are NaN, for an unknown category.
+    """
 
     name: str
     kind: Literal["category"]
@@ -92,14 +100,17 @@ class Category:
 
     def read(self, cells: Cells) -> np.ndarray:
         """[N]: each cell's position among the categories, or -1."""
-        codes, empty = find_all(cells, self.categories), replace(cells, words=self.categories).no_word
+        codes = find_all(cells, self.categories)
+        empty = replace(cells, words=self.categories).no_word
         unseen = "was not in the training data. Such values are read as none of the column's categories."
         cells.warn((codes < 0) & ~empty, unseen)
-        cells.warn(empty & (not self.indicator), _NEWLY_EMPTY + "none of its categories.")
         return np.where(empty, np.nan, codes)
 
     def expand(self, codes: np.ndarray) -> np.ndarray:
-        return np.nan_to_num(codes, nan=len(self.categories))[:, None] == np.arange(self.width)
+        """[N, width], from what `read` gave."""
+        empty = np.isnan(codes)[:, None]
+        one_hot = codes[:, None] == np.arange(len(self.categories))
+        return np.hstack([one_hot, empty]) if self.indicator else np.where(empty, np.nan, one_hot)
 
 
 Column = Quantity | Category

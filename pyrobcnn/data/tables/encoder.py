@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from os import PathLike
 from typing import Literal, NamedTuple
 
@@ -56,6 +57,15 @@ class TableEncoder:
         """The number of inputs, Q."""
         return sum(column.width for column in self.columns)
 
+    @property
+    def starts(self) -> list[int]:
+        """The position of each column's first input."""
+        return [*accumulate((column.width for column in self.columns[:-1]), initial=0)]
+
+    def with_column(self, position: int, column: Column) -> "TableEncoder":
+        """The same encoder, with another column at that position."""
+        return replace(self, columns=[*self.columns[:position], column, *self.columns[position + 1 :]])
+
     def described(self) -> dict[str, object]:
         """What a program outside Python needs to make the inputs, and to read the outputs."""
         return {
@@ -68,7 +78,7 @@ class TableEncoder:
         return self.expand([column.example() for column in self.columns])
 
     def encode(self, table: Table, options: ReadOptions = AUTOMATIC) -> np.ndarray:
-        """float64 [N, Q], with a row for each of the table's."""
+        """float64 [N, Q], with a row for each of the table's. NaN stands for an unknown value."""
         return np.concatenate([chunk.x for chunk in stream_table(table, self, options=options)])
 
     @classmethod

@@ -25,7 +25,7 @@ class Frame(Protocol):
 
 
 @dataclass(frozen=True)
-class Columns:
+class ArrayFrame:
     """A two-dimensional array as a frame."""
 
     columns: list[str]
