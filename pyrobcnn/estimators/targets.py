@@ -16,63 +16,102 @@ _MOST_GROWTH = 20.0  # times the largest target, past which a forecast stops gro
 
 
 def units_of(x: Tensor, y: Tensor, weights: Tensor) -> Units:
-    """Standard inputs, and targets warped to be as near a Gaussian as their skew allows."""
+    """Standardise the inputs, and warp the targets to be as near a Gaussian as their skew allows.
+
+    Args:
+        x: The inputs, [N, Q].
+        y: The targets, [N, D].
+        weights: Of the rows, [N].
+
+    Returns:
+        The units. They have no warp if the targets are real, unbounded and not skewed.
+    """
     sizes = torch.stack([column[column != 0].abs().median() for column in y.T]).nan_to_num(1.0)
     knees = torch.stack([_knee(column, float(size)) for column, size in zip(y.T, sizes, strict=True)])
-    whole = bool((y == y.round()).all() and y.abs().max() < 2**40)
-    bounded = (y.amin(0) >= 0) & (whole | (knees < _STRAIGHT * sizes) | _presses_on_zero(y))
-    warp = Warp(knees, 2 * y.abs().amax(0), torch.where(bounded, 0.0, -math.inf).double(), whole)
+    is_skewed = knees < _STRAIGHT * sizes
+    is_whole = bool((y == y.round()).all() and y.abs().max() < 2**40)
+    is_bounded = (y.amin(0) >= 0) & (is_whole | is_skewed | _presses_on_zero(y))
+    floor = torch.where(is_bounded, 0.0, -math.inf).double()
+    warp = Warp(knees, 2 * y.abs().amax(0), floor, is_whole)
+
     mean, scale = mean_and_scale(warp.latent(y), weights)
     scale = torch.where(y.amax(0) > y.amin(0), scale, 1e-9 * sizes)  # a constant is as good as known
-    is_plain = not (whole or bounded.any() or (knees < _STRAIGHT * sizes).any())
-    return Units(*mean_and_scale(x, weights), mean, scale, None if is_plain else warp)
+    needs_warp = is_whole or is_bounded.any() or is_skewed.any()
+    return Units(*mean_and_scale(x, weights), mean, scale, warp if needs_warp else None)
 
 
 def series_scales(x: Tensor, y: Tensor, weights: Tensor) -> dict[str, Units]:
-    """The target as it is and, if it is positive but for a few zeros, a logarithm that is straight near 0."""
-    usual, size = units_of(x, y, weights), y.abs().amax(0)
+    """The scales on which a series might be modelled.
+
+    Args:
+        x: The inputs, [N, Q].
+        y: The target, [N, 1].
+        weights: Of the rows, [N].
+
+    Returns:
+        Units by their name in words: the target as it is and, if it is positive but for a few zeros, a
+        logarithm that is straight near 0.
+    """
+    usual = units_of(x, y, weights)
     if not y.max() > y.min():
         return {"the target": usual}
-    floor, whole = (-math.inf * size, False) if usual.warp is None else usual.warp[2:]
-    warps = {"the target": Warp(_STRAIGHT * size, size, floor, whole) if usual.warp else None}
+
+    size = y.abs().amax(0)
+    straight = None if usual.warp is None else usual.warp._replace(knee=_STRAIGHT * size, top=size)
+    warps = {"the target": straight}
     if y.min() >= 0 and (y == 0).double().mean() <= 0.1:
         knee = 0.1 * y.amin(0) if y.min() > 0 else 0.3 * y[y > 0].median()[None]
-        warps["its logarithm"] = Warp(knee, _MOST_GROWTH * size, 0 * size, whole)
-    return {
-        name: Units(
-            usual.x_mean, usual.x_scale, *mean_and_scale(y if warp is None else warp.latent(y), weights), warp
-        )
-        for name, warp in warps.items()
-    }
+        is_whole = usual.warp is not None and usual.warp.whole
+        warps["its logarithm"] = Warp(knee, _MOST_GROWTH * size, 0 * size, is_whole)
+
+    scales = {}
+    for name, warp in warps.items():
+        mean, scale = mean_and_scale(y if warp is None else warp.latent(y), weights)
+        scales[name] = Units(usual.x_mean, usual.x_scale, mean, scale, warp)
+    return scales
 
 
 def least_spread(units: Units, y: Tensor) -> float:
-    """That of rounding to the targets' own resolution, in standardised units."""
-    if units.warp is not None and units.warp.whole and all(c.unique().diff().median() == 1 for c in y.T):
+    """The standard deviation of rounding the targets, [N, D], to their resolution, in standardised units."""
+    is_whole = units.warp is not None and units.warp.whole
+    if is_whole and all(_resolution(column) == 1 for column in y.T):
         return 0.0  # whole numbers are scored as ranges, which no spike can exploit
-    return 0.3 * min(float(column.unique().diff().median().nan_to_num(0.0)) for column in units.targets(y).T)
+    return 0.3 * min(_resolution(column) for column in units.targets(y).T)
 
 
 def in_words(units: Units) -> str:
+    """Describe the targets for the user, as in "never negative, skewed"."""
     warp = units.warp
     if warp is None:
         return "real numbers"
-    is_bounded, is_skewed = bool(warp.floor.isfinite().any()), bool((warp.knee < 1e6 * warp.top).any())
-    traits = {"whole numbers": warp.whole, "never negative": is_bounded, "skewed": is_skewed}
+    traits = {
+        "whole numbers": warp.whole,
+        "never negative": bool(warp.floor.isfinite().any()),
+        "skewed": bool((warp.knee < 1e6 * warp.top).any()),
+    }
     return ", ".join(trait for trait, holds in traits.items() if holds)
+
+
+def _resolution(column: Tensor) -> float:
+    """The usual gap between neighbouring values, or 0 for a constant."""
+    return float(column.unique().diff().median().nan_to_num(0.0))
 
 
 def _knee(column: Tensor, size: float) -> Tensor:
     """The one under which a Gaussian explains the non-zero targets best."""
-    values, knees = column[column != 0], size * column.new_tensor([_STRAIGHT, *_KNEES])
+    values = column[column != 0]
+    knees = size * column.new_tensor([_STRAIGHT, *_KNEES])
     if len(values.unique()) < 3:
         return knees[0]
     ratios = values / knees[:, None]
-    fits = -(knees * ratios.asinh().std(1)).log() - ratios.square().log1p().mean(1) / 2
-    fits[0] += _LEAST_GAIN + 2 / len(values)
-    return knees[fits.argmax()]
+    latent_spreads = knees * ratios.asinh().std(1)
+    log_slopes = -ratios.square().log1p().mean(1) / 2
+    log_likelihoods = log_slopes - latent_spreads.log()  # for each row, less a constant
+    log_likelihoods[0] += _LEAST_GAIN + 2 / len(values)
+    return knees[log_likelihoods.argmax()]
 
 
 def _presses_on_zero(y: Tensor) -> Tensor:
     """Whether a Gaussian like these targets would have put several below zero."""
-    return (len(y) * torch.special.ndtr(-y.mean(0) / y.std(0)) > 3) | ((y == 0).sum(0) > 1)
+    expected_below = len(y) * torch.special.ndtr(-y.mean(0) / y.std(0))
+    return (expected_below > 3) | ((y == 0).sum(0) > 1)

@@ -3,6 +3,7 @@
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -96,3 +97,24 @@ def test_targets_that_may_be_a_tail_of_their_own_are_named_and_kept(rows, count,
     assert wild(x, y) == []
     with pytest.warns(UserWarning, match="in row 0.*They are kept"):
         Regressor(epochs=1, num_samples=2).fit(np.column_stack([x, np.zeros((rows, 30))]), y)  # no GPs
+
+
+def test_a_rare_kind_of_claim_is_predicted():
+    rng = np.random.default_rng(0)
+    is_loss = np.arange(1100) < 15
+    x = np.column_stack([is_loss, rng.uniform(18, 80, 1100)])
+    y = np.where(is_loss, rng.normal(40_000, 2500, 1100), rng.lognormal(6, 0.4, 1100))
+    regressor = Regressor(num_samples=20).fit(x, y)
+    assert regressor.predict([[1, 40], [0, 40]]) == pytest.approx([40_000, 437], rel=0.2)
+    (lower,), (upper,) = regressor.predict_interval([[1, 40]], 0.8)
+    assert 20_000 < lower < 40_000 < upper < 60_000
+
+
+def test_a_marked_peak_in_a_series_is_forecast():
+    days = pd.date_range("2021-01-01", periods=122)
+    x = pd.DataFrame({"day": days, "sale": np.isin(np.arange(122), [30, 95, 121]).astype(int)})
+    y = np.random.default_rng(0).normal(100, 3, 122) + 500 * x["sale"]
+    regressor = Regressor().fit(x[:120], y[:120])
+    assert regressor.predict(x[120:]) == pytest.approx([100, 600], rel=0.2)
+    lower, upper = regressor.predict_interval(x[120:])
+    assert 500 < lower[1] < 600 < upper[1] < 700
