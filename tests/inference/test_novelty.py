@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from pyrobcnn import BayesianRegressor, Ensemble, NoveltyWarning, Posterior, load
 from pyrobcnn.evaluation import scores
 from pyrobcnn.guides import BaselineGuide, BernoulliGuide, LaplaceGuide, MeanFieldGuide, PointGuide
-from pyrobcnn.inference.novelty import Columns, Familiar
+from pyrobcnn.inference.novelty import Familiar, Mahalanobis
 from pyrobcnn.models import MLP, BayesianNetwork, CategoricalLikelihood, ExactGP, LeNet, UNet
 from tests.cases import NETWORK_GUIDES, classifier, convnet, gp_case, images, quiet_fit
 
@@ -26,12 +26,18 @@ def for_vectors(x):
     return Posterior(model, PointGuide(model)).fit_novelty(x)
 
 
+def one_hot(odds, rows):
+    return torch.eye(len(odds))[torch.multinomial(odds, rows, replacement=True)]
+
+
 KINDS = {
     "normal": lambda n: torch.randn(n, 5),
     "heavy tails": lambda n: torch.randn(n, 3).exp() ** 2,
     "timestamps": lambda n: 1.7e9 + 1e3 * torch.rand(n, 1).double(),
     "mixed": lambda n: torch.cat([torch.randn(n, 2), (torch.rand(n, 6) < 0.1), torch.ones(n, 1)], 1),
     "wide": lambda n: torch.randn(n, 300),
+    "rare levels": lambda n: torch.cat([torch.randn(n, 2), one_hot(torch.arange(1.0, 31) ** -2, n)], 1),
+    "sparse flags": lambda n: (torch.rand(n, 200) < torch.logspace(-4, -1, 200)).float(),
 }
 
 
@@ -65,19 +71,61 @@ def test_with_one_cluster_it_is_the_mahalanobis_distance():
     covariance = np.cov(x.T, bias=True)
     precision = np.linalg.inv(covariance + 0.1001 * np.diag(np.diag(covariance)))
     gaps = (new - x.mean(0)).numpy()
-    ratios = Columns.of(x).distances(new) / torch.tensor(gaps @ precision * gaps).sum(1).sqrt()
+    ratios = Mahalanobis.of(x).distances(new) / torch.tensor(gaps @ precision * gaps).sum(1).sqrt()
     assert ratios.tolist() == pytest.approx([ratios[0].item()] * 6, rel=1e-5)
+
+
+def novelty_of(x, new):
+    return Familiar.of(x.double(), None, are_columns=True).novelty(new.double())
+
+
+@pytest.mark.parametrize("rows", [100, 1000])
+@pytest.mark.parametrize("num_others", [0, 2])
+def test_a_rare_value_is_familiar_and_one_that_no_row_has_is_not(rows, num_others):
+    x = torch.cat([(torch.arange(rows) < 3)[:, None], torch.randn(rows, num_others)], 1)
+    new = torch.zeros(5, 1 + num_others)
+    new[:, 0] = torch.tensor([0, 1, 0.5, 2, -1])
+    novelty = novelty_of(x, new)
+    assert (novelty > 1).tolist() == [False, False, True, True, True]
+    assert novelty.max() < 1000
+
+
+def test_a_row_of_a_rare_category_is_as_novel_as_its_other_columns():
+    def table(kinds):
+        return torch.cat([torch.eye(3)[kinds], torch.randn(len(kinds), 2)], 1)
+
+    x = table(torch.cat([torch.full([3], 2), torch.arange(997) % 2]))
+    rare = table(torch.full([500], 2))
+    assert (novelty_of(x, rare) > 1).double().mean() < 0.05 + 3 * (0.05 * 0.95 / 500) ** 0.5
+    rare[:, 3] += 12
+    assert (novelty_of(x, rare) > 1).all()
+
+
+def test_many_rare_values_in_one_row_are_novel():
+    x = torch.cat([torch.eye(10), torch.zeros(990, 10)])
+    assert (novelty_of(x, torch.stack([x[0], torch.ones(10)])) > 1).tolist() == [False, True]
+
+
+@pytest.mark.parametrize("precisions", [(torch.float32, torch.float64), (torch.float64, torch.float32)])
+def test_a_constant_is_familiar_in_either_precision(precisions):
+    x, new = (torch.tensor([[0.1, 0.0]], dtype=dtype) for dtype in precisions)
+    x = x + torch.randn(60, 1) * torch.tensor([0, 1])
+    assert novelty_of(x, new) < 1 < novelty_of(x, new + torch.tensor([1e-6, 0]))
 
 
 @given(st.floats(-6, 6), st.floats(-1e3, 1e3))
 def test_a_columns_units_do_not_matter(log_scale, shift):
-    x, new = torch.randn(2, 60, 2, generator=torch.Generator().manual_seed(0)).double()
-    scale = torch.tensor([10.0**log_scale, 1.0]).double()
-    plain, moved = (
-        Familiar.of(f(x), None, are_columns=True).novelty(f(new))
-        for f in (lambda v: v, lambda v: (v + shift) * scale)
-    )
-    torch.testing.assert_close(plain, moved, rtol=1e-3, atol=1e-3)
+    """The columns are continuous, constant, a rare flag, nearly constant, and coarse."""
+    generator = torch.Generator().manual_seed(0)
+    x = torch.zeros(250, 5).double()
+    x[:, 0] = torch.randn(250, generator=generator)
+    x[:3, 2] = 1
+    x[3, 3] = 7
+    x[:, 4] = torch.arange(250) % 4
+    new = torch.cat([x[:9], x[9] + 0.3 * torch.eye(5)])
+    moved = novelty_of((x + shift) * 10**log_scale, (new + shift) * 10**log_scale)
+    torch.testing.assert_close(moved, novelty_of(x, new), rtol=1e-3, atol=1e-3)
+    assert (moved[10:] > 1).all()
 
 
 def test_a_convnet_flags_unseen_digits_and_held_out_rows_set_its_rate():
