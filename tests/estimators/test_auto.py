@@ -29,10 +29,16 @@ Classifier = partial(BayesianClassifier, random_state=0, verbose=False, device="
 
 
 def assert_covers(regressor, x, y, rows_behind):
-    """The coverage errs through the test rows, and through those that the spread was learned from."""
-    lower, upper = regressor.predict_interval(x)
-    error = math.sqrt(0.95 * 0.05 * (1 / len(y) + 1 / rows_behind))
-    assert ((lower <= y) & (y <= upper)).mean() > 0.95 - 3 * error
+    """The 50% and 95% intervals hold those shares of the targets, within three standard errors either way.
+
+    The coverage errs through the test rows, and through those that the spread was learned from. Where targets
+    repeat, an interval holds at least its share with its ends, and at most its share without them.
+    """
+    for level in (0.5, 0.95):
+        lower, upper = regressor.predict_interval(x, level)
+        standard_error = math.sqrt(level * (1 - level) * (1 / len(y) + 1 / rows_behind))
+        assert ((lower <= y) & (y <= upper)).mean() > level - 3 * standard_error
+        assert ((lower < y) & (y < upper)).mean() < level + 3 * standard_error
 
 
 def members(drop_prob):
