@@ -15,6 +15,7 @@ from pyrobcnn.guides.sampled import SampledGuide
 from pyrobcnn.guides.series import SeriesGuide
 from pyrobcnn.likelihoods.censored import CensoredMixtureLikelihood
 from pyrobcnn.models.base import Model
+from pyrobcnn.models.inducing import CompactSVGP
 from pyrobcnn.models.kernels import Kernel, structure
 from pyrobcnn.models.ledger import copied
 from pyrobcnn.models.series import SeriesGP
@@ -29,7 +30,7 @@ _BUILT_IN: dict[str, type] = {
         *(getattr(models, name) for name in models.__all__),
         *(getattr(guides, name) for name in guides.__all__),
         *(AdoptedDropoutGuide, PyroGuide, SampledGuide, MembersGuide),
-        *(TableModel, TableNet, CensoredMixtureLikelihood, SeriesGP, SeriesGuide),
+        *(TableModel, TableNet, CensoredMixtureLikelihood, SeriesGP, SeriesGuide, CompactSVGP),
     )
 }
 
