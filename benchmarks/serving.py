@@ -64,7 +64,7 @@ def spectral(run: Experiment) -> dict:
 
 
 def table_model(run: Experiment) -> tuple[Path, Path]:
-    """The default for 300 rows, which mixes networks with exact GPs, and a file of 64 more rows."""
+    """The default for 300 rows, which mixes networks with GPs, and a file of 64 more rows."""
     model, rows = run.runs / "table.safetensors", run.runs / "rows.csv"
     if not rows.exists():
         X, y = load_diabetes(return_X_y=True, as_frame=True)

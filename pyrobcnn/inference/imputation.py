@@ -20,6 +20,7 @@ NUM_QUANTILES = 65  # odd, so that no imputation falls on the edge between two
 _MOST_FACTORS = 32
 _MOST_VALUES = 500_000  # of the training table, from which the copula is fitted
 _LEAST_ROWS = 200
+_ROWS_A_VALUE = 5  # that each saved number rests on
 _LEAST_SHRINKAGE = 0.05  # of the correlations, since a copula is only an approximation
 _ENOUGH_EMPTY = 20  # cells of a column in training, for a model to learn how being empty shifts the target
 
@@ -71,8 +72,9 @@ class Imputer(NamedTuple):
             return None
         table = torch.stack(columns)
         table = table[:, :: 1 + len(x) // max(_MOST_VALUES // len(table), _LEAST_ROWS)]
-        levels = _midpoints(NUM_QUANTILES)
-        quantiles = table.nanquantile(levels, dim=1, interpolation="nearest").T.nan_to_num().contiguous()
+        quantiles = torch.stack(
+            [_quantiles(values, are_codes=own[1] > 0) for values, own in zip(columns, layout, strict=True)]
+        )
         by_column = map(torch.tensor, zip(*layout, strict=True))
         return cls._make([*by_column, quantiles, _loadings(_scores(quantiles, table.T))])
 
@@ -169,6 +171,29 @@ def _values(x: Tensor, start: int, num_categories: int) -> Tensor:
 def _midpoints(count: int) -> Tensor:
     """Of that many equal parts of the range from 0 to 1."""
     return (torch.arange(count, dtype=torch.float64) + 0.5) / count
+
+
+def _quantiles(values: Tensor, *, are_codes: bool) -> Tensor:
+    """Of a column, [NUM_QUANTILES]. They are saved, so they show a number only if several rows share it."""
+    ordered = values[~values.isnan()].sort().values
+    levels = _midpoints(NUM_QUANTILES)
+    if not len(ordered):
+        return 0 * levels
+    exact = ordered[(levels * len(ordered)).long()]
+    if are_codes:
+        return exact
+    num_blocks = min(len(ordered) // _ROWS_A_VALUE, NUM_QUANTILES)
+    if num_blocks < 2:
+        smooth = ordered.mean() + ordered.std(correction=0) * ndtri(levels)
+    else:  # a broken line through the means of blocks of rows, which carries on to the ends
+        means = torch.stack([block.mean() for block in ordered.tensor_split(num_blocks)])
+        position = levels * num_blocks - 0.5
+        left = position.long().clamp(0, num_blocks - 2)
+        smooth = torch.lerp(means[left], means[left + 1], position - left)
+    if ordered[0] >= 0:
+        smooth = smooth.clamp_min(0)
+    num_copies = torch.searchsorted(ordered, exact, right=True) - torch.searchsorted(ordered, exact)
+    return exact.where(num_copies >= _ROWS_A_VALUE, smooth).sort().values
 
 
 def _scores(quantiles: Tensor, table: Tensor) -> Tensor:

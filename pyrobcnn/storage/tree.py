@@ -44,7 +44,7 @@ class Saved(Packed, total=False):
     calibration: float
     conformal: tuple[Tensor, int | None, int] | None
     encoder: dict[str, dict[str, object]] | None  # under "table" or "images"
-    familiar: tuple[str, tuple[Tensor, ...], float] | None
+    familiar: tuple[str, tuple[object, ...], float] | None
     imputer: tuple[Tensor, ...] | None
     default_draws: tuple[int | None, int] | None
     metadata: dict[str, object]
