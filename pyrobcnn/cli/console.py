@@ -57,7 +57,7 @@ def check_output(out: Path, *inputs: Path) -> None:
         if target.is_file() and any(_is_read(target, path) for path in inputs):
             raise ValueError(f"--out would overwrite the input {out}. Give another name.")
         _try_writing(target)
-    except (OSError, RuntimeError) as error:  # the second is for a loop of links
+    except (OSError, RuntimeError) as error:  # the second is for a loop of links, before Python 3.13
         why = getattr(error, "strerror", None) or error
         raise ValueError(f"Cannot write {out} ({why}). Give another --out.") from None
 
@@ -76,9 +76,9 @@ def _try_writing(target: Path) -> None:
         raise PermissionError("it is read-only")
     if target.exists() and not target.is_file():  # a pipe or a device
         return
-    folder = next(parent for parent in target.parents if parent.exists())
+    folder = next(parent for parent in target.parents if os.path.lexists(parent))
     if not folder.is_dir():
-        raise NotADirectoryError(f"{folder} is a file and not a folder")
+        raise NotADirectoryError(f"{folder} is not a folder")
     with (
         TemporaryDirectory(prefix=".", dir=folder) as trial,
         atomic_path(trial / target.relative_to(folder)) as scratch,
