@@ -97,11 +97,11 @@ def picture(x: Tensor, y: Tensor, prediction: ClassPrediction) -> Figure:
     figure = Figure(figsize=(10, 6.9), layout="constrained")
     axes = figure.subplots(4, 5)
     for row, line in zip(torch.linspace(0, len(x) - 1, 6)[1:-1].long(), axes, strict=True):
-        line[0].imshow(x[row].permute(1, 2, 0))
-        line[1].imshow(COLOURS[y[row]])
-        line[2].imshow(COLOURS[prediction.labels[row]])
-        total = line[3].imshow(prediction.entropy[row], cmap="magma", vmin=0, vmax=2)
-        epistemic = line[4].imshow(prediction.mutual_information[row], cmap="magma", vmin=0, vmax=0.4)
+        line[0].imshow(x[row].permute(1, 2, 0).numpy())
+        line[1].imshow(COLOURS[y[row]].numpy())
+        line[2].imshow(COLOURS[prediction.labels[row]].numpy())
+        total = line[3].imshow(prediction.entropy[row].numpy(), cmap="magma", vmin=0, vmax=2)
+        epistemic = line[4].imshow(prediction.mutual_information[row].numpy(), cmap="magma", vmin=0, vmax=0.4)
     for ax, title in zip(
         axes[0], ("image", "truth", "prediction", "entropy", "mutual information"), strict=True
     ):
