@@ -1,6 +1,7 @@
-"""Check that the wheel holds every module, and that the demo runs from it and from a git URL."""
+"""Check that the wheel holds every module, and that the README's commands run from it and from a git URL."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -23,14 +24,17 @@ def run_demo(source, folder):
     """Install `source` alone into `folder`, and run it there on this environment's dependencies."""
     python = [sys.executable, "-m"]
     subprocess.run([*python, "pip", "install", "-q", "--no-deps", "--target", folder, source], check=True)
-    options = {"cwd": folder.parent, "env": os.environ | {"PYTHONPATH": str(folder)}, "check": True}
+    options = {"cwd": folder, "env": os.environ | {"PYTHONPATH": str(folder)}, "check": True}
     where = "import pyrobcnn.guides.point as m; print(m.__file__)"
     found = subprocess.run([sys.executable, "-c", where], capture_output=True, text=True, **options).stdout
     if not Path(found.strip()).is_relative_to(folder):
         sys.exit(f"Installed from {source}, but imported {found}")
-    subprocess.run([folder / "bin" / "pyrobcnn", "demo", "--out", folder / "demo"], **options)
+    program = folder / "bin" / "pyrobcnn"
+    subprocess.run([program, "demo"], **options)
     if not (folder / "demo" / "demo.png").is_file():
         sys.exit(f"The demo installed from {source} saved no picture")
+    for arguments in re.findall(r"^pyrobcnn (.*)", (ROOT / "README.md").read_text("utf-8"), re.MULTILINE):
+        subprocess.run([program, *arguments.split()], **options)
 
 
 def main():
