@@ -17,8 +17,8 @@ from benchmarks.timing import OURS, race
 from experiments.harness import Experiment
 from pyrobcnn import BayesianRegressor, Posterior, load
 from pyrobcnn.guides import BernoulliGuide, FactorisedGuide, MeanFieldGuide
-from pyrobcnn.inference.predictor import Predictor
 from pyrobcnn.models import BayesianNetwork, LeNet, SpectralGP
+from pyrobcnn.prediction.predictor import Predictor
 
 _TIMED = """
 import timeit, torch

@@ -9,7 +9,7 @@ from torch import nn
 
 from experiments.harness import Experiment
 from pyrobcnn import Posterior
-from pyrobcnn.estimators.image_optimisers import from_scratch
+from pyrobcnn.estimators.images.optimisers import from_scratch
 from pyrobcnn.guides import PointGuide
 from pyrobcnn.models import BayesianNetwork
 

@@ -10,13 +10,15 @@ from pyro.infer import autoguide
 from pyro.infer.autoguide import AutoGuide, AutoMessenger
 from torch import Tensor, nn
 
-from pyrobcnn.guides.base import Draws, Guide
+from pyrobcnn.guides.base import Guide
 from pyrobcnn.guides.sampled import SiteGuide
+from pyrobcnn.latent import Group
 from pyrobcnn.models.base import Model
 from pyrobcnn.passes.wrappers import forget_pass
 from pyrobcnn.rows import Inputs
-from pyrobcnn.seeding import TURN, seeded
-from pyrobcnn.sites import expose
+from pyrobcnn.seeding import Stream
+from pyrobcnn.sites import HANDLERS, expose
+from pyrobcnn.torch_internals import with_children
 
 AnyGuide = Guide | AutoGuide | AutoMessenger
 
@@ -64,11 +66,11 @@ class PyroGuide(SiteGuide):
     def forward(self, x: Inputs, y: Tensor | None = None, weights: Tensor | None = None) -> None:
         self.take_model(trains=y is not None and torch.is_grad_enabled())
         expose("guide", self.named_parameters())
-        with TURN, poutine.block(hide_types=["param"]), pyro.get_param_store().scope():
+        with HANDLERS, poutine.block(hide_types=["param"]), pyro.get_param_store().scope():
             self.auto(None)
 
-    def values(self, draws: Draws) -> dict[str, Tensor]:
-        count = len(draws.indices)
+    def values(self, group: Group) -> dict[str, Tensor]:
+        count = len(group.indices)
         with _apart(), torch.no_grad(), pyro.plate("draws", count, dim=-1):
             drawn = self.auto(None)
         return {
@@ -83,8 +85,8 @@ class PyroGuide(SiteGuide):
                 medians = self._with_shapes(self.auto.median(None))
             return {site: value.reshape(shape) for site, (value, shape) in medians.items()}
         except (NotImplementedError, AttributeError):
-            with seeded(0, self.model.anchor.device):
-                drawn = self.values(Draws(range(_MEAN_DRAWS), _MEAN_DRAWS, joint=True))
+            with Stream(0):
+                drawn = self.values(Group(range(_MEAN_DRAWS), _MEAN_DRAWS, joint=True))
             return {site: values.mean(0) for site, values in drawn.items()}
 
     def unwrapped(self) -> nn.Module:
@@ -112,7 +114,7 @@ class PyroGuide(SiteGuide):
         """Copying an autoguide makes the original forget its model. So a twin is copied in its place."""
         forget_pass(self.auto)
         twin = _twin(self.auto)
-        return super().__getstate__() | {"_modules": {"auto": twin}, "_arguments": ((self.model, twin), {})}
+        return with_children(self, {"auto": twin}) | {"_arguments": ((self.model, twin), {})}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
@@ -144,14 +146,14 @@ def adapted(model: Model, guide: object) -> Guide:
 @contextmanager
 def _apart() -> Iterator[None]:
     """Hidden from the caller's handlers and parameter store."""
-    with TURN, poutine.block(), pyro.get_param_store().scope():
+    with HANDLERS, poutine.block(), pyro.get_param_store().scope():
         yield
 
 
 def _twin(module: nn.Module) -> nn.Module:
     twin = object.__new__(type(module))
     parts = {
-        name: _twin(part) if isinstance(part, AutoGuide) else part for name, part in module._modules.items()
+        name: _twin(part) if isinstance(part, AutoGuide) else part for name, part in module.named_children()
     }
-    vars(twin).update(vars(module), _modules=parts)
+    vars(twin).update(with_children(module, parts))
     return twin

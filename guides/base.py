@@ -1,12 +1,16 @@
 """What `fit`, `Posterior` and the file format ask of a guide."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
 from pyrobcnn.arguments import RemembersArguments
-from pyrobcnn.models.base import Footprint, Model
+from pyrobcnn.footprint import Footprint
+from pyrobcnn.latent import Draws, Group, Latent, Points, Request
+from pyrobcnn.models.base import Model
 from pyrobcnn.models.ledger import Claim, Ledger
 from pyrobcnn.precision import FullPrecision
 from pyrobcnn.rows import Inputs
@@ -22,32 +26,23 @@ class Recipe(NamedTuple):
     lbfgs: bool = False
 
 
-class Draws(NamedTuple):
-    """Which of a prediction's draws are wanted now."""
-
-    indices: range
-    total: int
-    joint: bool  # whether each must be one function across rows, which the seed alone decides
-
-
 class Guide(FullPrecision, RemembersArguments):
     """A variational family for one model. It holds its parameters itself, not in Pyro's store.
 
     `fit` takes every guide through one life cycle. A family overrides the stages that it needs:
 
     1. `build()` makes the parameters that `__init__` could not.
-    2. `starts(x, y)` starts it from the data, unless it has `started` and does not doubt that start.
-    3. `forward(x, y)`, the Pyro guide, runs in each step, and `condition(x, y)` after it.
+    2. `starts(x, y, weights)` starts it from the data, unless it has `started` and does not doubt that start.
+    3. `forward(x, y, weights)`, the Pyro guide, runs in each step, and `condition(x, y, weights)` after it.
     4. `finish(batches)` runs once, after the last step.
 
-    `weights`, one for each row, follows `y` only if the user gave some.
+    Every prediction then goes through `predict_f`.
     """
 
     suits: ClassVar[type[Model]]
     model: Model
     anchor: Tensor
     started = True
-    draws_are_fixed = False  # if they are, they already are the points that `by_moments` would give
     start_rows = 256  # how many rows `starts` needs to see
 
     def __init__(self, model: Model) -> None:
@@ -76,7 +71,7 @@ class Guide(FullPrecision, RemembersArguments):
     def start(self, x: Inputs, y: Tensor, weights: Tensor | None = None) -> None:
         """Take the first start. `fit` tries them all; call this before a training loop of your own."""
         self.take_model(trains=True)
-        next(self.starts(x, y, *(() if weights is None else (weights,))))
+        next(self.starts(x, y, weights))
 
     def forward(self, x: Inputs, y: Tensor | None = None, weights: Tensor | None = None) -> None:
         raise NotImplementedError
@@ -110,12 +105,41 @@ class Guide(FullPrecision, RemembersArguments):
     def check(self, x: Inputs) -> None:
         """Raise if the guide cannot work on rows like those of `x`."""
 
-    def draw(self, x: Inputs, draws: Draws) -> Tensor:
-        """Draws of f, [T, N, ...]."""
+    def predict_f(self, x: Inputs, request: Request) -> Latent:
+        """The posterior over f.
+
+        Args:
+            x: N rows, on the model's device. `rows_at_once` says how many fit in memory.
+            request: How many draws to take and from what seed, or which approximation in their place.
+        """
+        if request.approximation == "mean":
+            return Points(self.at_mean(x))
+        if request.approximation == "moments":
+            return Points(self.by_moments(x))
+        return self._draws(x, request)
+
+    def rows_at_once(self, x: Inputs, request: Request) -> int:
+        """The most rows like those of `x` to give `predict_f` at a time."""
+        num_draws = 1
+        if request.approximation == "sampling":
+            wanted = request.subset or range(self.num_draws(request.num_samples))
+            num_draws = self._group_size(x, len(wanted), request.joint)
+        return self.footprint(x, joint=request.joint).rows_at_once(num_draws, self.model.anchor)
+
+    def draw(self, x: Inputs, group: Group) -> Tensor:
+        """One group of draws of f, [draws, N, ...], from the current random stream."""
+        raise NotImplementedError
+
+    def at_mean(self, x: Inputs) -> Tensor:
+        """f at the mean weights, [M, N, ...]. M is 1, unless the guide is a mixture of M members."""
         raise NotImplementedError
 
     def by_moments(self, x: Inputs) -> Tensor:
-        """Fixed points, [S, N, ...], that stand for the draws of f, from carrying moments in their place."""
+        """Approximate the posterior over f by propagating means and variances through the network.
+
+        Returns:
+            Equally weighted points, [S, N, ...], that have the mean and covariance of f.
+        """
         raise ValueError(
             f"predict_by_moments has no rule for {type(self.unwrapped()).__name__} on this model. It takes a "
             "network under a Bernoulli, concrete or mean-field guide, or a GP with Gaussian noise. "
@@ -123,12 +147,8 @@ class Guide(FullPrecision, RemembersArguments):
         )
 
     def num_draws(self, wanted: int | None) -> int:
-        """How many draws a prediction takes."""
+        """How many draws a prediction takes, if the user asks for `wanted`."""
         return wanted or 100
-
-    def at_mean(self, x: Inputs) -> Tensor:
-        """f at the mean weights, [M, N, ...]. M is 1, unless the guide is a mixture of M members."""
-        raise NotImplementedError
 
     def means(self) -> dict[str, Tensor]:
         """The mean of each of the model's `starting_values`."""
@@ -137,10 +157,6 @@ class Guide(FullPrecision, RemembersArguments):
     def varies_only(self, layer: str) -> bool:
         """Whether the draws differ in nothing but that layer."""
         return False
-
-    def moments(self, x: Inputs) -> tuple[Tensor, Tensor] | None:
-        """The mean and variance of f, each [N, D], if they have a closed form."""
-        return None
 
     def footprint(self, x: Inputs, *, joint: bool) -> Footprint:
         return self.model.footprint(x)
@@ -151,3 +167,10 @@ class Guide(FullPrecision, RemembersArguments):
     def settings(self) -> dict[str, object]:
         """The constructor's arguments after the model, which must be plain values or tensors."""
         return {name: value for name, value in self.arguments().items() if not isinstance(value, Model)}
+
+    def _draws(self, x: Inputs, request: Request) -> Draws:
+        request = replace(request, num_samples=self.num_draws(request.num_samples))
+        return Draws(partial(self.draw, x), partial(self._group_size, x), request)
+
+    def _group_size(self, x: Inputs, num_draws: int, joint: bool) -> int:
+        return self.footprint(x, joint=joint).draws_at_once(num_draws, self.model.anchor, joint=joint)

@@ -2,15 +2,18 @@
 
 from collections.abc import Iterable
 
-import torch
 from torch import Tensor
 
-from pyrobcnn.guides.base import Draws, Recipe
+from pyrobcnn import rows
+from pyrobcnn.footprint import Footprint
+from pyrobcnn.guides.base import Recipe
 from pyrobcnn.guides.gp import GPGuide
-from pyrobcnn.models.base import Footprint
-from pyrobcnn.models.baseline import Baseline
+from pyrobcnn.latent import Group, Request
+from pyrobcnn.models.gp.baseline import Baseline
 from pyrobcnn.rows import Inputs
 from pyrobcnn.sites import add_term
+
+_JOINT_ROWS = 256  # that are drawn together, where only their marginals are asked for
 
 
 class BaselineGuide(GPGuide):
@@ -43,14 +46,12 @@ class BaselineGuide(GPGuide):
     def moments(self, x: Inputs) -> tuple[Tensor, Tensor]:
         return self.model.moments(x)
 
-    def draw(self, x: Inputs, draws: Draws) -> Tensor:
-        if draws.joint:
-            raise ValueError(
-                "A GPyTorch baseline cannot draw one function in chunks. "
-                "pyro.infer.Predictive draws it for all the rows at once."
-            )
-        mean, variance = self.moments(x)
-        return mean + variance.sqrt() * torch.randn(len(draws.indices), *mean.shape).to(mean)
+    def rows_at_once(self, x: Inputs, request: Request) -> int:
+        """A whole function needs the covariance of all the rows, so it cannot be drawn in chunks."""
+        return _JOINT_ROWS if request.return_samples and not request.joint else rows.count(x)
+
+    def draw(self, x: Inputs, group: Group) -> Tensor:
+        return self.model.sample_f(x, [len(group.indices)])
 
     def footprint(self, x: Inputs, *, joint: bool) -> Footprint:
         return Footprint(self.model.num_inputs, self.model.num_outputs)

@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable, Mapping
 from torch import Tensor
 
 from pyrobcnn import checks
+from pyrobcnn.footprint import Footprint
 from pyrobcnn.guides.masked import MaskedGuide
-from pyrobcnn.models.base import Footprint
-from pyrobcnn.models.network import BayesianNetwork
+from pyrobcnn.models.networks.bayesian import BayesianNetwork
 from pyrobcnn.passes.layers import running_order
 from pyrobcnn.passes.noise import Noise
 from pyrobcnn.passes.own_dropout import OwnDropout, dropout_rates, may_have_dropout

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pyrobcnn.guides.masked import MaskedGuide
 from pyrobcnn.guides.network import NamedTensors
-from pyrobcnn.models.network import BayesianNetwork
+from pyrobcnn.models.networks.bayesian import BayesianNetwork
 from pyrobcnn.passes.masks import Masks
 from pyrobcnn.passes.noise import Noise
 

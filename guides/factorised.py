@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from pyrobcnn.guides.base import Recipe
 from pyrobcnn.guides.spectral import SpectralGuide
-from pyrobcnn.models.spectral import SpectralGP
+from pyrobcnn.models.gp.spectral import SpectralGP
 from pyrobcnn.rows import Inputs
 
 

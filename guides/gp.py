@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from pyrobcnn import checks
+from pyrobcnn import checks, rows
 from pyrobcnn.guides.base import Guide
-from pyrobcnn.models.gp import GaussianProcess
+from pyrobcnn.latent import Gaussians, Latent, Marginals, Request
+from pyrobcnn.models.gp.base import GaussianProcess
 from pyrobcnn.rows import Inputs
 
 _FEW_ROWS = 200
@@ -45,11 +46,28 @@ class GPGuide(Guide):
         """Start the variational parameters, once the model's hyperparameters are set."""
         raise NotImplementedError
 
+    def predict_f(self, x: Inputs, request: Request) -> Latent:
+        """Under Gaussian noise, the mean and variance of f are all that a prediction needs."""
+        if not self._has_closed_form(request):
+            return super().predict_f(x, request)
+        return Gaussians(
+            lambda: Marginals(*(part[None] for part in self.moments(x))), self._draws(x, request)
+        )
+
+    def rows_at_once(self, x: Inputs, request: Request) -> int:
+        if self._has_closed_form(request) and not request.return_samples:
+            return rows.count(x)  # `moments` has chunks of its own
+        return super().rows_at_once(x, request)
+
     def at_mean(self, x: Inputs) -> Tensor:
         return self.moments(x)[0][None]
 
     def moments(self, x: Inputs) -> tuple[Tensor, Tensor]:
+        """The mean and variance of f, each [N, D], in the units of y."""
         raise NotImplementedError
+
+    def _has_closed_form(self, request: Request) -> bool:
+        return request.approximation != "mean" and self.model.likelihood.gaussian_noise() is not None
 
     def get_extra_state(self) -> bool:
         return self.started

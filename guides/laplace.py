@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from pyrobcnn import checks, rows
 from pyrobcnn.devices import sized_for
+from pyrobcnn.footprint import Footprint
 from pyrobcnn.guides.base import Recipe
 from pyrobcnn.guides.curvature import Full, Kronecker
 from pyrobcnn.guides.evidence import Sample, Seen, tuned
 from pyrobcnn.guides.network import NetworkGuide
 from pyrobcnn.likelihoods.base import Likelihood
 from pyrobcnn.messages import warn
-from pyrobcnn.models.base import Footprint
-from pyrobcnn.models.network import BayesianNetwork
+from pyrobcnn.models.networks.bayesian import BayesianNetwork
 from pyrobcnn.passes.draws import Weights
 from pyrobcnn.passes.layers import layer_order
 from pyrobcnn.passes.noise import Noise

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from pyrobcnn import checks
 from pyrobcnn.guides.network import NetworkGuide
-from pyrobcnn.models.network import BayesianNetwork
+from pyrobcnn.models.networks.bayesian import BayesianNetwork
 from pyrobcnn.passes.layers import last_layers, layer_order, select
 from pyrobcnn.passes.masks import Masks
 from pyrobcnn.passes.noise import Noise

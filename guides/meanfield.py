@@ -10,7 +10,7 @@ from torch.distributions import kl_divergence
 
 from pyrobcnn import checks
 from pyrobcnn.guides.network import NamedTensors, NetworkGuide
-from pyrobcnn.models.network import BayesianNetwork
+from pyrobcnn.models.networks.bayesian import BayesianNetwork
 from pyrobcnn.passes.draws import Weights
 from pyrobcnn.passes.gaussian_noise import GaussianNoise, local_weights
 from pyrobcnn.passes.noise import Noise

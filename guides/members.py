@@ -9,12 +9,13 @@ from pyro.distributions import Categorical, Delta, TorchDistribution
 from torch import Tensor
 
 from pyrobcnn import checks
-from pyrobcnn.guides.base import Draws
 from pyrobcnn.guides.bernoulli import BernoulliGuide
 from pyrobcnn.guides.network import NamedTensors
-from pyrobcnn.models.network import BayesianNetwork
+from pyrobcnn.latent import Group
+from pyrobcnn.models.networks.bayesian import BayesianNetwork
 from pyrobcnn.passes.noise import Noise
 from pyrobcnn.rows import Inputs
+from pyrobcnn.sites import HANDLERS
 
 
 class MembersGuide(BernoulliGuide):
@@ -37,7 +38,7 @@ class MembersGuide(BernoulliGuide):
         """A plate in which one step of SVI trains every member, as one batched pass."""
         self._together = True
         try:
-            with pyro.plate("members", self.members, dim=-2):
+            with HANDLERS, pyro.plate("members", self.members, dim=-2):
                 yield
         finally:
             self._together = False
@@ -59,9 +60,10 @@ class MembersGuide(BernoulliGuide):
     def drawn_weights(self, x: Inputs, joint: bool) -> dict[str, TorchDistribution]:
         return {}
 
-    def draw(self, x: Inputs, draws: Draws) -> Tensor:
+    def draw(self, x: Inputs, group: Group) -> Tensor:
         """The members take turns, so each gets its share of the draws."""
-        owners, noise = torch.tensor(draws.indices) % self.members, self.noise(joint=draws.joint)
+        owners = (group.first_component + torch.tensor(group.indices)) % self.members
+        noise = self.noise(joint=group.joint)
         counts = zip(*(values.tolist() for values in owners.unique(return_counts=True)), strict=True)
         parts = [self.model.run_many(x, self.member(index), {}, noise, count) for index, count in counts]
         return torch.cat(parts)[owners.argsort(stable=True).argsort()]
@@ -71,7 +73,9 @@ class MembersGuide(BernoulliGuide):
 
     def at_mean(self, x: Inputs) -> Tensor:
         """Of each member, since weights from different members cannot be averaged."""
-        return torch.cat([self.model.run(x, self.member(index), Noise()) for index in range(self.members)])
+        return torch.stack(
+            [self.model.run(x, self.member(index), Noise())[0] for index in range(self.members)]
+        )
 
     def means(self) -> dict[str, Tensor]:
         return {f"net.{name}": weight for name, weight in self.member(0).items()}

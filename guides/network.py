@@ -1,21 +1,24 @@
 """What the guides of a `BayesianNetwork` share."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from typing import cast
 
 import torch
 from pyro.distributions import Delta, TorchDistribution
 from torch import Tensor, nn
 
 from pyrobcnn import rows
-from pyrobcnn.guides.base import Draws, Guide
-from pyrobcnn.models.base import Footprint
-from pyrobcnn.models.network import BayesianNetwork
+from pyrobcnn.footprint import Footprint
+from pyrobcnn.guides.base import Guide
+from pyrobcnn.latent import Group, Request
+from pyrobcnn.models.networks.bayesian import BayesianNetwork
 from pyrobcnn.passes.draws import Weights
 from pyrobcnn.passes.moments.carrying import Carried
-from pyrobcnn.passes.moments.points import points
+from pyrobcnn.passes.moments.points import NUM_POINTS, points
 from pyrobcnn.passes.noise import Noise
 from pyrobcnn.rows import Inputs
 from pyrobcnn.sites import add_term, expose, sample_with_hint
+from pyrobcnn.torch_internals import tensor_stores
 
 
 class NamedTensors(nn.ParameterDict):
@@ -23,11 +26,14 @@ class NamedTensors(nn.ParameterDict):
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         super().__init__()
-        for name, tensor in tensors.items():
-            self["/" + name.replace(".", "/")] = nn.Parameter(tensor.detach().clone())
+        self.names = {name: "/" + name.replace(".", "/") for name in tensors}
+        for name, key in self.names.items():
+            self[key] = nn.Parameter(tensors[name].detach().clone())
 
     def by_name(self) -> dict[str, Tensor]:
-        return {key[1:].replace("/", "."): tensor for key, tensor in self.items()}
+        """The parameters under the network's own names."""
+        parameters, _ = tensor_stores(self)
+        return {name: cast(Tensor, parameters[key]) for name, key in self.names.items()}
 
 
 class NetworkGuide(Guide):
@@ -43,6 +49,7 @@ class NetworkGuide(Guide):
     def __init__(self, model: BayesianNetwork) -> None:
         super().__init__(model)
         self.loc = NamedTensors({name: model.net.get_parameter(name) for name in model.weight_names})
+        self._footprints: dict[Hashable, Footprint] = {}
         if model.likelihood.shifts_start:
             self.started = False
 
@@ -113,9 +120,9 @@ class NetworkGuide(Guide):
         if not trains and type(noise := self.noise(joint=True)) is not Noise:  # SVI has the hint
             self.model.offer(self, noise)
 
-    def draw(self, x: Inputs, draws: Draws) -> Tensor:
-        stacked, noise = self.prediction_noise(x, len(draws.indices), draws.joint)
-        return self.model.run_many(x, self.mean_weights(), stacked, noise, len(draws.indices))
+    def draw(self, x: Inputs, group: Group) -> Tensor:
+        stacked, noise = self.prediction_noise(x, len(group.indices), group.joint)
+        return self.model.run_many(x, self.mean_weights(), stacked, noise, len(group.indices))
 
     def carry(self, x: Inputs, means: Weights, variances: Weights) -> Tensor:
         """`by_moments`, for independent weights with those moments, under this family's masks."""
@@ -128,14 +135,27 @@ class NetworkGuide(Guide):
         return points(carried.result)[:, : rows.count(x)]
 
     def at_mean(self, x: Inputs) -> Tensor:
-        return self.model.run(x, self.mean_weights(), Noise())
+        return self.model.run(x, self.mean_weights(), Noise())[0][None]
 
     def means(self) -> dict[str, Tensor]:
         return {f"net.{name}": mean for name, mean in self.mean_weights().items()}
 
+    def rows_at_once(self, x: Inputs, request: Request) -> int:
+        if request.approximation != "moments":
+            return super().rows_at_once(x, request)
+        # A rule holds about ten tensors at once. The last layer's covariance is a row's too.
+        width = self.footprint(x, joint=False).per_row
+        outputs = self.model.output_shape(x)
+        covariance = outputs[0] * max(outputs[0], min(width, 4096)) if len(outputs) == 1 else 0
+        widest = max(10 * width, NUM_POINTS * outputs.numel(), covariance)
+        return Footprint(widest, 0).rows_at_once(1, self.model.anchor)
+
     def footprint(self, x: Inputs, *, joint: bool) -> Footprint:
-        drawn = self.drawn_weights(x, joint)
-        return self.model.footprint(x, self.noisy_layers(), self.noise(joint=joint))._replace(
-            per_draw=sum(q.shape().numel() for q in drawn.values()),
-            in_turns=self.model.runner.takes_turns(x, drawn),
-        )
+        key = rows.signature(x), rows.device(x), joint
+        if key not in self._footprints:
+            drawn = self.drawn_weights(x, joint)
+            self._footprints[key] = self.model.footprint(x, self.noisy_layers())._replace(
+                per_draw=sum(q.shape().numel() for q in drawn.values()),
+                in_turns=self.model.runner.takes_turns(x, drawn),
+            )
+        return self._footprints[key]

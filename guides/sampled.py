@@ -1,6 +1,7 @@
 """Guides that give values of the model's latent sites, and leave the rest to the model."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Self
 
 import pyro
@@ -9,8 +10,10 @@ from pyro.distributions import Categorical, Delta
 from torch import Tensor
 
 from pyrobcnn import checks
-from pyrobcnn.guides.base import Draws, Guide, Recipe
-from pyrobcnn.models.base import Footprint, Model
+from pyrobcnn.footprint import Footprint
+from pyrobcnn.guides.base import Guide, Recipe
+from pyrobcnn.latent import Group, Latent, Request
+from pyrobcnn.models.base import Model
 from pyrobcnn.rows import Inputs, as_tensor
 
 
@@ -24,12 +27,12 @@ class SiteGuide(Guide):
                 f"{type(model).__name__} has no sites to sample. Its guide is BaselineGuide(model)."
             )
 
-    def values(self, draws: Draws) -> dict[str, Tensor]:
+    def values(self, group: Group) -> dict[str, Tensor]:
         """Of each site, [T, ...]."""
         raise NotImplementedError
 
-    def draw(self, x: Inputs, draws: Draws) -> Tensor:
-        return self.model.outputs(x, self.values(draws))
+    def draw(self, x: Inputs, group: Group) -> Tensor:
+        return self.model.outputs(x, self.values(group))
 
     def at_mean(self, x: Inputs) -> Tensor:
         return self.model.outputs(x, {site: mean[None] for site, mean in self.means().items()})
@@ -42,8 +45,6 @@ class SiteGuide(Guide):
 
 class SampledGuide(SiteGuide):
     """A fixed set of equally likely draws, such as those of NUTS."""
-
-    draws_are_fixed = True
 
     def __init__(self, model: Model, *, size: int) -> None:
         super().__init__(model)
@@ -69,12 +70,18 @@ class SampledGuide(SiteGuide):
         for site, shape in self.model.latents().items():
             pyro.sample(site, Delta(self.get_buffer(_key(site))[index], event_dim=len(shape)))
 
+    def predict_f(self, x: Inputs, request: Request) -> Latent:
+        return super().predict_f(x, _without_moments(request))
+
+    def rows_at_once(self, x: Inputs, request: Request) -> int:
+        return super().rows_at_once(x, _without_moments(request))
+
     def num_draws(self, wanted: int | None) -> int:
         return min(wanted or self.size, self.size)
 
-    def values(self, draws: Draws) -> dict[str, Tensor]:
+    def values(self, group: Group) -> dict[str, Tensor]:
         """Fewer draws than there are lie evenly along the chain."""
-        chosen = [index * self.size // draws.total for index in draws.indices]
+        chosen = [(group.first_component + t * self.size // group.total) % self.size for t in group.indices]
         return {site: self.get_buffer(_key(site))[chosen] for site in self.model.latents()}
 
     def means(self) -> dict[str, Tensor]:
@@ -85,6 +92,11 @@ class SampledGuide(SiteGuide):
 
     def settings(self) -> dict[str, object]:
         return {"size": self.size}
+
+
+def _without_moments(request: Request) -> Request:
+    """Fixed draws already are what moments would give: points that stand for the posterior."""
+    return replace(request, approximation="sampling") if request.approximation == "moments" else request
 
 
 def _draws_of(site: str, shape: torch.Size, samples: Mapping[str, Tensor]) -> Tensor:

@@ -1,6 +1,7 @@
 """The guide of a `SeriesGP`: particles over its hyperparameters."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import pyro
@@ -9,12 +10,16 @@ from numpy.typing import NDArray
 from pyro.distributions import Categorical, Delta
 from torch import Tensor
 
-from pyrobcnn.guides.base import Draws, Guide
+from pyrobcnn import rows
+from pyrobcnn.footprint import Footprint
+from pyrobcnn.guides.base import Guide
 from pyrobcnn.guides.tempering import tempered
-from pyrobcnn.models.kalman import State
-from pyrobcnn.models.series import SeriesGP
+from pyrobcnn.latent import Gaussians, Group, Latent, Request
+from pyrobcnn.models.series.kalman import State
+from pyrobcnn.models.series.model import SeriesGP
 from pyrobcnn.rows import Inputs
 
+_CHUNKS_A_GROUP = 8  # the filter's loop is slow, so it takes more draws at once than fit the cache
 _KEPT = 32
 _MOST_ROWS = 1000  # that the hyperparameters of a long series are learned from
 _WORK = 30_000_000  # rows × particles × states², in one pass of the filter
@@ -35,7 +40,6 @@ class SeriesGuide(Guide):
     suits = SeriesGP
     model: SeriesGP
     particles: Tensor
-    draws_are_fixed = True
 
     def __init__(self, model: SeriesGP) -> None:
         super().__init__(model)
@@ -56,12 +60,32 @@ class SeriesGuide(Guide):
         index = pyro.sample("particle", choice, infer={"is_auxiliary": True})
         pyro.sample("hyper", Delta(self.particles[index], event_dim=1))
 
-    def num_draws(self, wanted: int | None) -> int:
-        return _KEPT
+    def predict_f(self, x: Inputs, request: Request) -> Latent:
+        """A mixture of Gaussians, one for each particle."""
+        particles = self.particles
+        last = None
+        if request.approximation == "mean":
+            particles = particles.mean(0, keepdim=True)
+        else:
+            last = self._last_state()
+        marginals = partial(self.model.marginals, x, particles, last)
+        noise = self.model.noise(x, particles) if request.return_samples else None
+        return Gaussians(marginals, self._draws(x, request), noise)
 
-    def draw(self, x: Inputs, draws: Draws) -> Tensor:
+    def rows_at_once(self, x: Inputs, request: Request) -> int:
+        """A path runs through all the rows."""
+        return rows.count(x)
+
+    def footprint(self, x: Inputs, *, joint: bool) -> Footprint:
+        """To draw a path through the training rows, the smoother keeps a state for each."""
+        num_rows = len(self.model.y) + rows.count(x)
+        return Footprint(1, 1, per_draw=num_rows * self.model.num_states // _CHUNKS_A_GROUP)
+
+    def draw(self, x: Inputs, group: Group) -> Tensor:
+        chosen = [(group.first_component + index) % _KEPT for index in group.indices]
+        last = State(*(part[..., chosen] for part in self._last_state()))
+        return self.model.sample_f(x, self.particles[chosen], last)
+
+    def _last_state(self) -> State:
         self._last = self._last or self.model.edge(self.particles, 1)
-        return self.model.moments(x, self.particles, self._last)[list(draws.indices)]
-
-    def at_mean(self, x: Inputs) -> Tensor:
-        return self.model.moments(x, self.particles.mean(0, keepdim=True))
+        return self._last

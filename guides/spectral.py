@@ -7,11 +7,11 @@ from pyro.distributions import TorchDistribution
 from torch import Tensor
 
 from pyrobcnn.devices import sized_for
-from pyrobcnn.guides.base import Draws
 from pyrobcnn.guides.chunks import in_chunks
 from pyrobcnn.guides.gp import GPGuide
 from pyrobcnn.guides.spectral_features import FeaturePosterior
-from pyrobcnn.models.spectral import Estimator, SpectralGP
+from pyrobcnn.latent import Group
+from pyrobcnn.models.gp.spectral import RowwiseF, SpectralGP
 from pyrobcnn.rows import Inputs
 from pyrobcnn.sites import add_term, expose, sample_with_hint
 
@@ -43,12 +43,12 @@ class SpectralGuide(GPGuide):
         self.take_model(trains=False)
         expose("guide", self.named_parameters())
         extra = self.q_features.sample_sites(self.model)
-        sample_with_hint("a", self.q_amplitudes(), Estimator(self.estimate))
+        sample_with_hint("a", self.q_amplitudes(), RowwiseF(self.estimate))
         if y is not None:
             add_term("extra_kl", extra)
 
     def estimate(self, x: Inputs) -> tuple[Tensor, Tensor | None]:
-        """What the model runs under SVI. See `Estimator`."""
+        """What the model runs under SVI. See `RowwiseF`."""
         return self.moments(x)
 
     def moments(self, x: Inputs) -> tuple[Tensor, Tensor]:
@@ -66,8 +66,8 @@ class SpectralGuide(GPGuide):
     def chunk_rows(self) -> int:
         return max(1, sized_for(self.model.anchor.device, _CHUNK) // self.model.num_amplitudes)
 
-    def draw(self, x: Inputs, draws: Draws) -> Tensor:
-        w = self.q_features.draw_w(len(draws.indices))
+    def draw(self, x: Inputs, group: Group) -> Tensor:
+        w = self.q_features.draw_w(len(group.indices))
         a = self.q_amplitudes().rsample(torch.Size([len(w)]))
         return self.model.outputs(x, {"w": w, "b": self.q_features.draw_b(self.model, w), "a": a})
 

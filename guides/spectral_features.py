@@ -9,9 +9,9 @@ from pyro.distributions import Delta, Normal, TorchDistribution
 from torch import Tensor, nn
 
 from pyrobcnn import checks
-from pyrobcnn.models.spectral import SpectralGP
-from pyrobcnn.models.student_rows import GaussianRows
-from pyrobcnn.models.trend import Trend
+from pyrobcnn.models.gp.spectral import SpectralGP
+from pyrobcnn.models.gp.student_rows import GaussianRows
+from pyrobcnn.models.gp.trend import Trend
 from pyrobcnn.passes.activations import ACTIVATIONS, cos_moments, relu_moments, tanh_moments
 
 

@@ -10,8 +10,8 @@ from torch.distributions import register_kl
 
 from pyrobcnn.guides.base import Recipe
 from pyrobcnn.guides.spectral import SpectralGuide
+from pyrobcnn.models.gp.spectral import SpectralGP
 from pyrobcnn.models.priors import IsotropicNormal
-from pyrobcnn.models.spectral import SpectralGP
 from pyrobcnn.rows import Inputs
 
 

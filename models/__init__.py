@@ -12,19 +12,19 @@ from pyrobcnn.likelihoods.mixture import MixtureLikelihood
 from pyrobcnn.likelihoods.negative_binomial import NegativeBinomialLikelihood
 from pyrobcnn.likelihoods.poisson import PoissonLikelihood
 from pyrobcnn.likelihoods.student_t import StudentTLikelihood
-from pyrobcnn.models.backbone import Backbone
-from pyrobcnn.models.fastnet import FastNet
-from pyrobcnn.models.lenet import LeNet
-from pyrobcnn.models.mlp import MLP
-from pyrobcnn.models.network import BayesianNetwork
-from pyrobcnn.models.nin import DSN, NIN
-from pyrobcnn.models.spectral import SpectralGP
-from pyrobcnn.models.unet import UNet
+from pyrobcnn.models.gp.spectral import SpectralGP
+from pyrobcnn.models.networks.backbone import Backbone
+from pyrobcnn.models.networks.bayesian import BayesianNetwork
+from pyrobcnn.models.networks.fastnet import FastNet
+from pyrobcnn.models.networks.lenet import LeNet
+from pyrobcnn.models.networks.mlp import MLP
+from pyrobcnn.models.networks.nin import DSN, NIN
+from pyrobcnn.models.networks.unet import UNet
 
 with warnings.catch_warnings():  # importing GPyTorch warns of a torch feature that only it uses
     warnings.filterwarnings("ignore", ".*torch.jit.script.*")
-    from pyrobcnn.models.exact import SGPR, ExactGP
-    from pyrobcnn.models.svgp import SVGP
+    from pyrobcnn.models.gp.exact import SGPR, ExactGP
+    from pyrobcnn.models.gp.svgp import SVGP
 
 __all__ = [
     "DSN",

@@ -2,28 +2,20 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import pyro
 import torch
 from torch import Tensor, nn
 
 from pyrobcnn import checks, rows
+from pyrobcnn.footprint import Footprint
 from pyrobcnn.likelihoods.base import Likelihood
 from pyrobcnn.likelihoods.observation import Observation
-from pyrobcnn.models.ledger import Ledger, State
+from pyrobcnn.locks import Lock
+from pyrobcnn.models.ledger import Ledger, StateDict
 from pyrobcnn.precision import FullPrecision
 from pyrobcnn.rows import Inputs
 from pyrobcnn.sites import outer_plates, record
-
-
-class Footprint(NamedTuple):
-    """The sizes of the widest tensors in prediction, from which it chooses its chunks."""
-
-    per_row: int  # before anything random
-    per_row_and_draw: int
-    per_draw: int = 0  # sampled weights
-    in_turns: bool = False  # whether the draws of many rows run one at a time
 
 
 class Model(FullPrecision):
@@ -40,7 +32,9 @@ class Model(FullPrecision):
 
     def __init__(self, likelihood: Likelihood, num_data: int | None) -> None:
         super().__init__()
-        self.likelihood, self.ledger = likelihood, Ledger()
+        self.likelihood = likelihood
+        self.ledger = Ledger()
+        self.lock = Lock()  # threads that share a model take turns with it
         self.num_data = num_data
         self.register_buffer("anchor", torch.zeros(()), persistent=False)  # follows `.to()`
 
@@ -107,14 +101,14 @@ class Model(FullPrecision):
         sampled = {id(p) for p in self.starting_values().values()}
         return ((name, p) for name, p in self.named_parameters() if id(p) not in sampled)
 
-    def own_state(self) -> State:
+    def own_state(self) -> StateDict:
         """The state dictionary, without the weights that a guide holds."""
         sampled = {id(p) for p in self.starting_values().values()}
         return {
             key: value for key, value in self.state_dict(keep_vars=True).items() if id(value) not in sampled
         }
 
-    def learned_state(self) -> State:
+    def learned_state(self) -> StateDict:
         """What training changes in the model itself."""
         state = self.own_state()
         return {k: v for k, v in state.items() if not isinstance(v, nn.Parameter) or v.requires_grad}

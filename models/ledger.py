@@ -11,11 +11,11 @@ from typing import Protocol
 
 from torch import Tensor
 
-State = dict[str, object]
+StateDict = dict[str, object]
 
 
 class Learner(Protocol):
-    def learned_state(self) -> State: ...
+    def learned_state(self) -> StateDict: ...
 
     def load_learned_state(self, state: Mapping[str, object]) -> None: ...
 
@@ -24,12 +24,12 @@ class Learner(Protocol):
 class Claim:
     """One guide's values, while the model holds another's."""
 
-    state: State | None = None
+    state: StateDict | None = None
 
 
 @dataclass(eq=False)
 class Ledger:
-    untrained: State | None = None
+    untrained: StateDict | None = None
     holder: Claim | None = None
     sums: dict[str, float] | None = None  # of the values as `fit` left them, which shows later edits
 
@@ -61,11 +61,11 @@ def copied(value: object) -> object:
     return value.detach().clone() if isinstance(value, Tensor) else value
 
 
-def _snapshot(model: Learner) -> State:
+def _snapshot(model: Learner) -> StateDict:
     return {key: copied(value) for key, value in model.learned_state().items()}
 
 
-def _sums(state: State) -> dict[str, float]:
+def _sums(state: StateDict) -> dict[str, float]:
     """On the CPU, since another device's rounding would look like an edit."""
     return {
         key: float(value.detach().cpu().double().sum())

@@ -1,7 +1,7 @@
 """The default network for tables, and its prior."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch
@@ -10,7 +10,7 @@ from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor, nn
 
 from pyrobcnn import checks
-from pyrobcnn.models.network import BayesianNetwork
+from pyrobcnn.models.networks.bayesian import BayesianNetwork
 
 _STEPS = 16  # soft steps along each numeric column
 _MIXED = 4  # features that they are mixed down to
@@ -47,18 +47,29 @@ class TableNet(nn.Module):
         self.out.weight.mul_(0.3)
         self.out.bias.copy_(output)
 
-    def features(self, x: Tensor, scale: Tensor, slopes: Tensor, offsets: Tensor, mixing: Tensor) -> Tensor:
-        """What the first layer sees. The parameters may have a leading dimension of members."""
+    def forward(self, x: Tensor) -> Tensor:
+        return self.apply_with(
+            x, [self.scale, self.slopes, self.offsets, self.mixing], [*self.hidden, self.out]
+        )
+
+    def apply_with(
+        self, x: Tensor, embedding: Sequence[Tensor], layers: Sequence[Callable[[Tensor], Tensor]]
+    ) -> Tensor:
+        """The network's function, on other parameters. They may have a leading dimension of members.
+
+        Args:
+            x: [N, Q].
+            embedding: What stands for `scale`, `slopes`, `offsets` and `mixing`.
+            layers: What stands for each dense layer, in order.
+        """
+        scale, slopes, offsets, mixing = embedding
         columns = _clipped(x).T.contiguous()
         steps = torch.addcmul(offsets[..., None], slopes[..., None], columns[self.numeric, None]).tanh()
         mixed = (mixing * scale[..., self.numeric, None, None]).mT @ steps
-        return torch.cat([columns * scale[..., None], mixed.flatten(-3, -2)], -2).mT
-
-    def forward(self, x: Tensor) -> Tensor:
-        h = self.features(x, self.scale, self.slopes, self.offsets, self.mixing)
-        for layer in self.hidden:
+        h = torch.cat([columns * scale[..., None], mixed.flatten(-3, -2)], -2).mT
+        for layer in layers[:-1]:
             h = F.silu(layer(h))
-        return self.out(h)
+        return layers[-1](h)
 
     def columns(self) -> Tensor:
         """The input that each of the first layer's features comes from."""

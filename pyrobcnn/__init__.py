@@ -8,17 +8,17 @@ if TYPE_CHECKING:
     from pyrobcnn import evaluation as evaluation
     from pyrobcnn import guides as guides
     from pyrobcnn import models as models
-    from pyrobcnn.estimators.image_classifier import BayesianImageClassifier
-    from pyrobcnn.estimators.scikit import BayesianClassifier, BayesianRegressor
-    from pyrobcnn.inference.acquisition import acquire
-    from pyrobcnn.inference.ensemble import Ensemble
-    from pyrobcnn.inference.fit import fit
-    from pyrobcnn.inference.loading import load
-    from pyrobcnn.inference.muon import Muon
-    from pyrobcnn.inference.novelty import NoveltyWarning
-    from pyrobcnn.inference.posterior import Posterior
+    from pyrobcnn.estimators.images.classifier import BayesianImageClassifier
+    from pyrobcnn.estimators.tables.scikit import BayesianClassifier, BayesianRegressor
     from pyrobcnn.likelihoods.class_prediction import ClassPrediction
     from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
+    from pyrobcnn.prediction.acquisition import acquire
+    from pyrobcnn.prediction.ensemble import Ensemble
+    from pyrobcnn.prediction.loading import load
+    from pyrobcnn.prediction.novelty import NoveltyWarning
+    from pyrobcnn.prediction.posterior import Posterior
+    from pyrobcnn.training.fit import fit
+    from pyrobcnn.training.muon import Muon
 
 __all__ = [
     "BayesianClassifier",
@@ -38,18 +38,18 @@ __version__ = "0.3.0"
 
 # Imported on first use, so that `pyrobcnn --help` need not wait for torch.
 _HOMES = {
-    "BayesianClassifier": "estimators.scikit",
-    "BayesianImageClassifier": "estimators.image_classifier",
-    "BayesianRegressor": "estimators.scikit",
+    "BayesianClassifier": "estimators.tables.scikit",
+    "BayesianImageClassifier": "estimators.images.classifier",
+    "BayesianRegressor": "estimators.tables.scikit",
     "ClassPrediction": "likelihoods.class_prediction",
-    "Ensemble": "inference.ensemble",
-    "Muon": "inference.muon",
-    "NoveltyWarning": "inference.novelty",
-    "Posterior": "inference.posterior",
+    "Ensemble": "prediction.ensemble",
+    "Muon": "training.muon",
+    "NoveltyWarning": "prediction.novelty",
+    "Posterior": "prediction.posterior",
     "RegressionPrediction": "likelihoods.regression_prediction",
-    "acquire": "inference.acquisition",
-    "fit": "inference.fit",
-    "load": "inference.loading",
+    "acquire": "prediction.acquisition",
+    "fit": "training.fit",
+    "load": "prediction.loading",
 }
 
 

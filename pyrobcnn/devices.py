@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import psutil
 import torch
 
 from pyrobcnn.messages import option, warn
@@ -70,6 +71,11 @@ def free_memory(gpu: torch.device) -> int:
     """The bytes that new tensors can take on a GPU, counting those that torch holds in its cache."""
     unclaimed, _ = torch.cuda.mem_get_info(gpu)
     return unclaimed + torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+
+
+def total_memory(device: torch.device) -> int:
+    """The bytes that a device has in all."""
+    return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -5,6 +5,7 @@
 Join the parts with `+`: an f-string keeps only the Python wording. Warnings work in the same way.
 """
 
+import inspect
 import warnings
 
 
@@ -36,6 +37,16 @@ def option(name: str, value: str | int | None = None) -> Message:
 def warn(message: str) -> None:
     """All such warnings come from one line, so that Python shows each text only once."""
     warnings.warn(message, stacklevel=1)
+
+
+def warn_caller(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn from the line of the user's code that called the library, however deep in it this is."""
+    frame = inspect.currentframe()
+    level = 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(("pyrobcnn.", "contextlib")):
+        frame = frame.f_back
+        level += 1
+    warnings.warn(message, category, stacklevel=level)
 
 
 def for_command_line(message: str | BaseException) -> str:

@@ -1,6 +1,6 @@
 """Rows of input: one tensor, or a tuple or dict of tensors that all have the rows first."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -57,7 +57,15 @@ def each(function: Callable[[Tensor], Tensor], x: Inputs) -> Inputs:
 
 
 def count(x: Inputs) -> int:
-    return len(tensors(x)[0])
+    """The number of rows."""
+    return tensors(x)[0].shape[0]
+
+
+def signature(x: Inputs) -> Hashable:
+    """What rows like these have in common: their parts' names, shapes and types."""
+    if isinstance(x, Tensor):
+        return x.shape[1:], x.dtype
+    return *(x if isinstance(x, dict) else ()), *map(signature, tensors(x))
 
 
 def device(x: Inputs) -> torch.device:

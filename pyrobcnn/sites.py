@@ -10,6 +10,11 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import InferDict, Message, effectful, get_plates
 from torch import Tensor, nn
 
+from pyrobcnn.locks import Lock
+
+# Pyro's stack of handlers belongs to the whole process, so threads take turns at running traced code.
+HANDLERS = Lock()
+
 Hint = TypeVar("Hint")
 
 _HINT = "pyrobcnn_hint"

@@ -79,6 +79,14 @@ def assert_same_moments(a, b):
     assert_same_mean((a - a.mean(0)) ** 2, (b - b.mean(0)) ** 2)
 
 
+def assert_gaussian(draws, mean, covariance):
+    """Draws, [T, N], have that mean and covariance, within their standard errors."""
+    draws, mean, covariance = (torch.as_tensor(part).double() for part in (draws, mean, covariance))
+    centred = draws - mean
+    assert_same_mean(centred, torch.zeros(2, *mean.shape))
+    assert_same_mean(centred[:, :, None] * centred[:, None], covariance.expand(2, -1, -1))
+
+
 def assert_same_state(a, b):
     """Two posteriors hold bit-identical tensors."""
     for first, second in ((a.model, b.model), (a.guide, b.guide)):

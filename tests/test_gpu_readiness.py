@@ -14,14 +14,14 @@ from torch.utils.data import TensorDataset
 
 from pyrobcnn import BayesianRegressor, Posterior, fit
 from pyrobcnn.data.images.augment import Augmentation, Augmented
-from pyrobcnn.devices import resolve_device, sized_for
+from pyrobcnn.devices import CPU, resolve_device, sized_for
 from pyrobcnn.guides import BernoulliGuide, MeanFieldGuide
-from pyrobcnn.guides.base import Draws
-from pyrobcnn.inference.batches import Batches
-from pyrobcnn.inference.ranks import Ranks
-from pyrobcnn.inference.sampling import Request, chunk_shape, chunks
+from pyrobcnn.latent import Group, Request
 from pyrobcnn.models import BayesianNetwork, FastNet
 from pyrobcnn.passes.bits import scaled_mask
+from pyrobcnn.seeding import generators
+from pyrobcnn.training.batches import Batches
+from pyrobcnn.training.ranks import Ranks
 from tests.cases import assert_same_state, classifier, convnet, gp_case, images, quiet_fit, table
 
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -42,7 +42,9 @@ class Failing(TorchFunctionMode):
 @pytest.mark.parametrize("drop_prob", [0.5, 0.2])
 def test_masks_never_read_bits_as_another_type_under_vmap(drop_prob):
     with Failing(lambda func, args: func is torch.Tensor.view and isinstance(args[1], torch.dtype)):
-        inner = torch.vmap(lambda _: scaled_mask((3, 40), drop_prob, torch.ones(())), randomness="different")
+        inner = torch.vmap(
+            lambda _: scaled_mask((3, 40), drop_prob, torch.float32, CPU), randomness="different"
+        )
         masks = torch.vmap(inner, randomness="different")(torch.empty(2, 5))
     assert len(masks.flatten(0, 1).unique(dim=0)) == 10
 
@@ -55,7 +57,7 @@ def fastnet():
 def test_batch_norm_of_many_draws_cannot_reach_cudnn():
     (_, guide), x = fastnet(), torch.randn(2, 3, 8, 8)
     with Failing(lambda func, _: func in (torch.nn.functional.batch_norm, torch.batch_norm)):
-        assert guide.draw(x, Draws(range(3), 3, False)).shape == (3, 2, 10)
+        assert guide.draw(x, Group(range(3), 3, False)).shape == (3, 2, 10)
 
 
 def test_chunks_are_larger_off_the_cpu():
@@ -64,9 +66,9 @@ def test_chunks_are_larger_off_the_cpu():
     def sizes(device):
         for part in (model, guide, spectral):
             part.to(device)
-        return np.array(
-            [np.prod(chunk_shape(guide, torch.zeros(2, 3, 8, 8, device=device), 100)), factorised.chunk_rows]
-        )
+        footprint = guide.footprint(torch.zeros(2, 3, 8, 8, device=device), joint=False)
+        draws = footprint.draws_at_once(100, model.anchor, joint=False)
+        return np.array([draws * footprint.rows_at_once(draws, model.anchor), factorised.chunk_rows])
 
     assert (10 * sizes("cpu") < sizes("meta")).all()
 
@@ -161,7 +163,7 @@ def test_fit_leaves_the_users_model_and_guide_where_they_were():
     model, guide = classifier()
     with (
         mock.patch.object(Posterior, "to", autospec=True) as move,
-        mock.patch("pyrobcnn.inference.fit.resolve_device", return_value=torch.device("cpu", 0)),
+        mock.patch("pyrobcnn.training.fit.resolve_device", return_value=torch.device("cpu", 0)),
     ):
         fit(model, guide, images(), epochs=1, progress=False)
     assert [call.args[1] for call in move.call_args_list] == [torch.device("cpu", 0), torch.device("cpu")]
@@ -188,15 +190,21 @@ def test_a_guide_follows_the_model_that_moved_with_another_guide():
 @pytest.mark.parametrize("name", ["bernoulli", "channel", "adopted", "meanfield"])
 def test_joint_draws_take_the_same_random_numbers_on_every_device(name, monkeypatch):
     """The `meta` device has no generator, so the CPU's ends in the same state only if it made them all."""
-    monkeypatch.setattr("pyrobcnn.inference.sampling._CPU_CHUNK", 30_000)
-    states = []
-    for device in ("cpu", "meta"):
-        posterior = Posterior(*classifier(name)).to(device)
+    monkeypatch.setattr("pyrobcnn.footprint._CPU_CHUNK", 30_000)
+    states = {"cpu": [], "meta": []}
+    for device, seen in states.items():
+        guide = Posterior(*classifier(name)).to(device).family
+
+        def draw(x, group, draw=guide.draw, seen=seen):
+            f = draw(x, group)
+            seen.append(generators(CPU)[0].get_state())
+            return f
+
+        guide.draw = draw
         with torch.no_grad():
-            ((_, draws),) = chunks(posterior.family, images(1)[0].to(device), Request(1000, joint_seed=1))
-            states.append([torch.get_rng_state() for _ in draws])
-    assert len(states[0]) > 1
-    torch.testing.assert_close(*states)
+            list(guide.predict_f(images(1)[0].to(device), Request(1000, joint_seed=1)).marginals())
+    assert len(states["cpu"]) > 1
+    torch.testing.assert_close(states["cpu"], states["meta"])
 
 
 @pytest.fixture

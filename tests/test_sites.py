@@ -8,9 +8,9 @@ from pyro.infer import SVI, Predictive, Trace_ELBO
 from pyro.optim import SGD
 from torch import nn
 
-from pyrobcnn.inference.elbo import SingleOptim
 from pyrobcnn.models.priors import IsotropicNormal
 from pyrobcnn.sites import Received, expose, publish, record, sample_with_hint
+from pyrobcnn.training.elbo import SingleOptim
 
 
 def test_svi_trains_an_exposed_channels_last_parameter_and_spares_the_users_store():

@@ -16,10 +16,10 @@ from pyrobcnn.cli.report import Report
 from pyrobcnn.estimators.methods import NETWORK_METHODS
 from pyrobcnn.evaluation.comparison import Result, ranked
 from pyrobcnn.evaluation.references import REFERENCES
-from pyrobcnn.inference.history import History
-from pyrobcnn.inference.novelty import NoveltyWarning
 from pyrobcnn.likelihoods.prediction import Prediction
 from pyrobcnn.messages import for_command_line
+from pyrobcnn.prediction.history import History
+from pyrobcnn.prediction.novelty import NoveltyWarning
 from pyrobcnn.storage.atomic import atomic_path
 
 Splits = list[tuple[Tensor, Tensor]]

@@ -15,12 +15,12 @@ from torchvision.transforms.v2.functional import resize, rotate
 
 from pyrobcnn.evaluation import plots, scores
 from pyrobcnn.guides import BernoulliGuide
-from pyrobcnn.inference.fit import fit
-from pyrobcnn.inference.posterior import Posterior
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
 from pyrobcnn.models import BayesianNetwork, LeNet
-from pyrobcnn.seeding import seeded
+from pyrobcnn.prediction.posterior import Posterior
+from pyrobcnn.seeding import Stream
 from pyrobcnn.storage.atomic import atomic_path
+from pyrobcnn.training.fit import fit
 
 _SIDE = 16  # the digits are enlarged to the smallest size that LeNet takes
 
@@ -32,7 +32,7 @@ def run(args: Namespace) -> None:
     labels = torch.tensor(digits.target)
     x, x_test, y, y_test = train_test_split(images, labels, test_size=0.25, stratify=labels, random_state=0)
 
-    with seeded(0, torch.device("cpu")):
+    with Stream(0):
         model = BayesianNetwork(LeNet((1, _SIDE, _SIDE), widths=(20, 50, 200)), "categorical", len(x))
     posterior = fit(model, BernoulliGuide(model), (x, y), epochs=60, lr=5e-3, seed=0)
 

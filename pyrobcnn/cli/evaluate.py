@@ -9,8 +9,8 @@ import torch
 from pyrobcnn.cli.console import SCORE_NAMES, aligned, format_score
 from pyrobcnn.cli.saved import SavedModel
 from pyrobcnn.evaluation import scores
-from pyrobcnn.inference.conformal import threshold
 from pyrobcnn.messages import warn
+from pyrobcnn.prediction.conformal import threshold
 
 
 def run(args: Namespace) -> None:

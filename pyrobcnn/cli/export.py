@@ -6,8 +6,8 @@ import torch
 
 from pyrobcnn.cli.console import check_output, say
 from pyrobcnn.cli.saved import draws_of
-from pyrobcnn.inference.loading import load
 from pyrobcnn.messages import rows_notice
+from pyrobcnn.prediction.loading import load
 
 
 def run(args: Namespace) -> None:
@@ -25,5 +25,5 @@ def run(args: Namespace) -> None:
         f"Saved {args.out}. Its input x is {encoder.example().dtype} of shape [rows, "
         f"{', '.join(map(str, example.shape[1:]))}], made as the file's metadata says under 'inputs'."
     )
-    if posterior.holds_rows():
+    if posterior.holds_rows:
         say(rows_notice(args.out))

@@ -8,9 +8,9 @@ import torch
 from pyrobcnn.cli.console import SCORE_NAMES, check_output, counted, format_score, say
 from pyrobcnn.cli.problems import Problem, open_problem
 from pyrobcnn.estimators.summary import HeldOutScores, held_out_scores
-from pyrobcnn.estimators.task import Trained
-from pyrobcnn.inference.novelty import NoveltyWarning
+from pyrobcnn.estimators.tables.task import Trained
 from pyrobcnn.messages import rows_notice, warn
+from pyrobcnn.prediction.novelty import NoveltyWarning
 
 _FEWEST_ROWS = 20  # for a second fit that holds some out
 _SHOWN = ("error", "nll", "rmse", "crps")
@@ -24,7 +24,7 @@ def run(args: Namespace) -> None:
     trained.posterior.default_draws = (None, 0)  # those of `pyrobcnn predict`
     trained.posterior.save(args.out)
     say(f"Saved {args.out}")
-    if trained.posterior.holds_rows():
+    if trained.posterior.holds_rows:
         say(rows_notice(args.out))
     say(f"Model: {trained.chosen}")
     if (held_out := _held_out_scores(problem, trained, args)) is None:

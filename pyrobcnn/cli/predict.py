@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from pyrobcnn.cli.console import check_output, kept_names, say
 from pyrobcnn.cli.output import write_rows
 from pyrobcnn.cli.saved import SavedModel
-from pyrobcnn.inference.conformal import threshold
 from pyrobcnn.likelihoods.prediction import rounded
+from pyrobcnn.prediction.conformal import threshold
 from pyrobcnn.storage.atomic import atomic_path
 
 

@@ -13,12 +13,12 @@ from pyrobcnn.data.images import open_images
 from pyrobcnn.data.kinds import is_images
 from pyrobcnn.data.tables import read_training_table
 from pyrobcnn.devices import resolve_device
-from pyrobcnn.estimators import series
-from pyrobcnn.estimators.folds import fold_of_each_row
-from pyrobcnn.estimators.images import ImageTask
+from pyrobcnn.estimators.images.task import ImageTask
 from pyrobcnn.estimators.methods import CLASSIFIER_METHODS, GP_METHODS
-from pyrobcnn.estimators.table_training import train
-from pyrobcnn.estimators.task import TableTask, Trained
+from pyrobcnn.estimators.tables import series
+from pyrobcnn.estimators.tables.task import TableTask, Trained
+from pyrobcnn.estimators.tables.training import train
+from pyrobcnn.training.folds import fold_of_each_row
 
 
 class Problem:

@@ -15,11 +15,11 @@ from pyrobcnn.cli.console import read_options, say, say_unlabelled
 from pyrobcnn.data.images import ImageEncoder, open_images
 from pyrobcnn.data.kinds import is_images
 from pyrobcnn.data.tables import TableEncoder, stream_table
-from pyrobcnn.inference.loading import load
-from pyrobcnn.inference.novelty import NoveltyWarning, warn_if_novel
-from pyrobcnn.inference.predictor import Predictor
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
 from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
+from pyrobcnn.prediction.loading import load
+from pyrobcnn.prediction.novelty import NoveltyWarning, warn_if_novel
+from pyrobcnn.prediction.predictor import Predictor
 from pyrobcnn.progress import progress_bar
 
 _Batch = tuple[Tensor, Tensor | None, list[str] | None, list[list[str]]]  # inputs, then as in Block
@@ -72,7 +72,7 @@ class SavedModel:
                 prediction.check_finite()
                 yield Block(prediction, y, names, kept)
                 bar.update(len(x))
-        if novelties and not self.posterior.expects_novelty():
+        if novelties and not self.posterior.expects_novelty:
             warn_if_novel(torch.cat(novelties))
         if labelled:
             say_unlabelled(self.num_unlabelled)

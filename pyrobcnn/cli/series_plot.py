@@ -7,8 +7,8 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 
 from pyrobcnn.cli.problems import TableProblem
-from pyrobcnn.estimators import series
-from pyrobcnn.estimators.task import Clock
+from pyrobcnn.estimators.tables import series
+from pyrobcnn.estimators.tables.task import Clock
 from pyrobcnn.evaluation.comparison import Result
 from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
 

@@ -1,6 +1,5 @@
 """What the estimators share: a trained posterior, and the questions that it answers."""
 
-import copy
 import sys
 from typing import Generic, Self, TypeVar, cast
 
@@ -12,13 +11,12 @@ from sklearn.utils.validation import check_is_fitted
 
 from pyrobcnn import checks
 from pyrobcnn.estimators.summary import HeldOutScores, held_out_scores
-from pyrobcnn.estimators.task import Trained
-from pyrobcnn.inference.inputs import Stream, label_codes
-from pyrobcnn.inference.raw import Raw
+from pyrobcnn.estimators.tables.task import Trained
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
 from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
 from pyrobcnn.messages import rows_notice
-from pyrobcnn.seeding import TURN
+from pyrobcnn.prediction.inputs import Loadable, label_codes
+from pyrobcnn.prediction.raw import Raw
 from pyrobcnn.storage.atomic import PathLike
 
 Seed = int | np.random.RandomState | None
@@ -61,15 +59,14 @@ class Estimator(BaseEstimator, Generic[Predicted]):
         check_is_fitted(self)
         self.posterior_.default_draws = (self.num_samples, self.seed_)
         self.posterior_.save(path)
-        if self.verbose and self.posterior_.holds_rows():
+        if self.verbose and self.posterior_.holds_rows:
             print(rows_notice(path), file=sys.stderr)
 
     def __getstate__(self) -> dict[str, object]:
         """A pickle holds the model on the CPU, so that it opens on any machine."""
         state = dict(super().__getstate__())
         if "posterior_" in state and self.posterior_.device.type != "cpu":
-            with TURN:
-                state["posterior_"] = copy.deepcopy(self.posterior_).to("cpu")
+            state["posterior_"] = self.posterior_.on_cpu()
             state["_was_on_a_gpu"] = True
         return state
 
@@ -79,10 +76,10 @@ class Estimator(BaseEstimator, Generic[Predicted]):
         if was_on_a_gpu:
             self.posterior_.to("auto")
 
-    def _inputs(self, X: Raw) -> NDArray | Stream:
+    def _inputs(self, X: Raw) -> NDArray | Loadable:
         raise NotImplementedError
 
-    def _check_unseen(self, x: NDArray | Stream) -> None:
+    def _check_unseen(self, x: NDArray | Loadable) -> None:
         """Warn if these seem to be the training rows."""
 
     def _targets(self, y: ArrayLike) -> NDArray:

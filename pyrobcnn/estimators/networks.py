@@ -7,11 +7,11 @@ from torch import Tensor
 from pyrobcnn.guides import BernoulliGuide, ConcreteGuide, MeanFieldGuide, PointGuide
 from pyrobcnn.guides.base import Guide
 from pyrobcnn.guides.network import NetworkGuide
-from pyrobcnn.inference.fit import fit
-from pyrobcnn.inference.inputs import Labelled
-from pyrobcnn.inference.optimisers import OptimizerLike
-from pyrobcnn.inference.posterior import Posterior
 from pyrobcnn.models import BayesianNetwork
+from pyrobcnn.prediction.inputs import Labelled
+from pyrobcnn.prediction.posterior import Posterior
+from pyrobcnn.training.fit import fit
+from pyrobcnn.training.optimisers import OptimizerLike
 
 
 class MaskOptions(TypedDict, total=False):

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from pyrobcnn.evaluation import scores
-from pyrobcnn.inference.history import History
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
 from pyrobcnn.likelihoods.prediction import Prediction
+from pyrobcnn.prediction.history import History
 
 _RESAMPLES = 100
 

@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from pyrobcnn.evaluation import scores
-from pyrobcnn.inference.history import History
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
 from pyrobcnn.likelihoods.prediction import Prediction
 from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
+from pyrobcnn.prediction.history import History
 from pyrobcnn.rows import Array, as_tensor
 from pyrobcnn.storage.atomic import PathLike, atomic_path
 

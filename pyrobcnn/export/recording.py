@@ -10,12 +10,17 @@ from typing import cast
 
 import torch
 from torch import Tensor, fx, nn
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pyrobcnn.export.stand_ins import STAND_INS
 from pyrobcnn.passes.modes import Function, Interceptor
+from pyrobcnn.torch_internals import (
+    OpOverload,
+    TorchDispatchMode,
+    num_writes,
+    tree_leaves,
+    tree_map_only,
+    writes_in_place,
+)
 
 _READS_ONLY_SHAPE = frozenset(
     [
@@ -52,7 +57,7 @@ class _Recorder(TorchDispatchMode):
     def node(self, tensor: Tensor) -> fx.Node:
         if id(tensor) in self.varying:
             return self.varying[id(tensor)][1]
-        key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor._version)
+        key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, num_writes(tensor))
         if key not in self.fixed:
             self.constants.register_buffer(name := f"constant_{len(self.fixed)}", tensor.detach().clone())
             self.fixed[key] = tensor, self.graph.get_attr(name)
@@ -88,7 +93,7 @@ class _Recorder(TorchDispatchMode):
 
     def _record(self, func: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         nodes, named = tree_map_only(Tensor, self.node, (tuple(args), dict(kwargs)))
-        if func._schema.is_mutable and id(target := cast(Tensor, args[0])) not in self.varying:
+        if writes_in_place(func) and id(target := cast(Tensor, args[0])) not in self.varying:
             nodes = self.graph.call_function(torch.ops.aten.clone.default, nodes[:1]), *nodes[1:]
             self.overwritten.add(_memory(target))
         result = func(*args, **kwargs)

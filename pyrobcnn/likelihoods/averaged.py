@@ -12,8 +12,8 @@ from torch.special import ndtr, ndtri
 
 from pyrobcnn.likelihoods import marginals
 from pyrobcnn.likelihoods.belief import Belief, Moments, Rescaled
-from pyrobcnn.likelihoods.inversion import atoms
-from pyrobcnn.passes.modes import is_recording
+from pyrobcnn.likelihoods.inversion import atoms, cell_edges
+from pyrobcnn.torch_internals import is_recording
 
 _RESOLVED = 1e-12  # the smallest tail that a cdf in float64 can tell from none
 
@@ -30,8 +30,14 @@ class Averaged(Belief):
     @cached_property
     def moments(self) -> Moments:
         means, variances = map(self._by_draw, marginals.moments(self._distribution, self.draws.double()))
-        between, within = means.var(0, correction=0), self.likelihood.integrated_variance(self.draws)  # type: ignore[operator]
-        return Moments(means.mean(0), between + variances.mean(0), between + within)
+        between = means.var(0, correction=0)
+        return Moments(means.mean(0), between + variances.mean(0), between)
+
+    def sample(self) -> Tensor:
+        """Given the first draw of f."""
+        d = self.likelihood(self.draws[0].double())
+        values = d.rsample() if d.has_rsample else d.sample()
+        return values.reshape(len(values), *(values.shape[1:] or (1,)))
 
     def means(self) -> Tensor:
         """Of each draw, [T, N, ...]."""
@@ -72,11 +78,14 @@ class Averaged(Belief):
         return values.reshape(*self.draws.shape[:2], *(values.shape[1:] or (1,)))
 
 
-def stretched(belief: Belief, factor: float) -> Belief:
-    """That many times as wide, about the mean, or about the median where there is no mean."""
-    centre = belief.moments.mean
-    if not (is_recording() or centre.isfinite().all()):
-        centre = belief.quantile(0.5)
+def centre_of(belief: Belief) -> Tensor:
+    """The mean, or the median where there is no mean."""
+    mean = belief.moments.mean
+    return mean if is_recording() or mean.isfinite().all() else belief.quantile(0.5)
+
+
+def stretched(belief: Belief, factor: float, centre: Tensor) -> Belief:
+    """That many times as wide, about `centre`."""
     return Rescaled(belief, (1 - factor) * centre, centre.new_tensor(factor))
 
 
@@ -123,6 +132,34 @@ class Widened(Belief):
         level = NormalDist().cdf(self.factor * NormalDist().inv_cdf(level))
         return self.base.quantile(min(max(level, _RESOLVED), 1 - _RESOLVED))
 
+    def carry_targets(self, y: Tensor) -> Tensor:
+        """Turn draws of `base`, [T, N, ...], into draws of this belief, each at the same rank."""
+        edges = cell_edges((self if self.factor > 1 else self.base).quantile, discrete=self.is_discrete)
+        before = torch.stack([self.base.cdf(edge) for edge in edges])
+        edges, before, y = (values.movedim(0, -1).contiguous() for values in (edges, before, y))
+        rank, _ = _within_cells(edges, before, y, at_random=True)
+        values, lower_edge = _within_cells(self._spread(before), edges, rank, at_random=False)
+        values = (
+            values.ceil().maximum(lower_edge + 1).minimum(edges[..., -1:]) if self.is_discrete else values
+        )
+        return values.movedim(-1, 0)
+
+    def carry_means(self, means: Tensor) -> Tensor:
+        """Shift and stretch the draws' means, [T, N, ...], to this belief's mean and epistemic variance."""
+        before = self.base.moments
+        stretch = (self.moments.variance / before.variance).sqrt()
+        moved = self.moments.mean + stretch * (means - before.mean)
+        return moved.clamp(*marginals.bounds(self.base.likelihood(self.base.draws[0].double()), moved))
+
     def _spread(self, levels: Tensor) -> Tensor:
         inner = ndtr(ndtri(levels.clamp(1e-300, 1 - 1e-16)) / self.factor)
         return torch.where((levels > 0) & (levels < 1), inner, levels.clamp(0, 1))
+
+
+def _within_cells(keys: Tensor, values: Tensor, points: Tensor, *, at_random: bool) -> tuple[Tensor, Tensor]:
+    """Interpolate `values` at `points` along the last dimension, and give the value at each cell's start."""
+    upper = torch.searchsorted(keys, points).clamp(1, keys.shape[-1] - 1)
+    first_key, last_key = keys.gather(-1, upper - 1), keys.gather(-1, upper)
+    share = torch.rand_like(points) if at_random else (points - first_key) / (last_key - first_key)
+    start = values.gather(-1, upper - 1)
+    return torch.lerp(start, values.gather(-1, upper), share.nan_to_num(1).clamp(0, 1)), start

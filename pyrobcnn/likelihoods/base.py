@@ -6,11 +6,13 @@ from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, constraints
 
 from pyrobcnn.arguments import RemembersArguments
+from pyrobcnn.latent import Points
 from pyrobcnn.likelihoods import marginals
 from pyrobcnn.likelihoods.class_prediction import LABEL_FIX, check_labels
 from pyrobcnn.likelihoods.class_summary import ClassSummary
+from pyrobcnn.likelihoods.number_summary import NumberSummary
 from pyrobcnn.likelihoods.prediction import Prediction, shaped
-from pyrobcnn.likelihoods.summary import NumberSummary, Summary
+from pyrobcnn.likelihoods.summary import Summary
 from pyrobcnn.rows import Array, as_tensor
 
 _INFORMATION_DRAWS = 64
@@ -88,26 +90,21 @@ class Likelihood(RemembersArguments):
         d = self.distribution(f)
         if isinstance(marginals.elementwise(d), Categorical):
             return ClassSummary(self.class_logits, calibration, f.dtype)
-        return NumberSummary(
-            self, calibration, marginals.support(d) is constraints.real, self.gaussian_noise()
-        )
+        is_unbounded = marginals.support(d) is constraints.real
+        return NumberSummary(self, calibration, is_unbounded, self.gaussian_noise(), f.dtype)
 
     def predict(self, draws: Array) -> Prediction:
         """The prediction that draws of f from any model give. They have shape [T, N, ...]."""
         f = as_tensor("draws", draws, detach=False)
         if f.ndim < 3:
             raise ValueError(f"draws must have shape [draws, rows, outputs], but have {list(f.shape)}.")
-        return self.summary(f[0, :1].detach(), 1.0).predict([f])
+        return self.summary(f[0, :1].detach(), 1.0).predict(Points(f))
 
     def class_logits(self, f: Tensor) -> Tensor:
         """Of a likelihood whose distribution is categorical, with the classes last."""
         d = marginals.elementwise(self.distribution(f))
         assert isinstance(d, Categorical)
         return d.logits
-
-    def integrated_variance(self, draws: Tensor) -> Tensor | float:
-        """The part of `forward`'s variance that is doubt about the function, over draws [T, N, ...]."""
-        return 0.0
 
     def gaussian_noise(self) -> Tensor | None:
         """If y is f plus Gaussian noise, its standard deviation. GPs then have closed forms."""

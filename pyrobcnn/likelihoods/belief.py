@@ -48,6 +48,10 @@ class Belief:
         """Of each target alone."""
         raise NotImplementedError
 
+    def sample(self) -> Tensor:
+        """One draw of each row's targets."""
+        raise NotImplementedError
+
     def quantile(self, level: float) -> Tensor:
         mean, variance, _ = self.moments
         return invert(self.cdf, level, mean, variance.sqrt(), discrete=self.is_discrete, floor=self.floor)
@@ -88,6 +92,9 @@ class Gaussian(Belief):
     def cdf(self, y: Tensor) -> Tensor:
         return torch.special.ndtr((y - self.mean) / self.std)
 
+    def sample(self) -> Tensor:
+        return self.mean + self.std * torch.randn_like(self.mean)
+
     def quantile(self, level: float) -> Tensor:
         return self.mean + NormalDist().inv_cdf(level) * self.std
 
@@ -118,6 +125,9 @@ class Rescaled(Belief):
 
     def cdf(self, y: Tensor) -> Tensor:
         return self.base.cdf(self._undone(y))
+
+    def sample(self) -> Tensor:
+        return self.shift + self.scale * self.base.sample()
 
     def quantile(self, level: float) -> Tensor:
         return self.shift + self.scale * self.base.quantile(level)
@@ -218,12 +228,20 @@ class Pooled(Belief):
         return Moments(means.mean(0), between + variances.mean(0), between + epistemic.mean(0))
 
     def log_prob(self, y: Tensor) -> Tensor:
-        return self.base.log_prob(y[owners(self.entries)])[self.entries].logsumexp(0) - math.log(
-            len(self.entries)
-        )
+        return self._log_mean(self.base.log_prob(y[self._owners]))
+
+    def log_prob_of_each(self, y: Tensor) -> Tensor:
+        return self._log_mean(self.base.log_prob_of_each(y[self._owners]))
 
     def cdf(self, y: Tensor) -> Tensor:
-        return self.base.cdf(y[owners(self.entries)])[self.entries].mean(0)
+        return self.base.cdf(y[self._owners])[self.entries].mean(0)
+
+    @cached_property
+    def _owners(self) -> Tensor:
+        return owners(self.entries)
+
+    def _log_mean(self, logs: Tensor) -> Tensor:
+        return logs[self.entries].logsumexp(0) - math.log(len(self.entries))
 
 
 @dataclass(frozen=True, eq=False)

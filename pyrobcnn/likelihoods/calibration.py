@@ -1,13 +1,14 @@
 """The one number that best corrects a model's confidence on held-out data."""
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import scipy
 import torch
 from torch import Tensor
+
+from pyrobcnn.messages import warn_caller
 
 _STEP = 0.5  # of the grid of log-factors
 
@@ -77,11 +78,10 @@ class HeldOut(NamedTuple):
         basin = max(coarse - _STEP, -reach), min(coarse + _STEP, reach)
         best = min(coarse, scipy.optimize.minimize_scalar(cost, bounds=basin, method="bounded").x, key=cost)
         if warn and best > reach - 0.01:
-            warnings.warn(
+            warn_caller(
                 f"Calibration stopped at its limit, a factor of {math.exp(reach):.3g}, so the model is still "
                 "overconfident. Check that the likelihood suits the targets: counts often need "
-                "'negative_binomial' and not 'poisson'.",
-                stacklevel=3,
+                "'negative_binomial' and not 'poisson'."
             )
         return math.exp(best) * (_margin(len(self.log_probs(1.0))) if scales_spread else 1)
 

@@ -1,7 +1,7 @@
 """From draws of logits to a prediction through sums, so that no draw has to be kept."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 
@@ -10,6 +10,7 @@ import scipy
 import torch
 from torch import Tensor
 
+from pyrobcnn.latent import Latent, Points
 from pyrobcnn.likelihoods.calibration import TEMPERATURE, HeldOut
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction, DensePrediction, LabelPrediction, entropy
 from pyrobcnn.likelihoods.prediction import Prediction
@@ -28,32 +29,42 @@ class ClassSummary(Summary):
     ignore_index: int | None = None
 
     def describe(self, f: Tensor) -> str:
-        return f"probabilities of shape {list(self._prediction(self._sums([f[None]])).probs.shape[1:])}"
+        return f"probabilities of shape {list(self._prediction(self._sums(Points(f[None]))).probs.shape[1:])}"
 
-    def predict(self, draws: Iterable[Tensor]) -> Prediction:
-        return self._prediction(self._sums(draws))
+    def predict(self, latent: Latent) -> Prediction:
+        return self._prediction(self._sums(latent))
 
     def predict_adaptively(self, redraw: Redraw, rows: Tensor, most_draws: int) -> Prediction:
         """Draw in rounds that double, for only the rows whose label is still in doubt."""
         done = min(_FIRST_ROUND, most_draws)
-        sums = torch.cat([self._sums(draws) for draws in redraw(rows, range(done))])
+        sums = torch.cat([self._sums(latent) for latent in redraw(rows, range(done))])
         while done < most_draws and len(rows := rows[~_settled(sums[rows], done)]):
             more = range(done, min(2 * done, most_draws))
-            sums = sums.index_add(0, rows, torch.cat([self._sums(draws) for draws in redraw(rows, more)]))
+            sums = sums.index_add(0, rows, torch.cat([self._sums(latent) for latent in redraw(rows, more)]))
             done = more.stop
         return self._prediction(sums)
 
-    def class_probs(self, draws: Tensor) -> Tensor:
-        if (logits := self._logits(draws)).ndim > 3:
+    def sample(self, latent: Latent, num_samples: int, *, noise: bool) -> Tensor:
+        """Labels, or without `noise` their probabilities, laid out as a prediction's are."""
+        probs = self._logits(latent.rsample(num_samples)).softmax(-1)
+        if noise:
+            return torch.multinomial(probs.flatten(0, -2), 1).view(probs.shape[:-1])
+        if self.class_dim is None:
+            return probs[..., 1]
+        return probs.movedim(-1, 2) if self.class_dim == 1 else probs
+
+    def class_probs(self, latent: Latent) -> Tensor:
+        logits = torch.cat([self._logits(group.mean) for group in latent.marginals()])
+        if logits.ndim > 3:
             raise ValueError(
                 "This needs one class for each row. Rank the rows by `mutual_information`, summed."
             )
         return logits.softmax(-1)
 
-    def held_out(self, draws: Iterable[Tensor], y: Tensor) -> HeldOut:
+    def held_out(self, latent: Latent, y: Tensor) -> HeldOut:
         """Scores a grid of temperatures as the draws pass, and interpolates between them."""
         grid, table, count = TEMPERATURE.grid(), torch.tensor(-math.inf, device=y.device), 0
-        for f in draws:
+        for f, _, _ in latent.marginals():
             logits = self._logits(f).flatten(1, -2)
             labels = y.flatten().long()
             if self.ignore_index is not None:
@@ -67,7 +78,7 @@ class ClassSummary(Summary):
     def _logits(self, f: Tensor) -> Tensor:
         return self.logits(f.flatten(0, 1)).unflatten(0, f.shape[:2]) / self.temperature
 
-    def _sums(self, draws: Iterable[Tensor]) -> Tensor:
+    def _sums(self, latent: Latent) -> Tensor:
         """Side by side, the sums of the probabilities, their squares, their entropy, and 1."""
 
         def of_chunk(f: Tensor) -> Tensor:
@@ -78,7 +89,7 @@ class ClassSummary(Summary):
                 [probs.sum(0), probs.square().sum(0), doubt, torch.full_like(doubt, len(f))], -1
             ).double()
 
-        return reduce(torch.add, map(of_chunk, draws))
+        return reduce(torch.add, (of_chunk(group.mean) for group in latent.marginals()))
 
     def _prediction(self, sums: Tensor) -> ClassPrediction:
         means = sums[..., :-1] / sums[..., -1:]

@@ -77,19 +77,24 @@ def at_each(cdf: Cdf, points: Tensor) -> Tensor:
     return torch.vmap(cdf)(points)
 
 
+@torch.no_grad()
+def cell_edges(quantile: Callable[[float], Tensor], *, discrete: bool) -> Tensor:
+    """The edges, [cells + 1, ...], of fine cells that cover all but 10⁻⁵ of each tail, and widen outwards."""
+    first, lower, upper, last = map(quantile, (1e-5, 0.25, 0.75, 1 - 1e-5))
+    centre = (lower + upper) / 2
+    spread = (upper - lower).maximum(1e-6 * (last - first)).clamp_min(1 if discrete else 1e-300)
+    start, end = (((edge - centre) / spread).asinh() for edge in (first - int(discrete), last))
+    steps = torch.linspace(0, 1, _CELLS + 1).to(centre).reshape(-1, *[1] * centre.ndim)
+    edges = centre + spread * torch.lerp(start, end, steps).sinh()
+    return edges.round() if discrete else edges
+
+
 def atoms(cdf: Cdf, quantile: Callable[[float], Tensor], *, discrete: bool) -> tuple[Tensor, Tensor]:
     """A fine discrete copy of each value's distribution: sorted points and their masses, [cells, ...]."""
-    with torch.no_grad():
-        first, lower, upper, last = map(quantile, (1e-5, 0.25, 0.75, 1 - 1e-5))
-        centre = (lower + upper) / 2
-        spread = (upper - lower).maximum(1e-6 * (last - first)).clamp_min(1 if discrete else 1e-300)
-        start, end = (((edge - centre) / spread).asinh() for edge in (first - int(discrete), last))
-        steps = torch.linspace(0, 1, _CELLS + 1).to(centre).reshape(-1, *[1] * centre.ndim)
-        edges = centre + spread * torch.lerp(start, end, steps).sinh()
-        edges = edges.round() if discrete else edges
-    inner = [cdf(edge) for edge in edges[1:-1]]
-    masses = torch.stack([torch.zeros_like(centre), *inner, torch.ones_like(centre)]).diff(dim=0)
-    return ((edges[:-1] + edges[1:] + int(discrete)) / 2).clamp(first, last), masses
+    edges = cell_edges(quantile, discrete=discrete)
+    levels = [torch.zeros_like(edges[0]), *map(cdf, edges[1:-1]), torch.ones_like(edges[0])]
+    points = (edges[:-1] + edges[1:] + int(discrete)) / 2
+    return points.clamp(edges[0] + int(discrete), edges[-1]), torch.stack(levels).diff(dim=0)
 
 
 def _beyond(gap: Cdf, start: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:

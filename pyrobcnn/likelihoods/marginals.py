@@ -16,8 +16,8 @@ from torch import distributions as dist
 from torch.distributions import Distribution, biject_to, constraints
 
 from pyrobcnn.messages import option
-from pyrobcnn.passes.modes import is_recording
-from pyrobcnn.seeding import seeded
+from pyrobcnn.seeding import Stream
+from pyrobcnn.torch_internals import is_recording
 
 _NODES = np.polynomial.legendre.leggauss(64)
 _AT_ONCE = 2**20  # values of the density
@@ -168,14 +168,5 @@ def _interior(lower: Tensor, upper: Tensor, discrete: bool) -> Tensor:
 
 def _draws(d: Distribution, count: int) -> Tensor:
     """The same draws in every call."""
-    device = next((t.device for t in _parameters(d)), torch.device("cpu"))
-    with seeded(0, device):
+    with Stream(0):
         return (d.rsample if d.has_rsample else d.sample)(torch.Size([count]))
-
-
-def _parameters(d: Distribution) -> Iterator[Tensor]:
-    for value in vars(d).values():
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, Distribution):
-            yield from _parameters(value)

@@ -56,7 +56,7 @@ class Prediction:
 
     def exported(self, level: float | None, threshold: float | None = None) -> dict[str, Tensor]:
         """The outputs of an ONNX file. A conformal `threshold` takes the place of `level`."""
-        return dict(sorted(self._tensors().items(), key=lambda item: item[0] == "novelty"))
+        return dict(sorted(self.tensors().items(), key=lambda item: item[0] == "novelty"))
 
     def nonconformity(self, y: Array) -> Tensor:
         """For each row, the least level at which its interval or set of labels would hold `y`."""
@@ -67,7 +67,7 @@ class Prediction:
         raise NotImplementedError
 
     def check_finite(self) -> None:
-        if not all(values.isfinite().all() for values in self._tensors().values()):
+        if not all(values.isfinite().all() for values in self.tensors().values()):
             raise FloatingPointError(
                 "Some predictions are not finite. Check the inputs for extreme values, and the model."
             )
@@ -102,8 +102,10 @@ class Prediction:
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
         """The predictions of several blocks of rows, as one."""
+        if len(parts) == 1:
+            return parts[0]
         joined = {}
-        for name in parts[0]._tensors():
+        for name in parts[0].tensors():
             values = [getattr(part, name) for part in parts]
             if len({value.shape[1 + (name == "samples") :] for value in values}) > 1:
                 raise ValueError(
@@ -113,13 +115,14 @@ class Prediction:
         return parts[0].changed(**joined)
 
     def to(self, device: torch.device | str) -> Self:
-        return self.changed(**{name: tensor.to(device) for name, tensor in self._tensors().items()})
+        return self.changed(**{name: tensor.to(device) for name, tensor in self.tensors().items()})
 
     def changed(self, **tensors: Tensor | None) -> Self:
         """The same distribution, with other values in some fields."""
         return replace(self, **tensors)
 
-    def _tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, Tensor]:
+        """The fields that hold tensors, by name."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         return {name: value for name, value in values.items() if isinstance(value, Tensor)}
 

@@ -1,7 +1,7 @@
 """The prediction of numeric targets."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
@@ -15,26 +15,14 @@ Ends = tuple[Tensor, Tensor]
 _WIDEST = 0.999  # the central interval past which a cdf is not trusted to rank the targets
 
 
-class _WithBelief:
-    """Keeps the distribution out of `vars` and `asdict`, which programs expect to hold only tensors."""
-
-    __slots__ = ("_belief",)
-
-    def __getstate__(self) -> tuple[dict[str, object], Belief | None]:
-        return vars(self), getattr(self, "_belief", None)
-
-    def __setstate__(self, state: tuple[dict[str, object], Belief | None]) -> None:
-        vars(self).update(state[0])
-        object.__setattr__(self, "_belief", state[1])
-
-
 @dataclass(frozen=True, kw_only=True)
-class RegressionPrediction(_WithBelief, Prediction):
-    """The predictive distribution of each row's targets. One built from its fields alone is a Gaussian."""
+class RegressionPrediction(Prediction):
+    """The predictive distribution of each row's targets."""
 
     mean: Tensor  # [N, D]
     std: Tensor  # [N, D], of a new observation, so with the noise
     epistemic_std: Tensor  # [N, D], of the function alone
+    belief: Belief = field(repr=False)  # the distribution itself, in float64
 
     score_names = ("rmse", "log_likelihood", "crps", "coverage")
     reliability_axes = ("interval level", "coverage")
@@ -52,18 +40,13 @@ class RegressionPrediction(_WithBelief, Prediction):
         if not (spread > 0).all():
             raise ValueError("std must be positive everywhere.")
         spread = spread.reshape(centre.shape) if spread.ndim else spread.expand_as(centre)
-        return cls(mean=centre, std=spread, epistemic_std=torch.zeros_like(centre))
+        return cls.of(Gaussian(centre, spread, torch.zeros_like(centre)), torch.float64)
 
     @classmethod
     def of(cls, belief: Belief, dtype: torch.dtype, samples: Tensor | None = None) -> Self:
         mean, variance, epistemic = belief.moments
         std, epistemic_std = (_root(values).to(dtype) for values in (variance, epistemic))
-        return cls(mean=mean.to(dtype), std=std, epistemic_std=epistemic_std, samples=samples)._with(belief)
-
-    @property
-    def belief(self) -> Belief:
-        own = getattr(self, "_belief", None)
-        return own or Gaussian(self.mean.double(), self.std.double(), self.epistemic_std.double())
+        return cls(mean=mean.to(dtype), std=std, epistemic_std=epistemic_std, belief=belief, samples=samples)
 
     def quantile(self, level: float) -> Tensor:
         """The least value that a new observation stays at or below with that probability, [N, D]."""
@@ -186,19 +169,14 @@ class RegressionPrediction(_WithBelief, Prediction):
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
-        return super().join(parts)._with(Joined([part.belief for part in parts]))
+        if len(parts) == 1:
+            return parts[0]
+        return replace(super().join(parts), belief=Joined([part.belief for part in parts]))
 
     def to(self, device: torch.device | str) -> Self:
         if self.mean.device == torch.device(device):
             return self
-        return super().to(device)._with(self.belief.to(device))
-
-    def changed(self, **tensors: Tensor | None) -> Self:
-        return super().changed(**tensors)._with(self.belief)
-
-    def _with(self, belief: Belief) -> Self:
-        object.__setattr__(self, "_belief", belief)
-        return self
+        return replace(super().to(device), belief=self.belief.to(device))
 
 
 def _checked(level: float) -> float:

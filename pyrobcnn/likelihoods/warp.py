@@ -99,6 +99,9 @@ class Warped(Belief):
         upper = self.warp.cell(y.floor() if self.warp.whole else y)[1]
         return self.base.cdf(upper).masked_fill(y < self.warp.floor, 0)
 
+    def sample(self) -> Tensor:
+        return self.warp.targets(self.base.sample())
+
     def quantile(self, level: float) -> Tensor:
         return self.warp.targets(self.base.quantile(level))
 

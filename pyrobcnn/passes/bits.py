@@ -12,48 +12,30 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from pyrobcnn.passes.vectorised import beneath_vmap
+from pyrobcnn.torch_internals import DisableTorchFunction, beneath_vmap
 
 _LEVELS = 2**16
 _POWERS = 1 << torch.arange(31, dtype=torch.int32, device="cpu")[:, None]
 
 
-def scaled_mask(shape: Sequence[int], drop_prob: float, like: Tensor) -> Tensor:
+def scaled_mask(shape: Sequence[int], drop_prob: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Independent entries that are 0 with probability `drop_prob`, scaled to have mean 1."""
     size = math.prod(shape)
     dropped = round(drop_prob * _LEVELS)
     # Sixteen bits hold a rate to 8e-6, which is too coarse only at the very ends of the range.
-    if like.device.type != "cpu" or not 64 <= dropped <= _LEVELS - 64:
-        dropped_here = torch.rand(tuple(shape), device=like.device) < drop_prob
-        return torch.where(
-            dropped_here, 0, torch.full((), 1 / (1 - drop_prob), dtype=like.dtype, device=like.device)
-        )
-    num_bits = 32 * -(-size // 31) if 2 * dropped == _LEVELS else 16 * size
-    # Before torch 2.13, `vmap` has no `.view(dtype)`.
-    return beneath_vmap(partial(_unpacked, dropped=dropped, shape=shape, dtype=like.dtype), _words(num_bits))
+    if device.type != "cpu" or not 64 <= dropped <= _LEVELS - 64:
+        is_dropped = torch.rand(tuple(shape), device=device) < drop_prob
+        return torch.where(is_dropped, 0, torch.full((), 1 / (1 - drop_prob), dtype=dtype, device=device))
+    num_bits = 32 * math.ceil(size / 31) if 2 * dropped == _LEVELS else 16 * size
+    words = torch.randint(-(2**63), 2**63 - 1, (math.ceil(num_bits / 64),), device=device)
+    with DisableTorchFunction():  # no mode has work to do here, and each would slow every call
+        # Before torch 2.13, `vmap` has no `.view(dtype)`.
+        return beneath_vmap(partial(_unpacked, dropped=dropped, shape=shape, dtype=dtype), words)
 
 
 def random_signs(shape: Sequence[int], like: Tensor) -> Tensor:
     """Independent entries of −1 and 1."""
-    return scaled_mask(shape, 0.5, like) - 1
-
-
-def one_of_sixteen(options: Tensor) -> Tensor:
-    """From [16, ...] on a CPU, an independent choice for each entry."""
-    table = options.reshape(16, -1)
-
-    def chosen(words: Tensor) -> Tensor:
-        # Made before the larger indices, so that the heap stays too small for glibc to trim.
-        result = table.new_empty(words.shape[:-1].numel(), table.shape[1])
-        halves = torch.cat([words, words >> 4], -1).view(torch.uint8).bitwise_and_(15)  # of each byte
-        picks = halves[..., : table.shape[1]].long().view(result.shape)
-        return torch.gather(table, 0, picks, out=result).view(*words.shape[:-1], *options.shape[1:])
-
-    return beneath_vmap(chosen, _words(4 * table.shape[1]))
-
-
-def _words(num_bits: int) -> Tensor:
-    return torch.randint(-(2**63), 2**63 - 1, (-(-num_bits // 64),), device="cpu")
+    return scaled_mask(shape, 0.5, like.dtype, like.device) - 1
 
 
 def _unpacked(words: Tensor, dropped: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

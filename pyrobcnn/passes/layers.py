@@ -1,21 +1,22 @@
 """What can be said of a network's layers without running it."""
 
+import inspect
 from collections.abc import Iterable
+from functools import partial
 
 import torch.nn.functional as F
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from pyrobcnn.passes.wrappers import plain_copy
-from pyrobcnn.seeding import TURN
+from pyrobcnn.seeding import DROPOUT_FUNCTIONS
+from pyrobcnn.torch_internals import RunningNorm
 
 AFFINE = (
     *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d),
     *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
 )
-RUNNING_NORMS = (nn.modules.batchnorm._NormBase,)
-NORMS = (*RUNNING_NORMS, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+NORMS = (RunningNorm, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
-DROPOUT_FUNCTIONS = frozenset([F.dropout, F.dropout1d, F.dropout2d, F.dropout3d])
 CONVOLUTIONS = frozenset([F.conv1d, F.conv2d, F.conv3d])
 
 
@@ -39,18 +40,48 @@ def select(chosen: str | Iterable[str], names: Iterable[str], kind: str) -> list
 
 
 def traced(net: nn.Module, *, training: bool = False) -> list[fx.Node]:
-    """The network's operations in order, or none if `torch.fx` cannot trace it."""
+    """The network's operations in order, or none if it cannot run on symbolic inputs.
+
+    `torch.fx.Tracer` would patch `nn.Module` for the whole process. This patches a copy of the network.
+    """
+    twin = plain_copy(net).train(training)
+    tracer = _Tracer(fx.Graph())
+    for name, module in twin.named_modules():
+        if name and type(module).__module__.startswith("torch.nn") and not isinstance(module, nn.Sequential):
+            vars(module)["forward"] = partial(tracer.note_call, name)
     try:
-        with TURN:  # tracing patches nn.Module for the whole process
-            return list(fx.Tracer().trace(plain_copy(net).train(training)).nodes)
-    except Exception:  # tracing runs the user's code on stand-ins, which can fail in any way
+        needed = [p.name for p in inspect.signature(twin.forward).parameters.values() if _is_needed(p)]
+        twin.forward(*(tracer.create_proxy("placeholder", name, (), {}) for name in needed))
+    except Exception:  # the user's code can fail on stand-ins in any way
         return []
+    return list(tracer.graph.nodes)
+
+
+class _Symbol(fx.Proxy):
+    def __float__(self) -> float:
+        """As in `math.sqrt(x.size(-1))`, whose value cannot change the order of the layers."""
+        return 1.0
+
+
+class _Tracer(fx.proxy.GraphAppendingTracer):
+    def note_call(self, name: str, /, *args: object, **kwargs: object) -> fx.Proxy:
+        return self.create_proxy("call_module", name, args, kwargs)
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Symbol(node, self)
+
+    def create_arg(self, a: object) -> fx.node.Argument:
+        return None if isinstance(a, Tensor) else super().create_arg(a)
+
+
+def _is_needed(parameter: inspect.Parameter) -> bool:
+    return parameter.default is parameter.empty and parameter.kind < parameter.VAR_POSITIONAL
 
 
 def running_order(net: nn.Module) -> list[str | float]:
     """The names of conv and dense layers and the rates of dropouts, in the order that they run.
 
-    A network that `torch.fx` cannot trace is taken in the order of definition.
+    A network that cannot be traced is taken in the order of definition.
     """
     modules, affine = dict(net.named_modules()), affine_layers(net)
     calls: list[str | float] = []
@@ -91,6 +122,6 @@ def last_layers(net: nn.Module) -> set[str]:
 
 
 def is_frozen_norm(module: nn.Module) -> bool:
-    if not isinstance(module, RUNNING_NORMS) or not module.affine:
+    if not isinstance(module, RunningNorm) or not module.affine:
         return False
     return not any(p.requires_grad for p in module.parameters())

@@ -1,5 +1,6 @@
 """Masks on the inputs and outputs of layers."""
 
+import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -8,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from pyrobcnn.devices import CPU
 from pyrobcnn.passes.bits import scaled_mask
-from pyrobcnn.passes.cpu import Pooled, masked_and_pooled
 from pyrobcnn.passes.draws import Weights
 from pyrobcnn.passes.noise import Noise
 from pyrobcnn.passes.survey import Survey
-from pyrobcnn.passes.vectorised import is_common_to_draws
+from pyrobcnn.torch_internals import DisableTorchFunction
 
 _TEMPERATURE = 0.1  # of the relaxed mask, as in Gal, Hron and Kendall's concrete dropout
 
@@ -39,27 +40,19 @@ class Masks(Noise):
         dims = [survey.layer_rows.get((name, self.on_input), ()) for name in self.drop_probs]
         return self.by_channel or None not in dims
 
-    def pooled_at_once(self, survey: Survey) -> Collection[str]:
-        if not survey.channels_last or self.on_input or self.is_joint or self.by_channel:
-            return ()
-        return survey.halved & {
-            name for name, p in self.drop_probs.items() if isinstance(p, float) and p == 0.5
-        }
-
     def _attach(self, name: str, layer: nn.Module, survey: Survey) -> RemovableHandle:
-        drop_prob, once = self.drop_probs[name], sum(called == name for called, _ in survey.calls) == 1
+        drop_prob = self.drop_probs[name]
         row_dims = survey.layer_rows.get((name, self.on_input), (0,)) or ()
+        is_used_once = survey.num_calls[name] == 1
         drawn: dict[tuple[int, ...], Tensor] = {}  # a layer called twice in a pass keeps its draw
 
-        can_choose = name in self.pooled_at_once(survey)
-
-        def masked(h: Tensor) -> Tensor | Pooled:
-            varying = [*row_dims, _channel_dim(layer, h)] if self.by_channel else range(h.ndim)
-            shape = mask_shape(h, varying, row_dims if self.shared else ())
-            if once and shape == h.shape and not torch.is_grad_enabled():
-                if can_choose and h.ndim == 4 and h.is_cpu and is_common_to_draws(h):
-                    return masked_and_pooled(h)
-                return draw_mask(shape, drop_prob, h, on_cpu=self.is_joint).mul_(h)  # no other use for it
+        def masked(h: Tensor) -> Tensor:
+            shape: tuple[int, ...] = h.shape
+            if self.by_channel or self.shared:
+                varying = [*row_dims, _channel_dim(layer, h)] if self.by_channel else range(h.ndim)
+                shape = mask_shape(h, varying, row_dims if self.shared else ())
+            elif is_used_once and not torch.is_grad_enabled():  # nothing needs the mask again
+                return draw_mask(shape, drop_prob, h, on_cpu=self.is_joint).mul_(h)
             if shape not in drawn:
                 drawn[shape] = draw_mask(shape, drop_prob, h, on_cpu=self.is_joint)
             return h * drawn[shape]
@@ -67,19 +60,26 @@ class Masks(Noise):
         return hook(layer, masked, on_input=self.on_input)
 
 
-def hook(layer: nn.Module, change: Callable[[Tensor], object], *, on_input: bool) -> RemovableHandle:
-    """Have `change` replace the layer's input, or its output."""
+def hook(layer: nn.Module, change: Callable[[Tensor], Tensor | None], *, on_input: bool) -> RemovableHandle:
+    """Have `change` replace the layer's input, or its output. A forked child ignores the hook."""
+    process = os.getpid()
 
     def before(
         _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]
-    ) -> tuple[tuple[object, ...], dict[str, object]]:
+    ) -> tuple[tuple[object, ...], dict[str, Tensor | None]] | None:
+        if os.getpid() != process:
+            return None
         if args:
-            return (change(args[0]), *args[1:]), {**kwargs}
-        return args, kwargs | {key: change(h) for key, h in list(kwargs.items())[:1]}
+            return (change(args[0]), *args[1:]), kwargs
+        first = next(iter(kwargs))
+        return args, {**kwargs, first: change(kwargs[first])}
+
+    def after(_: nn.Module, args: object, output: Tensor) -> Tensor | None:
+        return change(output) if os.getpid() == process else None
 
     if on_input:
         return layer.register_forward_pre_hook(before, with_kwargs=True)
-    return layer.register_forward_hook(lambda _, args, output: change(output))
+    return layer.register_forward_hook(after)
 
 
 def mask_shape(h: Tensor, varying: Collection[int], shared: Collection[int]) -> tuple[int, ...]:
@@ -93,19 +93,22 @@ def _channel_dim(layer: nn.Module, h: Tensor) -> int:
 
 def draw_mask(shape: tuple[int, ...], drop_prob: float | Tensor, h: Tensor, *, on_cpu: bool) -> Tensor:
     """A mask of mean 1 for `h`. One that is drawn `on_cpu` is the same wherever `h` is."""
-    with torch._C.DisableTorchFunction():  # no mode has work to do here, and each would slow every call
-        like = torch.empty(0, dtype=h.dtype, device="cpu") if on_cpu else h
-        if h.ndim == 4 and h.stride(1) == 1:  # lay the mask out as h is, or their product is slow
-            rows, channels, height, width = shape
-            mask = _draw_dense((rows, height, width, channels), drop_prob, like).permute(0, 3, 1, 2)
-        else:
-            mask = _draw_dense(shape, drop_prob, like)
-        return mask.to(h.device)
+    with DisableTorchFunction():  # each mode would slow every one of these reads
+        dtype = h.dtype
+        device = h.device
+        is_channels_last = h.ndim == 4 and h.stride(1) == 1
+    if is_channels_last:  # lay the mask out as h is, or their product is slow
+        shape = (shape[0], *shape[2:], shape[1])
+    if isinstance(drop_prob, Tensor):
+        mask = _relaxed_mask(shape, drop_prob).to(dtype)
+    elif on_cpu:
+        mask = scaled_mask(shape, drop_prob, dtype, CPU).to(device)
+    else:
+        mask = scaled_mask(shape, drop_prob, dtype, device)
+    return mask.permute(0, 3, 1, 2) if is_channels_last else mask
 
 
-def _draw_dense(shape: tuple[int, ...], drop_prob: float | Tensor, h: Tensor) -> Tensor:
-    if not isinstance(drop_prob, Tensor):
-        return scaled_mask(shape, drop_prob, h)
-    logistic = torch.rand(shape, dtype=drop_prob.dtype, device=h.device).logit_(eps=1e-7)
+def _relaxed_mask(shape: tuple[int, ...], drop_prob: Tensor) -> Tensor:
+    logistic = torch.rand(shape, dtype=drop_prob.dtype, device=drop_prob.device).logit_(eps=1e-7)
     kept = torch.sigmoid((logistic - drop_prob.logit()) / _TEMPERATURE)
-    return (kept / (1 - drop_prob)).to(h.dtype)
+    return kept / (1 - drop_prob)

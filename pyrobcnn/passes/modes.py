@@ -1,11 +1,10 @@
 """Standing in for some of torch's functions while a network runs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-Function = Callable[..., object]
+from pyrobcnn.seeding import Function as Function
 
 
 class Interceptor(TorchFunctionMode):
@@ -26,8 +25,3 @@ class Interceptor(TorchFunctionMode):
         if func in self.functions:
             return self.intercept(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
-
-
-def is_recording() -> bool:
-    """Whether something, such as `export`, watches torch's basic operations. It needs the plain ones."""
-    return _get_current_dispatch_mode() is not None

@@ -1,7 +1,7 @@
 """How a guide perturbs one pass of a network, beyond its choice of weights."""
 
 import copy
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
 
@@ -32,10 +32,6 @@ class Noise:
     def can_share(self, survey: Survey) -> bool:
         """Whether one pass can give all rows one draw. If not, each row gets a pass from the same seed."""
         return True
-
-    def pooled_at_once(self, survey: Survey) -> Collection[str]:
-        """The layers whose noisy output a CPU can skip, by drawing the maxima that follow it."""
-        return ()
 
     def alone(self) -> Self:
         """The same noise for a row that has a pass to itself, and so nothing to share."""

@@ -11,25 +11,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pyrobcnn import rows
-from pyrobcnn.passes.calling import call, in_modes
-from pyrobcnn.passes.layers import DROPOUT_FUNCTIONS, DROPOUTS, RUNNING_NORMS, traced
+from pyrobcnn.passes.borrowing import Borrowed
+from pyrobcnn.passes.layers import DROPOUTS, traced
 from pyrobcnn.passes.masks import draw_mask, mask_shape
 from pyrobcnn.passes.modes import Function, Interceptor
 from pyrobcnn.passes.noise import Noise
 from pyrobcnn.passes.survey import RowDims, Survey
 from pyrobcnn.rows import Inputs
-from pyrobcnn.seeding import rewound
+from pyrobcnn.seeding import DROPOUT_FUNCTIONS, DROPOUT_KERNELS, Stream, generators
+from pyrobcnn.torch_internals import Dropout, RunningNorm
 
-# These drop inside a kernel, where no mask of ours can reach.
-KERNELS: frozenset[Function] = frozenset(
-    [
-        *(F.scaled_dot_product_attention, F.multi_head_attention_forward),
-        *(F.alpha_dropout, F.feature_alpha_dropout, torch.dropout, torch.dropout_),
-        *(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu),
-    ]
-)
 _RATE_POSITIONS: dict[Function, int] = {F.scaled_dot_product_attention: 4, F.multi_head_attention_forward: 10}
-_DROPPING_LAYERS = (nn.MultiheadAttention, nn.RNNBase, nn.modules.dropout._DropoutNd)
+_DROPPING_LAYERS = (nn.MultiheadAttention, nn.RNNBase, Dropout)
 
 
 @dataclass(frozen=True)
@@ -92,36 +85,39 @@ def may_have_dropout(net: nn.Module) -> bool:
     if any(dropout_rates(net)):
         return True
     nodes = traced(net, training=True)
-    return not nodes or any(node.target in DROPOUT_FUNCTIONS | KERNELS for node in nodes)
+    return not nodes or any(node.target in DROPOUT_FUNCTIONS | DROPOUT_KERNELS for node in nodes)
 
 
-def inner_dropout(net: nn.Module, x: Inputs) -> frozenset[str]:
+def inner_dropout(network: Borrowed, x: Inputs) -> frozenset[str]:
     """The modules that drop something only in training mode, which `DropoutSwitch` cannot turn on."""
-    asleep, awake = _Watcher(net, x, False), _Watcher(net, x, True)
+    training = [name for name, m in network.modules.items() if not isinstance(m, (RunningNorm, *DROPOUTS))]
+    asleep = _Watcher(network, x, ())
+    awake = _Watcher(network, x, training)
     return frozenset(awake.random_kernels | (awake.plain_dropouts - asleep.plain_dropouts))
 
 
 class _Watcher(Interceptor):
     """Runs the network once, and notes which module is running at each dropout."""
 
-    functions = DROPOUT_FUNCTIONS | KERNELS
+    functions = DROPOUT_FUNCTIONS | DROPOUT_KERNELS
 
-    def __init__(self, net: nn.Module, x: Inputs, training: bool) -> None:
+    def __init__(self, network: Borrowed, x: Inputs, training: Sequence[str]) -> None:
         super().__init__()
         self.plain_dropouts: set[str] = set()
         self.random_kernels: set[str] = set()
         self.running: list[str] = []
         self.device = rows.device(x)
-        buffers = {name: buffer.clone() for name, buffer in net.named_buffers()}  # training may move them
-        modes = {m: training and not isinstance(m, (*RUNNING_NORMS, *DROPOUTS)) for m in net.modules()}
-        with torch.no_grad(), rewound(self.device), in_modes(modes), ExitStack() as stack:
-            for name, module in net.named_modules():
+        buffers = {
+            name: buffer.clone() for name, buffer in network.net.named_buffers()
+        }  # training moves them
+        with torch.no_grad(), Stream(0), ExitStack() as stack:
+            for name, module in network.modules.items():
                 stack.enter_context(
                     module.register_forward_pre_hook(lambda *_, n=name: self.running.append(n))
                 )
                 stack.enter_context(module.register_forward_hook(self._leave))
             with self:
-                call(net, buffers, rows.take(x, [0, 0]))
+                network(rows.take(x, [0, 0]), buffers, training)
 
     def intercept(self, function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         if function in DROPOUT_FUNCTIONS:
@@ -137,4 +133,4 @@ class _Watcher(Interceptor):
         self.running.pop()
 
     def _random_state(self) -> Tensor:
-        return torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else torch.get_rng_state()
+        return generators(self.device)[-1].get_state()

@@ -1,13 +1,16 @@
 """What trial passes on one, two and three rows show about a network."""
 
 import warnings
+from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
 from pyrobcnn import rows
 from pyrobcnn.devices import is_out_of_memory
+from pyrobcnn.passes.borrowing import Borrowed
 from pyrobcnn.passes.trial import DROPOUT, Call, Trial
 from pyrobcnn.rows import Inputs
 
@@ -24,28 +27,30 @@ class Survey:
     calls: list[tuple[str, int]]  # each layer or DROPOUT as it ran, with its widest tensor's size per row
     layer_rows: dict[tuple[str, bool], RowDims]  # for each layer's input (True) and output (False)
     dropout_rows: list[RowDims]  # for each call of dropout, in order
-    dense: dict[
-        str, list[str]
-    ]  # each weight that meets a row once in a dense layer, with its bias if that does
+    dense: dict[str, list[str]]  # each weight that meets a row once in a dense layer, and its bias if so
     convolved: frozenset[str]  # the kernels that meet each row once
-    halved: frozenset[str]  # the layers whose output goes to one 2 × 2 max-pooling, and nowhere else
     vector_norms: frozenset[str]  # the BatchNorms that one row cannot give a variance
     channels_last: bool  # whether images may take that faster layout; `.view` refuses it
     takes_one_row: bool  # whether one row keeps its dimension, which `.squeeze()` removes
     overwrites_input: bool
     ignores_dropout: bool  # whether an in-place dropout's result goes unread
 
+    @cached_property
+    def num_calls(self) -> Counter[str]:
+        """How often each layer ran in one pass."""
+        return Counter(name for name, _ in self.calls)
+
     @property
     def has_dropout(self) -> bool:
         return bool(self.dropout_rows)
 
 
-def survey(net: nn.Module, x: Inputs, output: str | int | None) -> Survey:
-    """`net` must be in evaluation mode."""
+def survey(network: Borrowed, x: Inputs, output: str | int | None) -> Survey:
+    """Run the trial passes on the first rows of `x`. `output` names f among what the network returns."""
     x, last = rows.each(Tensor.detach, x), rows.count(x) - 1
     try:
-        two = Trial(net, rows.take(x, [0, 0]), output)
-        three = Trial(net, rows.take(x, [0, min(1, last), min(2, last)]), output)
+        two = Trial(network, rows.take(x, [0, 0]), output)
+        three = Trial(network, rows.take(x, [0, min(1, last), min(2, last)]), output)
     except _FAILURES as error:
         if str(error).startswith("The network") or is_out_of_memory(error):
             raise
@@ -53,8 +58,8 @@ def survey(net: nn.Module, x: Inputs, output: str | int | None) -> Survey:
             f"The network cannot take rows of {_described(x)}. "
             f"Reshape or convert x, or build the network for it. Torch says: {error}"
         ) from error
-    _check_weights_are_reached(net, two)
-    _warn_if_rows_interact(three.output, Trial(net, rows.take(x, [0, 0, 0]), output).output)
+    _check_weights_are_reached(network.net, two)
+    _warn_if_rows_interact(three.output, Trial(network, rows.take(x, [0, 0, 0]), output).output)
     dense, convolved = _met_once(two, three)
     layer_rows, dropout_rows = _rows_of_calls(two.calls, three.calls)
     return Survey(
@@ -65,10 +70,10 @@ def survey(net: nn.Module, x: Inputs, output: str | int | None) -> Survey:
         dropout_rows=dropout_rows,
         dense=dense,
         convolved=convolved,
-        halved=frozenset(name for name, uses in two.halved.items() if uses == [True]) - {two.ending},
         vector_norms=frozenset(two.vector_norms),
-        channels_last=_has_images(net, x) and _like(two, net, to_channels_last(rows.take(x, [0, 0])), output),
-        takes_one_row=_like(two, net, rows.take(x, [0]), output),
+        channels_last=_has_images(network.net, x)
+        and _like(two, network, to_channels_last(rows.take(x, [0, 0])), output),
+        takes_one_row=_like(two, network, rows.take(x, [0]), output),
         overwrites_input=two.overwrites_input,
         ignores_dropout=bool(two.unread),
     )
@@ -89,10 +94,10 @@ def _has_images(net: nn.Module, x: Inputs) -> bool:
     return any(t.ndim == 4 for t in rows.tensors(x)) and any(isinstance(m, nn.Conv2d) for m in net.modules())
 
 
-def _like(usual: Trial, net: nn.Module, x: Inputs, output: str | int | None) -> bool:
+def _like(usual: Trial, network: Borrowed, x: Inputs, output: str | int | None) -> bool:
     """Whether `x` gets through the network, with as many dimensions at each layer as usual."""
     try:
-        trial = Trial(net, x, output)
+        trial = Trial(network, x, output)
     except _FAILURES:
         return False
     ranks = [[(c.name, len(c.input)) for c in t.calls] for t in (trial, usual)]

@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from pyrobcnn import rows
-from pyrobcnn.passes.calling import as_rows, call, heads
-from pyrobcnn.passes.cpu import halves
-from pyrobcnn.passes.layers import CONVOLUTIONS, DROPOUT_FUNCTIONS, RUNNING_NORMS, affine_layers
+from pyrobcnn.passes.borrowing import Borrowed
+from pyrobcnn.passes.layers import CONVOLUTIONS, affine_layers
 from pyrobcnn.passes.modes import Function
+from pyrobcnn.passes.outputs import as_rows, heads
 from pyrobcnn.rows import Inputs
+from pyrobcnn.seeding import DROPOUT_FUNCTIONS
+from pyrobcnn.torch_internals import is_view, num_writes
 
 DROPOUT = "<dropout>"
 _SQUASHES: dict[Function, str] = {
@@ -40,9 +42,9 @@ class Product(NamedTuple):
 
 
 class Trial(TorchFunctionMode):
-    """Runs `net` on `x` when it is built, and keeps what it saw. `net` must be in evaluation mode."""
+    """Runs the network on `x` in evaluation mode when it is built, and keeps what it saw."""
 
-    def __init__(self, net: nn.Module, x: Inputs, output: str | int | None) -> None:
+    def __init__(self, network: Borrowed, x: Inputs, output: str | int | None) -> None:
         super().__init__()
         self.calls: list[Call] = []
         self.products: list[Product] = []
@@ -50,24 +52,22 @@ class Trial(TorchFunctionMode):
         self.strays: set[int] = set()  # the parameters that were not read through their module
         self.vector_norms: set[str] = set()  # those that see one value a channel from each row
         self.unread: dict[int, Tensor] = {}  # the results of in-place dropout that nothing has read
-        self.halved: dict[str, list[bool]] = {}  # whether each use of a layer's output is `halves`
         self._makers: dict[int, tuple[Tensor, str]] = {}  # what made a tensor that may be the output
         self._num_rows = rows.count(x)
 
-        stand_ins = {name: p.detach() for name, p in net.named_parameters()}
+        stand_ins = {name: p.detach() for name, p in network.net.named_parameters()}
         self._names = {id(tensor): name for name, tensor in stand_ins.items()}
         own = rows.each(torch.clone, x)
         with torch.no_grad(), ExitStack() as stack:
-            for name, layer in affine_layers(net).items():
+            for name, layer in affine_layers(network.net).items():
                 stack.enter_context(layer.register_forward_hook(self._layer_hook(name), with_kwargs=True))
-            for name, norm in net.named_modules():
-                if isinstance(norm, RUNNING_NORMS):
-                    stack.enter_context(norm.register_forward_hook(self._norm_hook(name)))
+            for name, norm in network.running_norms.items():
+                stack.enter_context(norm.register_forward_hook(self._norm_hook(name)))
             with self:
-                result = heads(call(net, stand_ins, own), output)[0]
+                result = heads(network(own, stand_ins), output)[0]
         self.unread.pop(id(result), None)
         self.ending = self._makers.get(id(result), (None, None))[1]  # a layer's name, or a squash's
-        self.overwrites_input = any(not t.is_inference() and t._version for t in rows.tensors(own))
+        self.overwrites_input = any(map(num_writes, rows.tensors(own)))
         self.output = as_rows(result, self._num_rows)
 
     def __torch_function__(
@@ -78,9 +78,6 @@ class Trial(TorchFunctionMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
-        for tensor in _tensors([*args, *kwargs.values()]):
-            if id(tensor) in self._makers:
-                self.halved.setdefault(self._makers[id(tensor)][1], []).append(halves(func, args, kwargs))
         result = self._dropout(args[0], kwargs) if func in DROPOUT_FUNCTIONS else func(*args, **kwargs)
         if not isinstance(result, Tensor) and next(_tensors(result), None) is None:
             return result  # reading a shape is no use
@@ -90,7 +87,7 @@ class Trial(TorchFunctionMode):
             self._note_product(func is F.linear, args, kwargs)
         elif func in _SQUASHES:
             self._makers[id(result)] = cast(Tensor, result), _SQUASHES[func]
-        elif args and id(args[0]) in self._makers and _is_view(result, args[0]):
+        elif args and id(args[0]) in self._makers and _is_reshaped(result, args[0]):
             self._makers[id(result)] = cast(Tensor, result), self._makers[id(args[0])][1]
         return result
 
@@ -139,8 +136,8 @@ def _tensors(value: object) -> Iterator[Tensor]:
             yield from _tensors(item)
 
 
-def _is_view(result: object, source: object) -> bool:
+def _is_reshaped(result: object, source: object) -> bool:
     """Whether `result` holds the same values, as after `squeeze`."""
     if not isinstance(result, Tensor) or not isinstance(source, Tensor) or result is source:
         return False
-    return result._base is not None and result.numel() == source.numel()
+    return is_view(result) and result.numel() == source.numel()

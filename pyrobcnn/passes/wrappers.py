@@ -5,8 +5,8 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from pyrobcnn.passes.vectorised import first_draw
 from pyrobcnn.precision import HALF
+from pyrobcnn.torch_internals import BatchNorm, first_draw, uncompiled
 
 
 def private_copy(net: nn.Module) -> nn.Module:
@@ -60,7 +60,8 @@ def _inside(module: nn.Module) -> nn.Module:
     """The module within DataParallel, DistributedDataParallel or `torch.compile`."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return _inside(module.module)
-    return _inside(module.get_submodule("_orig_mod")) if "_orig_mod" in module._modules else module
+    original = uncompiled(module)
+    return module if original is None else _inside(original)
 
 
 def _fault(module: nn.Module) -> str | None:
@@ -71,7 +72,7 @@ def _fault(module: nn.Module) -> str | None:
         return "is lazy. Run the network once on a batch, so that it has weights."
     if any(p.is_complex() for p in parameters):
         return "has complex weights. Store them as real pairs, and use torch.view_as_complex in forward."
-    if isinstance(module, nn.modules.batchnorm._BatchNorm) and not module.track_running_stats:
+    if isinstance(module, BatchNorm) and not module.track_running_stats:
         return (
             "normalises by its batch even in prediction, so a row's answer would depend on its neighbours. "
             "Build it with track_running_stats=True, or use GroupNorm or LayerNorm."

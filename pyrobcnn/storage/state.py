@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, cast
 
-import torch
 from torch import Tensor, nn
 
 from pyrobcnn import guides, models
@@ -15,13 +14,13 @@ from pyrobcnn.guides.sampled import SampledGuide
 from pyrobcnn.guides.series import SeriesGuide
 from pyrobcnn.likelihoods.censored import CensoredMixtureLikelihood
 from pyrobcnn.models.base import Model
-from pyrobcnn.models.inducing import CompactSVGP
-from pyrobcnn.models.kernels import Kernel, structure
+from pyrobcnn.models.gp.inducing import CompactSVGP
+from pyrobcnn.models.gp.kernels import Kernel, structure
 from pyrobcnn.models.ledger import copied
-from pyrobcnn.models.series import SeriesGP
+from pyrobcnn.models.series.model import SeriesGP
 from pyrobcnn.models.table import TableModel, TableNet
 from pyrobcnn.passes.budget import Budget
-from pyrobcnn.seeding import TURN, seeded
+from pyrobcnn.seeding import Stream
 from pyrobcnn.storage.tree import Description, Learned, Packed
 
 _BUILT_IN: dict[str, type] = {
@@ -65,7 +64,7 @@ def describe(module: nn.Module) -> Description:
 
 def state(guide: Guide) -> Learned:
     """A copy of everything learned."""
-    with TURN:
+    with guide.model.lock:
         return {
             "model": {key: copied(value) for key, value in guide.model.own_state().items()},
             "guide": {key: copied(value) for key, value in guide.state_dict().items()},
@@ -95,7 +94,7 @@ def unpack(saved: Packed, code: Code) -> Guide:
         v.numel() for v in (*saved["model"].values(), *saved["guide"].values()) if isinstance(v, Tensor)
     )
     budget = Budget(20 * held + 1_000_000, "it describes a larger model than it holds")
-    with seeded(0, torch.device("cpu")), budget:  # building a network draws its first weights
+    with Stream(0), budget:  # building a network draws its first weights
         model = cast(Model, _build(saved["description"]["model"], code)).to(saved["precision"].dtype)
         guide = _guide(saved["description"]["guide"], code, model)
         guide.build()

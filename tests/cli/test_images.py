@@ -12,7 +12,7 @@ from PIL import Image
 
 from pyrobcnn import load
 from pyrobcnn.data.images import open_images
-from pyrobcnn.estimators.images import ImageTask
+from pyrobcnn.estimators.images.task import ImageTask
 from pyrobcnn.models import Backbone
 
 

@@ -12,16 +12,17 @@ from pyro.infer import Predictive, Trace_ELBO
 from scipy import stats
 
 from pyrobcnn import BayesianClassifier, BayesianRegressor, load
-from pyrobcnn.estimators import sparse_linear
-from pyrobcnn.estimators.auto import stacking_weights
-from pyrobcnn.estimators.folds import deal, fold_of_each_row
-from pyrobcnn.estimators.member_steps import MemberSteps
+from pyrobcnn.estimators.tables.auto import stacking_weights
 from pyrobcnn.guides.members import MembersGuide
-from pyrobcnn.inference.posterior import Posterior
 from pyrobcnn.likelihoods.belief import Gaussian
 from pyrobcnn.likelihoods.censored import CensoredMixtureLikelihood
 from pyrobcnn.likelihoods.warp import Warp, Warped
 from pyrobcnn.models.table import TableModel, TableNet
+from pyrobcnn.prediction.posterior import Posterior
+from pyrobcnn.seeding import Stream
+from pyrobcnn.training.folds import deal, fold_of_each_row
+from pyrobcnn.training.horseshoe import sample_horseshoe
+from pyrobcnn.training.member_steps import MemberSteps
 from tests.cases import assert_same_mean, assert_same_moments
 
 Regressor = partial(BayesianRegressor, random_state=0, verbose=False, device="cpu", widths=[32])
@@ -52,9 +53,9 @@ def members(drop_prob):
 
 @pytest.mark.parametrize("drop_prob", [0.0, 0.3])
 def test_the_written_out_gradient_is_that_of_stock_svi(drop_prob, monkeypatch):
-    for module in ("passes.masks", "estimators.member_steps"):  # the same masks in both
+    for module in ("passes.masks", "training.member_steps"):  # the same masks in both
         monkeypatch.setattr(
-            f"pyrobcnn.{module}.scaled_mask", lambda shape, p, like: like.new_full(shape, 1 + p)
+            f"pyrobcnn.{module}.scaled_mask", lambda shape, p, dtype, _: torch.full(shape, 1 + p, dtype=dtype)
         )
     (model, guide), x, y, shares = members(drop_prob), *torch.randn(3, 6, 3, dtype=torch.float64)
     each = guide.together()
@@ -62,7 +63,7 @@ def test_the_written_out_gradient_is_that_of_stock_svi(drop_prob, monkeypatch):
         each(model), each(guide), x, y[:, :1], shares.abs()
     )
     expected = torch.autograd.grad(loss / 70, list(guide.mean_weights().values()))
-    steps = MemberSteps(guide)
+    steps = MemberSteps(guide, Stream(0))
     steps.backward(x, y[:, :1], shares.abs())
     torch.testing.assert_close(
         [w.grad + steps.decay(name) * w for name, w in steps.weights.items()], expected
@@ -120,7 +121,7 @@ def test_a_slight_component_cannot_drag_the_mean_away():
 def test_the_horseshoe_finds_least_squares_where_the_rows_leave_no_doubt():
     x = torch.randn(400, 2, dtype=torch.float64)
     y = x @ torch.tensor([1.0, -1.0]).double() + 0.3 * torch.randn(400)
-    slopes, _, noise = (draws[0] for draws in sparse_linear._sample(x, y, torch.ones(1, 400).double()))
+    slopes, _, noise = (draws[0] for draws in sample_horseshoe(x, y, torch.ones(1, 400).double()))
     centred = x - x.mean(0)
     covariance = (centred.T @ centred).inverse()
     best = covariance @ centred.T @ y

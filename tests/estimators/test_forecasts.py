@@ -35,7 +35,7 @@ def test_it_finds_the_season_takes_logs_and_widens(form, tmp_path):
     assert scores.coverage(prediction, y[72:]) > 0.85
     assert (relative := prediction.std / prediction.mean)[-1] > relative[0]
     fitted.save(tmp_path / "m")
-    torch.testing.assert_close(vars(load(tmp_path / "m").predict(X[72:])), vars(prediction))
+    torch.testing.assert_close(load(tmp_path / "m").predict(X[72:]).tensors(), prediction.tensors())
 
 
 def test_it_is_validated_on_the_latest_rows_without_having_seen_them():

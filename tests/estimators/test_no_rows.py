@@ -11,10 +11,10 @@ from safetensors.numpy import load_file
 
 from pyrobcnn import BayesianRegressor, load
 from pyrobcnn.guides import BaselineGuide
-from pyrobcnn.inference.novelty import Familiar
 from pyrobcnn.models import ExactGP
 from pyrobcnn.models.clusters import clusters
-from pyrobcnn.models.inducing import without_rows
+from pyrobcnn.models.gp.inducing import without_rows
+from pyrobcnn.prediction.novelty import Familiar
 from tests.cases import quiet_fit
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyrobcnn.NoveltyWarning")

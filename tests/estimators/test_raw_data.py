@@ -94,7 +94,7 @@ def test_the_command_line_and_the_estimator_fit_the_same_model(tmp_path):
     frame.assign(price=price).to_csv(tmp_path / "t.csv", index=False)
     main(["fit", str(tmp_path / "t.csv"), "--epochs", "3", "--out", str(tmp_path / "m")])
     ours = BayesianRegressor(epochs=3, **QUICK).fit(frame, price).posterior_
-    torch.testing.assert_close(*(vars(p.predict(frame, 5, seed=0)) for p in (load(tmp_path / "m"), ours)))
+    torch.testing.assert_close(*(p.predict(frame, 5, seed=0).tensors() for p in (load(tmp_path / "m"), ours)))
 
 
 @pytest.mark.parametrize("labels", [[10, 2], [True, False], ["a", "A"]])

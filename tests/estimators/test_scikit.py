@@ -11,8 +11,8 @@ from sklearn.preprocessing import PolynomialFeatures
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from pyrobcnn import BayesianClassifier, BayesianRegressor, load
-from pyrobcnn.estimators.folds import fold_of_each_row
 from pyrobcnn.estimators.methods import NETWORK_METHODS, REGRESSOR_METHODS
+from pyrobcnn.training.folds import fold_of_each_row
 
 Regressor = partial(BayesianRegressor, random_state=0, verbose=False, device="cpu")
 Classifier = partial(BayesianClassifier, random_state=0, verbose=False, device="cpu")

@@ -8,7 +8,7 @@ import torch
 from pyrobcnn import BayesianClassifier, BayesianRegressor, load
 from pyrobcnn.cli.main import main
 from pyrobcnn.data.tables import TableEncoder
-from pyrobcnn.inference.imputation import Imputer
+from pyrobcnn.prediction.imputation import Imputer
 from tests.cases import assert_covers
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyrobcnn.NoveltyWarning")

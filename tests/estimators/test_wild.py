@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from pyrobcnn import BayesianRegressor
-from pyrobcnn.estimators.wild import wild_rows
+from pyrobcnn.estimators.tables.wild import wild_rows
 
 Regressor = partial(BayesianRegressor, random_state=0, verbose=False, device="cpu", widths=[32])
 

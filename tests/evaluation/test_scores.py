@@ -8,7 +8,7 @@ from sklearn import metrics
 from pyrobcnn import ClassPrediction, RegressionPrediction
 from pyrobcnn.evaluation import plots, scores
 from pyrobcnn.evaluation.comparison import Result, ranked
-from pyrobcnn.inference.history import History
+from pyrobcnn.prediction.history import History
 from tests.cases import assert_same_mean
 
 

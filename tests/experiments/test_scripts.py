@@ -18,7 +18,7 @@ from PIL import Image
 from experiments import datasets, images
 from experiments.report.__main__ import TABLES
 from experiments.report.figures import every_figure
-from pyrobcnn.inference.step import Stepper
+from pyrobcnn.training.step import Stepper
 from tests import stand_ins
 
 RNG = np.random.default_rng(0)

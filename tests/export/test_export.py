@@ -31,7 +31,7 @@ def assert_exports(posterior, example, x, path, draws=6, level=None):
     """On other rows than the example's, and more of them."""
     posterior.export(path, example, draws, seed=3, level=level)
     prediction = posterior.predict(x, draws, seed=3, joint=True)
-    expected = {name: value for name, value in vars(prediction).items() if torch.is_tensor(value)}
+    expected = {name: value for name, value in prediction.tensors().items() if torch.is_tensor(value)}
     if level is not None:
         expected["lower"], expected["upper"] = prediction.interval(level)
     found = run(path, x)

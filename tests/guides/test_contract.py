@@ -12,9 +12,9 @@ from pyro.optim import Adam
 
 from pyrobcnn import Posterior, load
 from pyrobcnn.guides import LaplaceGuide
-from pyrobcnn.inference.elbo import elbo_terms
-from pyrobcnn.inference.optimisers import trainable
 from pyrobcnn.models import BayesianNetwork
+from pyrobcnn.training.elbo import elbo_terms
+from pyrobcnn.training.optimisers import trainable
 from tests.cases import (
     GP_CASES,
     NETWORK_GUIDES,
@@ -51,7 +51,7 @@ def case(request):
 
 
 def outputs(prediction):
-    return {name: value for name, value in vars(prediction).items() if value is not None}
+    return {name: value for name, value in prediction.tensors().items() if value is not None}
 
 
 def stock_draws(model, guide, x, num_samples, parallel=True):
@@ -121,7 +121,7 @@ def test_sampling_changes_no_state_and_ignores_the_mode(case):
 
 def test_a_joint_draw_is_one_function_across_chunks_and_calls(case, monkeypatch):
     model, guide, x, _ = case
-    monkeypatch.setattr("pyrobcnn.inference.sampling._CPU_CHUNK", 2000)
+    monkeypatch.setattr("pyrobcnn.footprint._CPU_CHUNK", 2000)
     predict = partial(Posterior(model, guide).predict, num_samples=5, seed=3, joint=True, return_samples=True)
     equal_rows = predict(x[:1].expand(40, *x.shape[1:])).samples
     torch.testing.assert_close(equal_rows, predict(x[:1]).samples.expand_as(equal_rows), rtol=1e-4, atol=1e-4)

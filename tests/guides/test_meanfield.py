@@ -7,8 +7,8 @@ from torch import nn
 
 from pyrobcnn import Posterior
 from pyrobcnn.guides import MeanFieldGuide
-from pyrobcnn.inference.elbo import elbo_terms
 from pyrobcnn.models import BayesianNetwork, GaussianLikelihood
+from pyrobcnn.training.elbo import elbo_terms
 from tests.cases import assert_same_mean, assert_same_moments, classifier, images, quiet_fit
 
 

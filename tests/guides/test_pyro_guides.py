@@ -14,8 +14,8 @@ from torch import nn
 
 from pyrobcnn import Posterior, load
 from pyrobcnn.guides import PointGuide
-from pyrobcnn.inference.elbo import elbo_terms
 from pyrobcnn.models import MLP, BayesianNetwork, ExactGP, GaussianLikelihood, SpectralGP
+from pyrobcnn.training.elbo import elbo_terms
 from tests.cases import assert_same_mean, assert_same_moments, assert_same_state, quiet_fit, table
 
 X = torch.randn(30, 2, generator=torch.Generator().manual_seed(0)) @ torch.tensor([[1.0, 0.9], [0.0, 0.4]])
@@ -68,14 +68,14 @@ def test_an_autoguide_fits_predicts_resumes_copies_and_reloads(make, tmp_path):
     if make in NEED_CODE:
         with pytest.raises(ValueError, match="guide=lambda model"):
             load(tmp_path / "m")
-    expected = vars(posterior.predict(X, 5, seed=0))
+    expected = posterior.predict(X, 5, seed=0).tensors()
     others = [
         load(tmp_path / "m", guide=make),
         copy.deepcopy(posterior),
         pickle.loads(pickle.dumps(posterior)),
     ]
     for other in others:
-        torch.testing.assert_close(vars(other.predict(X, 5, seed=0)), expected, rtol=0, atol=0)
+        torch.testing.assert_close(other.predict(X, 5, seed=0).tensors(), expected, rtol=0, atol=0)
     torch.testing.assert_close(posterior.mean_network()(X), posterior.predict_at_mean(X).mean)
 
     with pyro.get_param_store().scope():
@@ -156,7 +156,7 @@ def test_an_autoguide_on_a_spectral_gp_takes_the_users_units():
 
 @pytest.mark.parametrize("make_model", [small, partial(SpectralGP, 2, num_features=3)])
 def test_samples_predict_as_they_do_under_predictive(make_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("pyrobcnn.inference.sampling._CPU_CHUNK", 20_000)
+    monkeypatch.setattr("pyrobcnn.footprint._CPU_CHUNK", 20_000)
     model = make_model()
     samples = {site: torch.rand(120, *shape).to(model.anchor) for site, shape in model.latents().items()}
     oracle = Predictive(model, samples, parallel=True)(X)["f"]

@@ -13,11 +13,11 @@ from torch.distributions import MultivariateNormal
 
 from pyrobcnn import Posterior
 from pyrobcnn.guides import FactorisedGuide, VSSGPGuide
-from pyrobcnn.inference.elbo import elbo_terms
-from pyrobcnn.inference.optimisers import trainable
 from pyrobcnn.models import SpectralGP
-from pyrobcnn.models.kernels import ArcCosineKernel
+from pyrobcnn.models.gp.kernels import ArcCosineKernel
 from pyrobcnn.passes.activations import ACTIVATIONS, cos_moments, relu_moments, tanh_moments
+from pyrobcnn.training.elbo import elbo_terms
+from pyrobcnn.training.optimisers import trainable
 from tests.cases import GP_CASES, assert_same_mean, gp_case, table
 
 CLOSED_FORM = [name for name in GP_CASES if "classifier" not in name]

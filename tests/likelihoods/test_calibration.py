@@ -85,7 +85,7 @@ class Largest(TorchDispatchMode):
 
 
 def test_a_classifier_predicts_and_calibrates_without_keeping_its_draws(monkeypatch):
-    monkeypatch.setattr("pyrobcnn.inference.sampling._CPU_CHUNK", 20_000)
+    monkeypatch.setattr("pyrobcnn.footprint._CPU_CHUNK", 20_000)
     model, x = BayesianNetwork(MLP(2, 50, widths=[8])), torch.randn(4, 2)
     posterior = Posterior(model, BernoulliGuide(model))
     posterior.predict(x, 1)

@@ -12,8 +12,8 @@ from torch import nn
 from pyrobcnn import ClassPrediction, Posterior, load
 from pyrobcnn.evaluation import scores
 from pyrobcnn.guides import BernoulliGuide, MeanFieldGuide, PointGuide
-from pyrobcnn.inference.elbo import elbo_terms
 from pyrobcnn.models import MLP, BayesianNetwork, CategoricalLikelihood, Likelihood
+from pyrobcnn.training.elbo import elbo_terms
 from tests.cases import quiet_fit
 
 
@@ -70,7 +70,7 @@ def test_the_objective_is_torchs_cross_entropy(shape, smoothing, weights, ignore
 
 @pytest.mark.parametrize("make_guide", [BernoulliGuide, MeanFieldGuide])
 def test_a_class_for_each_pixel(make_guide, tmp_path, monkeypatch):
-    monkeypatch.setattr("pyrobcnn.inference.sampling._CPU_CHUNK", 5000)
+    monkeypatch.setattr("pyrobcnn.footprint._CPU_CHUNK", 5000)
     x = torch.randn(12, 2, 4, 5)
     y = (x[:, 0] > 0).long().masked_fill(x[:, 1] > 1, 255).byte()
     model = BayesianNetwork(segmenter(), CategoricalLikelihood(ignore_index=255))

@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 from pyrobcnn import Posterior, load
 from pyrobcnn.guides import PointGuide
-from pyrobcnn.inference.elbo import elbo_terms
 from pyrobcnn.models import (
     DSN,
     MLP,
@@ -17,6 +16,7 @@ from pyrobcnn.models import (
     HingeLikelihood,
     LeNet,
 )
+from pyrobcnn.training.elbo import elbo_terms
 
 SMALL = {
     "mlp": lambda shape, classes: MLP(shape, classes, widths=[5, 4], activation="cos"),

@@ -10,9 +10,10 @@ from sklearn.gaussian_process.kernels import RBF, Matern
 
 from pyrobcnn import Posterior, load
 from pyrobcnn.guides import BaselineGuide
-from pyrobcnn.inference.elbo import elbo_terms
-from pyrobcnn.models import SGPR, SVGP, ExactGP, factor
-from pyrobcnn.models.kernels import KERNELS
+from pyrobcnn.models import SGPR, SVGP, ExactGP
+from pyrobcnn.models.gp import factor
+from pyrobcnn.models.gp.kernels import KERNELS
+from pyrobcnn.training.elbo import elbo_terms
 from tests.cases import assert_same_mean, quiet_fit, table
 
 MODELS = {
@@ -85,7 +86,9 @@ def test_sgpr_with_every_row_as_an_inducing_point_is_the_exact_gp():
         started(SGPR(2, 2, num_inducing=24, **options), x, y),
     )
     for rows in (x, x[:5] + 1):
-        torch.testing.assert_close(vars(sparse.predict(rows)), vars(exact.predict(rows)), atol=1e-4, rtol=0)
+        torch.testing.assert_close(
+            sparse.predict(rows).tensors(), exact.predict(rows).tensors(), atol=1e-4, rtol=0
+        )
     losses = [sum(elbo_terms(p.model, p.guide, x, y)) for p in (sparse, exact)]
     torch.testing.assert_close(*losses, atol=1e-3, rtol=0)
 
@@ -127,7 +130,7 @@ def test_a_baseline_trains_predicts_and_reloads(name, tmp_path):
     prediction = live.predict(x[:3] + 1)
     posterior.save(tmp_path / "m")
     for other in (posterior, load(tmp_path / "m"), pickle.loads(pickle.dumps(live))):
-        torch.testing.assert_close(vars(other.predict(x[:3] + 1)), vars(prediction))
+        torch.testing.assert_close(other.predict(x[:3] + 1).tensors(), prediction.tensors())
     f = Predictive(live.model, guide=live.guide, num_samples=4000, parallel=True)(x[:3] + 1)["f"]
     assert_same_mean((f - prediction.mean) ** 2, prediction.epistemic_std.expand(2, -1, -1) ** 2)
 
@@ -143,8 +146,8 @@ def test_an_exact_gp_too_large_for_memory_is_refused_at_once():
 def test_cuda_agrees_with_the_cpu(name):
     model, (x, y) = MODELS[name](), table()
     posterior = quiet_fit(model, BaselineGuide(model), (x, y), epochs=2, device="cuda")
-    on_gpu = vars(posterior.predict(x))
-    torch.testing.assert_close(on_gpu, vars(posterior.to("cpu").predict(x)), atol=1e-4, rtol=1e-4)
+    on_gpu = posterior.predict(x).tensors()
+    torch.testing.assert_close(on_gpu, posterior.to("cpu").predict(x).tensors(), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("kind", [ExactGP, SGPR])
@@ -156,5 +159,5 @@ def test_wild_rows_spoil_neither_their_neighbours_nor_each_other(kind):
     )
     rows = [1.5, 999_999_999.0, 4.7, -3e9, 2e9, 1e13]
     together, alone = posterior.predict(rows), [posterior.predict([row]) for row in rows]
-    torch.testing.assert_close(vars(together), vars(together.join(alone)))
+    torch.testing.assert_close(together.tensors(), together.join(alone).tensors())
     assert together.epistemic_std[1] > 5 * together.epistemic_std[0]

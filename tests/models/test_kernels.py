@@ -14,11 +14,11 @@ from pyrobcnn import BayesianRegressor, Posterior, load
 from pyrobcnn.estimators.methods import KERNELS as OFFERED
 from pyrobcnn.evaluation import scores
 from pyrobcnn.guides import BaselineGuide, VSSGPGuide
-from pyrobcnn.inference.elbo import elbo_terms
 from pyrobcnn.models import SGPR, SVGP, ExactGP, SpectralGP
-from pyrobcnn.models.kernels import KERNELS
-from pyrobcnn.models.student_rows import StudentRows
-from pyrobcnn.models.trend import Trend
+from pyrobcnn.models.gp.kernels import KERNELS
+from pyrobcnn.models.gp.student_rows import StudentRows
+from pyrobcnn.models.gp.trend import Trend
+from pyrobcnn.training.elbo import elbo_terms
 from tests.cases import assert_same_mean, quiet_fit, table
 
 
@@ -60,7 +60,7 @@ def test_it_learns_at_any_scale_and_reloads_and_the_original_is_untouched(kind, 
     torch.testing.assert_close(kernel.state_dict(), before, rtol=0, atol=0)
     posterior.save(tmp_path / "m")
     torch.testing.assert_close(
-        vars(load(tmp_path / "m", kernel=own()).predict(x)), vars(posterior.predict(x))
+        load(tmp_path / "m", kernel=own()).predict(x).tensors(), posterior.predict(x).tensors()
     )
 
 

@@ -11,10 +11,10 @@ from scipy.stats import multivariate_normal
 from pyrobcnn import Posterior
 from pyrobcnn.guides.series import SeriesGuide
 from pyrobcnn.guides.tempering import tempered
-from pyrobcnn.models import kalman
-from pyrobcnn.models.seasons import find_seasons, usual_step
-from pyrobcnn.models.series import SeriesGP
-from tests.cases import assert_same_moments
+from pyrobcnn.models.series import kalman
+from pyrobcnn.models.series.model import SeriesGP
+from pyrobcnn.models.series.seasons import find_seasons, usual_step
+from tests.cases import assert_gaussian, assert_same_moments
 
 
 def dense(dynamics, time, design, start):
@@ -27,8 +27,8 @@ def dense(dynamics, time, design, start):
     return trend + sum(v * np.outer(h, h) * np.exp(-r * (high - low)) for v, r, h in parts)
 
 
-@given(st.integers(0, 999))
-def test_the_filter_smoother_and_forecast_are_the_dense_gps(seed):
+def dense_case(seed):
+    """A series, and by a dense solve the posterior at the rows that are asked about."""
     rng = np.random.default_rng(seed)
     time = np.sort(rng.integers(0, 40, 30) / 2)  # uneven, and with ties
     time[-4:] += 1
@@ -37,23 +37,39 @@ def test_the_filter_smoother_and_forecast_are_the_dense_gps(seed):
     dynamics = kalman.Dynamics(rng.random((5, 2)), rates, rng.random(2), rng.random(2) / 10)
     y, noise = rng.normal(size=30), 0.05 + rng.random((30, 2))
     asked = np.isin(np.arange(30), [3, 10, 11, 26, 27, 28, 29])
-    seen, kernel = (
-        kalman.Rows(time[~asked], design[~asked], y[~asked], noise[~asked]),
-        dense(dynamics, time, design, time[0]),
-    )
+    seen = kalman.Observations(time[~asked], design[~asked], y[~asked, None], noise[~asked])
+    kernel = dense(dynamics, time, design, time[0])
     gram, cross = kernel[~asked][:, ~asked] + np.diag(noise[~asked, 0]), kernel[asked][:, ~asked]
-    mean = cross @ np.linalg.solve(gram, seen.y)
-    variance = np.diag(kernel[asked][:, asked] - cross @ np.linalg.solve(gram, cross.T))
+    mean = cross @ np.linalg.solve(gram, y[~asked])
+    covariance = kernel[asked][:, asked] - cross @ np.linalg.solve(gram, cross.T)
+    every = kalman.Observations(time, design, np.where(asked, np.nan, y)[:, None], noise)
+    return dynamics, seen, every, gram, mean, covariance
 
-    assert kalman.log_evidence(dynamics, seen)[0] == pytest.approx(
-        multivariate_normal(cov=gram).logpdf(seen.y)
+
+@given(st.integers(0, 999))
+def test_the_filter_smoother_and_forecast_are_the_dense_gps(seed):
+    dynamics, seen, every, gram, mean, covariance = dense_case(seed)
+    variance = np.diag(covariance)
+    evidence = multivariate_normal(cov=gram).logpdf(seen.y[:, 0])
+    assert kalman.log_evidence(dynamics, seen)[0] == pytest.approx(evidence)
+    np.testing.assert_allclose(
+        np.array(kalman.smoothed(dynamics, every))[..., 0], [mean, variance], atol=1e-7
     )
-    smoothed = kalman.smoothed(dynamics, kalman.Rows(time, design, np.where(asked, np.nan, y), noise))
-    np.testing.assert_allclose(np.array(smoothed)[..., 0], [mean, variance], atol=1e-7)
-    ahead = kalman.forecast(
-        dynamics, kalman.last_state(dynamics, seen), time[-4:] - seen.time[-1], design[-4:]
-    )
-    np.testing.assert_allclose(np.array(ahead)[..., 0], [mean[-4:], variance[-4:]], atol=1e-7)
+    ahead = every.time[-4:] - seen.time[-1]
+    found = kalman.forecast(dynamics, kalman.last_state(dynamics, seen), ahead, every.design[-4:])
+    np.testing.assert_allclose(np.array(found)[..., 0], [mean[-4:], variance[-4:]], atol=1e-7)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_paths_have_the_dense_gps_mean_and_covariance(seed):
+    dynamics, seen, every, _, mean, covariance = dense_case(seed)
+    copies, rng = np.zeros(4000, int), np.random.default_rng(seed)
+    dynamics = kalman.Dynamics(*(part[..., copies] for part in dynamics))
+    seen, every = (rows._replace(noise=rows.noise[:, copies]) for rows in (seen, every))
+    assert_gaussian(kalman.simulate_smoothed(dynamics, every, rng).T, mean, covariance)
+    ahead = every.time[-4:] - seen.time[-1]
+    paths = kalman.simulate(dynamics, kalman.last_state(dynamics, seen), ahead, every.design[-4:], rng)
+    assert_gaussian(paths.T, mean[-4:], covariance[-4:, -4:])
 
 
 def test_tempering_finds_a_conjugate_posterior_and_its_evidence():
@@ -76,7 +92,7 @@ def test_stock_predictive_agrees_and_a_row_does_not_depend_on_its_batch():
     guide.learn(np.arange(40))
     together = Posterior(model, guide).predict(new)
     alone = [Posterior(model, guide).predict(row[None]) for row in new]
-    torch.testing.assert_close(vars(together), vars(together.join(alone)))
+    torch.testing.assert_close(together.tensors(), together.join(alone).tensors())
     truth = (new * 2.5 * torch.pi).sin() + new / 3
     assert ((together.mean - truth).abs() < 3 * together.epistemic_std).all()
     assert (together.epistemic_std < together.std).all()

@@ -54,8 +54,8 @@ def test_mean_iou_is_scikit_learns_over_the_classes_that_are_labelled():
 
 
 def test_large_images_are_read_and_drawn_one_at_a_time(monkeypatch):
-    monkeypatch.setattr("pyrobcnn.inference.inputs._BLOCK", 300)
-    monkeypatch.setattr("pyrobcnn.inference.sampling._CPU_CHUNK", 4000)
+    monkeypatch.setattr("pyrobcnn.prediction.inputs._BLOCK", 300)
+    monkeypatch.setattr("pyrobcnn.footprint._CPU_CHUNK", 4000)
     posterior, x, blocks, chunks = Posterior(*bayesian()), torch.randn(3, 1, 16, 16), [], []
     predict_block, draw = posterior.predict_block, posterior.family.draw
     posterior.predict_block = lambda x, *rest: blocks.append(len(x)) or predict_block(x, *rest)

@@ -11,7 +11,6 @@ from torch import nn
 
 from pyrobcnn import BayesianRegressor, Ensemble, Posterior
 from pyrobcnn.guides import BernoulliGuide, ConcreteGuide, LaplaceGuide, MeanFieldGuide, PointGuide
-from pyrobcnn.inference import sampling
 from pyrobcnn.models import DSN, MLP, NIN, BayesianNetwork, FastNet, LeNet
 from pyrobcnn.passes.moments.points import points
 from pyrobcnn.passes.moments.rules import RULES
@@ -150,8 +149,8 @@ def test_it_is_repeatable_calibrated_and_the_same_in_any_chunks(monkeypatch):
     state, whole = torch.get_rng_state(), ensemble.predict_by_moments(x)
     assert torch.equal(state, torch.get_rng_state())
     torch.testing.assert_close(whole.novelty, ensemble.predict(x, 2).novelty)
-    monkeypatch.setattr(sampling, "_CPU_CHUNK", 1)
-    torch.testing.assert_close(vars(ensemble.predict_by_moments(x)), vars(whole))
+    monkeypatch.setattr("pyrobcnn.footprint._CPU_CHUNK", 1)
+    torch.testing.assert_close(ensemble.predict_by_moments(x).tensors(), whole.tensors())
     ensemble.calibration = 3.0
     assert (ensemble.predict_by_moments(x).entropy > whole.entropy).all()
 
@@ -185,25 +184,28 @@ def test_work_in_place_and_an_output_in_a_dict():
 def test_a_closing_log_softmax_changes_nothing():
     layers, x = [nn.Linear(2, 4), nn.Linear(4, 3), nn.LogSoftmax(1)], torch.randn(5, 2)
     models = [BayesianNetwork(nn.Sequential(*layers[:count])) for count in (2, 3)]
-    torch.testing.assert_close(*(vars(Posterior(m, BernoulliGuide(m)).predict_by_moments(x)) for m in models))
+    torch.testing.assert_close(
+        *(Posterior(m, BernoulliGuide(m)).predict_by_moments(x).tensors() for m in models)
+    )
 
 
 def test_with_a_closed_form_or_no_noise_it_is_predict():
     model, guide, x, _ = gp_case("vssgp")
     network = BayesianNetwork(MLP(2, 3))
     for posterior in (Posterior(model, guide), Posterior(network, PointGuide(network))):
-        torch.testing.assert_close(vars(posterior.predict_by_moments(x)), vars(posterior.predict(x, 1)))
+        torch.testing.assert_close(
+            posterior.predict_by_moments(x).tensors(), posterior.predict(x, 1).tensors()
+        )
 
 
 @pytest.mark.parametrize("method", ["auto", "exact", "sgpr", "svgp", "series"])
-def test_it_takes_what_an_estimator_makes(method):
+def test_it_describes_the_functions_that_an_estimators_model_draws(method):
     x = torch.arange(40.0)[:, None] / 40 if method == "series" else torch.rand(40, 2)
     y = 3 * x.sum(1) + 0.3 * torch.randn(40)
     options = {"epochs": 30 if method == "auto" else 1, "random_state": 0, "verbose": False}
     posterior = BayesianRegressor(method, **options).fit(x, y).posterior_
-    found, sampled = posterior.predict_by_moments(x[:9]), posterior.predict(x[:9], 1000)
-    assert ((found.mean - sampled.mean).abs() < 0.1 * sampled.std).all()
-    torch.testing.assert_close(found.std, sampled.std, rtol=0.1, atol=0)
+    found = posterior.predict_by_moments(x[:9])
+    assert_describes(Unsure(found.mean, found.epistemic_std**2), posterior.sample(x[:9], 1000, noise=False))
 
 
 def test_a_layer_or_a_guide_with_no_rule_is_named():

@@ -154,7 +154,7 @@ def test_any_network_trains_reloads_and_has_a_plain_mean_network(name, family, t
     torch.testing.assert_close(equal_rows[:, 0], equal_rows[:, 2])
     posterior.save(tmp_path / "m")
     for other in (load(tmp_path / "m", net=build(name)), copy.deepcopy(posterior)):
-        torch.testing.assert_close(vars(other.predict(x[:1], 30, seed=0)), vars(expected))
+        torch.testing.assert_close(other.predict(x[:1], 30, seed=0).tensors(), expected.tensors())
     assert torch.equal(x, X)
 
 
@@ -252,7 +252,7 @@ def test_a_wrapped_or_rounded_network_fits_as_the_plain_one(wrapper, make_guide)
         if "16" in wrapper and own is not net:
             model.bfloat16(), guide.half()
         posterior = quiet_fit(model, guide, images(), epochs=2, optimizer=torch.optim.SGD, lr=0.1, seed=0)
-        results.append(vars(posterior.predict_at_mean(images()[0])))
+        results.append(posterior.predict_at_mean(images()[0]).tensors())
     torch.testing.assert_close(*results)
 
 

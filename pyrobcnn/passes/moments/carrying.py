@@ -10,18 +10,18 @@ from typing import cast
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, handle_torch_function
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from pyrobcnn.passes.calling import as_rows, heads
 from pyrobcnn.passes.draws import Weights
-from pyrobcnn.passes.layers import DROPOUT_FUNCTIONS
 from pyrobcnn.passes.masks import Masks, hook
 from pyrobcnn.passes.modes import Function
 from pyrobcnn.passes.moments.rules import RULES, NoRuleError
 from pyrobcnn.passes.moments.unsure import Unsure
 from pyrobcnn.passes.noise import Noise
+from pyrobcnn.passes.outputs import as_rows, heads
 from pyrobcnn.passes.survey import Survey
+from pyrobcnn.seeding import DROPOUT_FUNCTIONS
+from pyrobcnn.torch_internals import tree_leaves, tree_map_only
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Carried(Noise):
         for name, variance in self.variances.items():
             carrier.note(Unsure(weights[name], variance))
 
-        def finish(_: nn.Module, args: object, returned: object) -> None:
+        def finish(returned: object) -> None:
             self.result = carrier.unsure(as_rows(heads(returned, self.output)[0], num_rows)).merged()
 
         with ExitStack() as stack:
@@ -47,7 +47,7 @@ class Carried(Noise):
                 for name, rate in masks.drop_probs.items():
                     masked = partial(carrier.masked, drop_prob=float(rate), by_channel=masks.by_channel)
                     stack.enter_context(hook(net.get_submodule(name), masked, on_input=masks.on_input))
-            stack.enter_context(net.register_forward_hook(finish))
+            stack.enter_context(hook(net, finish, on_input=False))
             with carrier:
                 yield
 

@@ -9,7 +9,6 @@ from typing import cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.modules.utils import _pair
 
 from pyrobcnn.passes.activations import cos_moments, relu_moments, smooth_moments
 from pyrobcnn.passes.layers import CONVOLUTIONS
@@ -114,7 +113,7 @@ def _average(function: Operation, h: Unsure, *args: object, **kwargs: object) ->
     """Over some of each channel's pixels."""
     h, count = h if h.by_channel else h.merged(), None
     if function is F.avg_pool2d:
-        count = math.prod(_pair(args[0] if args else kwargs["kernel_size"]))
+        count = math.prod(_pair(cast(Size, args[0] if args else kwargs["kernel_size"])))
     elif function is not F.adaptive_avg_pool2d:
         _require_pixels(h, cast(Size, args[0] if args else kwargs.get("dim", ())))
     mean, variance = function(h.mean, *args, **kwargs), h.variance
@@ -185,6 +184,10 @@ def _require_pixels(h: Unsure, dim: Size) -> None:
     dims = sorted(one % h.mean.ndim for one in ([dim] if isinstance(dim, int) else dim))
     if not dims or dims != list(range(2, h.mean.ndim)):
         raise NoRuleError(" over anything but all the pixels")
+
+
+def _pair(size: Size) -> tuple[int, ...]:
+    return (size, size) if isinstance(size, int) else tuple(size)
 
 
 def _unsure(value: Unsure | Tensor) -> Unsure:

@@ -1,0 +1,1 @@
+"""The sparse-spectrum GP, and the GPyTorch baselines."""

@@ -1,0 +1,189 @@
+"""What the sparse-spectrum GP and the GPyTorch baselines share: units, and a start from the data."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from pyrobcnn import checks, rows
+from pyrobcnn.likelihoods.base import Likelihood
+from pyrobcnn.likelihoods.prediction import shaped
+from pyrobcnn.models.base import Model
+from pyrobcnn.models.gp.periodogram import find_peaks
+from pyrobcnn.models.scaling import mean_and_scale
+from pyrobcnn.rows import Inputs
+from pyrobcnn.sites import add_term, outer_plates
+
+NOISE_FLOOR = 1e-4  # of the targets' spread. It keeps Cholesky safe on repeated rows and exact targets
+_PERIODOGRAM_ROWS = 3000
+
+
+class Start(NamedTuple):
+    """Hyperparameters to start from, in standardised units. C counts the kernel's components."""
+
+    lengthscale: Tensor  # [C, Q]
+    frequency: Tensor  # [C, Q], which is 2π / period
+    variance: Tensor  # [C]
+    noise: Tensor  # [D], a standard deviation
+    as_given: bool = False  # whether a user's kernel keeps its own values
+
+
+class GaussianProcess(Model):
+    """Takes and returns the user's units, and standardises them inside, in float64.
+
+    y is standardised only under a likelihood that adds noise to f.
+    """
+
+    x_mean: Tensor
+    x_scale: Tensor
+    y_mean: Tensor
+    y_scale: Tensor
+    has_trend = False  # beside its kernel
+
+    def __init__(
+        self,
+        num_inputs: int,
+        num_outputs: int,
+        likelihood: Likelihood,
+        num_data: int | None,
+        *,
+        kernel: str,
+        num_components: int | None,
+        lengthscale: float | Sequence[float] | None,
+        noise: float | None,
+        linear_mean: bool,
+    ) -> None:
+        super().__init__(likelihood, num_data)
+        self.unscaled = () if likelihood.is_additive else ("y",)
+        self.num_inputs = checks.count("num_inputs", num_inputs)
+        self.num_outputs = checks.count("num_outputs", num_outputs)
+        self.kernel, self.is_mixture = kernel, kernel == "spectral_mixture"
+        if num_components not in (None, 1) and not self.is_mixture:
+            raise ValueError("Only kernel='spectral_mixture' has several components.")
+        default = 3 if self.is_mixture else 1
+        self.num_components = checks.count(
+            "num_components", default if num_components is None else num_components
+        )
+        self.given_noise = None if noise is None else checks.positive("noise", noise)
+        self.given_lengthscale = None
+        if lengthscale is not None:
+            values = torch.as_tensor(lengthscale, dtype=torch.float64).flatten().tolist()
+            if len(values) not in (1, num_inputs):
+                raise ValueError(f"lengthscale must be one number, or {num_inputs}: one for each input.")
+            self.given_lengthscale = [checks.positive("lengthscale", value) for value in values]
+        for name, size in (("x", num_inputs), ("y", num_outputs)):
+            self.register_buffer(f"{name}_mean", torch.zeros(size))
+            self.register_buffer(f"{name}_scale", torch.ones(size))
+        self.linear_mean = linear_mean
+        self.slope = nn.Parameter(torch.zeros(num_inputs, num_outputs), requires_grad=linear_mean)
+        self.intercept = nn.Parameter(torch.zeros(num_outputs), requires_grad=linear_mean)
+
+    def tensor(self, values: Tensor) -> Tensor:
+        return values.to(self.anchor)
+
+    def output_shape(self, x: Inputs) -> torch.Size:
+        self.standardise(rows.single(x, "A GP")[:1])
+        return torch.Size([self.num_outputs])
+
+    def standardise(self, x: Inputs) -> Tensor:
+        """`x` as [N, Q], in the model's own units."""
+        x = rows.single(x, "A GP")
+        if x.shape[1:] != (self.num_inputs,) and not (x.ndim == 1 and self.num_inputs == 1):
+            raise ValueError(
+                f"The GP has {self.num_inputs} input(s), so x must have shape [rows, {self.num_inputs}], "
+                f"but its rows have shape {list(x.shape[1:])}."
+            )
+        return (self.tensor(x).reshape(-1, self.num_inputs) - self.x_mean) / self.x_scale
+
+    def standard_targets(self, y: Tensor) -> Tensor:
+        return (shaped(self.tensor(y), [self.num_outputs]) - self.y_mean) / self.y_scale
+
+    def residuals(self, x: Inputs, y: Tensor) -> Tensor:
+        """What the mean function leaves of the targets, in standardised units."""
+        return self.standard_targets(y) - (self.standardise(x) @ self.slope + self.intercept)
+
+    def in_target_units(self, x: Tensor, f: Tensor) -> Tensor:
+        """Adds the mean function at the standardised `x` to `f`, and returns to the units of y."""
+        f = f + x @ self.slope + self.intercept if self.linear_mean else f
+        return torch.addcmul(self.y_mean, self.y_scale, f)
+
+    def observe_moments(self, mean: Tensor, variance: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:
+        """E[log N(y | f, noise²)] is the density at the mean of f, less variance / 2 noise²."""
+        noise = self.likelihood.gaussian_noise()
+        assert noise is not None
+        spread = -0.5 * (variance / noise**2).sum(-1)
+        add_term("spread", spread if weights is None else spread * self.tensor(weights))
+        return self.observe(mean.expand(*outer_plates(), *mean.shape), y, weights)
+
+    def require_all_rows(self, x: Inputs, name: str) -> None:
+        if self.num_data is not None and rows.count(x) != self.num_data:
+            raise ValueError(
+                f"{name} needs all {self.num_data} rows in each step, but got {rows.count(x)}. "
+                "For minibatches or several processes, use FactorisedGuide or SVGP."
+            )
+
+    def start(self, x: Inputs, y: Tensor, weights: Tensor | None = None) -> None:
+        self.apply_start(self.starts(x, y, weights, 1)[0])
+
+    def starts(self, x: Inputs, y: Tensor, weights: Tensor | None, count: int | None) -> list[Start]:
+        """Take the units from the data, and propose up to `count` starts, the likeliest first."""
+        _measure(self.tensor(rows.single(x, "A GP")).reshape(len(y), -1), weights, self.x_mean, self.x_scale)
+        if self.likelihood.is_additive:
+            _measure(shaped(self.tensor(y), [self.num_outputs]), weights, self.y_mean, self.y_scale)
+        start = self.default_start()
+        if (self.is_mixture or self.kernel == "periodic") and self.likelihood.is_additive:
+            counted = slice(None) if weights is None else weights > 0
+            start = self._with_periods(start, self.standardise(x)[counted], self.standard_targets(y)[counted])
+        if self.given_lengthscale is not None:
+            return [start] * (count or 1)
+        if count is None:  # in many dimensions, no data set is dense enough for short length-scales
+            count = 4 if self.num_inputs <= 2 else 1
+        factors = torch.logspace(0, -1.5 if self.num_inputs <= 2 else -0.6, count)
+        return [start._replace(lengthscale=start.lengthscale * factor) for factor in factors.tolist()]
+
+    def default_start(self) -> Start:
+        ones = self.anchor.new_ones(self.num_components, self.num_inputs)
+        lengthscale = math.sqrt(self.num_inputs) * ones * (5 if self.is_mixture else 1)
+        if self.given_lengthscale is not None:
+            lengthscale = ones * ones.new_tensor(self.given_lengthscale) / self.x_scale
+        noise = (
+            torch.full_like(self.y_scale, 0.2)
+            if self.given_noise is None
+            else self.given_noise / self.y_scale
+        )
+        return Start(lengthscale, 0 * ones, ones[:, 0] / self.num_components, noise)
+
+    @torch.no_grad()
+    def apply_start(self, start: Start) -> None:
+        self.slope.zero_()
+        self.intercept.zero_()
+
+    def settings(self) -> dict[str, object]:
+        return {
+            "num_inputs": self.num_inputs,
+            "num_outputs": self.num_outputs,
+            "kernel": self.kernel,
+            "num_components": self.num_components,
+            "lengthscale": self.given_lengthscale,
+            "noise": self.given_noise,
+            "linear_mean": self.linear_mean,
+            "num_data": self.num_data,
+        }
+
+    def _with_periods(self, start: Start, x: Tensor, y: Tensor) -> Start:
+        """Give each component a peak of the periodogram. Of several, the first may be left for the trend."""
+        some = torch.randperm(len(x))[:_PERIODOGRAM_ROWS]
+        first = int(self.num_components > 1 and not self.has_trend)
+        peaks = find_peaks(x[some].cpu().numpy(), y[some, 0].cpu().numpy(), self.num_components - first)
+        frequency, variance = start.frequency.clone(), start.variance.clone()
+        variance[0] = max(0.01, 1 - sum(peak.variance for peak in peaks))
+        for component, peak in enumerate(peaks, first):
+            frequency[component, peak.input], variance[component] = peak.frequency, max(peak.variance, 1e-6)
+        return start._replace(frequency=frequency, variance=variance)
+
+
+def _measure(values: Tensor, weights: Tensor | None, mean: Tensor, scale: Tensor) -> None:
+    for buffer, value in zip((mean, scale), mean_and_scale(values, weights), strict=True):
+        buffer.copy_(value)

@@ -1,0 +1,1 @@
+"""A prior on any network, and the built-in networks."""

@@ -1,0 +1,1 @@
+"""The GP of trend and season."""

@@ -1,0 +1,69 @@
+"""The command line's image networks as an estimator."""
+
+from dataclasses import replace
+from typing import Self, cast
+
+import torch
+from numpy.typing import ArrayLike
+
+from pyrobcnn import checks
+from pyrobcnn.data.images import ImageDataset, ImageEncoder, open_images
+from pyrobcnn.data.images.reading import Images
+from pyrobcnn.estimators.base import Classifier, Seed
+from pyrobcnn.estimators.images.task import ImageTask
+from pyrobcnn.messages import warn
+from pyrobcnn.prediction.raw import Raw
+
+
+class BayesianImageClassifier(Classifier):
+    """Classifies images that come as a folder, paths, PIL images or arrays, of any sizes.
+
+    Args:
+        arch: "lenet", "fast", "nin", "dsn", "mlp", or a pretrained backbone such as "timm/resnet18.a1_in1k".
+        method: "auto", which is "bernoulli"; "concrete", "meanfield" or "point".
+        image_size: The side of the square that images are resized to. The default suits them and `arch`.
+        augment: Shift the training images at random, and mirror them if they are in colour. Turn it off
+            where position, or left and right, decides the class.
+
+    The other arguments are `BayesianRegressor`'s.
+    """
+
+    def __init__(
+        self,
+        arch: str = "lenet",
+        *,
+        method: str = "auto",
+        image_size: int | None = None,
+        augment: bool = True,
+        epochs: int | None = None,
+        num_samples: int = 100,
+        random_state: Seed = None,
+        device: str = "auto",
+        verbose: bool = True,
+    ) -> None:
+        self.arch, self.method, self.image_size, self.epochs = arch, method, image_size, epochs
+        self.num_samples, self.random_state = num_samples, random_state
+        self.augment, self.device, self.verbose = augment, device, verbose
+
+    def fit(self, X: Images, y: ArrayLike | None = None) -> Self:
+        """Without `y`, the labels are those stored with the images, such as the names of their subfolders."""
+        checks.optional_counts(image_size=self.image_size)
+        source = open_images(X, y, split="train")
+        task = ImageTask.of(
+            source,
+            self.arch,
+            self.image_size,
+            seed=self._draw_seed(),
+            device=self.device,
+            epochs=self.epochs,
+            augment=self.augment,
+        )
+        if source.num_unlabelled:
+            warn(f"{source.num_unlabelled:,} of the images have no label, and are left out.")
+        task.encoder = replace(task.encoder, raw_arrays=True)
+        trained = task.train(self.method, torch.arange(len(task.labels)), progress=self.verbose)
+        self.classes_ = trained.posterior.classes
+        return self._keep(trained)
+
+    def _inputs(self, X: Raw) -> ImageDataset:
+        return cast(ImageEncoder, self.posterior_.encoder).encode(cast(Images, X))

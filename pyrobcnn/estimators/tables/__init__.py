@@ -1,0 +1,1 @@
+"""The defaults for a table, and for a series."""

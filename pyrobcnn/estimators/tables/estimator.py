@@ -1,0 +1,111 @@
+"""What the two estimators of tables share: reading X, and choosing how to train."""
+
+import sys
+import zlib
+from collections.abc import Sequence
+from os import PathLike
+from typing import cast
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from sklearn.utils.validation import check_consistent_length, validate_data
+
+from pyrobcnn.data.tables import TableEncoder, read_training_table
+from pyrobcnn.data.tables.typed import ArrayFrame, Frame, is_frame
+from pyrobcnn.estimators.base import Estimator, Predicted
+from pyrobcnn.estimators.tables.task import TableTask
+from pyrobcnn.estimators.tables.training import train
+from pyrobcnn.messages import warn
+from pyrobcnn.prediction.inputs import Loadable, as_weights
+from pyrobcnn.prediction.raw import Raw
+
+_EMPTY = ("nan", "None", "<NA>", "NaT")
+
+
+class TableEstimator(Estimator[Predicted]):
+    method: str
+    widths: Sequence[int] | None
+    drop_prob: float | None
+    device: str
+
+    @staticmethod
+    def _check_targets(y: object) -> None:
+        if isinstance(y, str):
+            raise ValueError(
+                f"y takes the targets, not a column's name. Pass frame[{y!r}], and drop it from X."
+            )
+        values = np.asarray(y, dtype=object).ravel().tolist() if y is not None else []
+        if empty := [
+            at for at, value in enumerate(values) if str(value) in _EMPTY and not isinstance(value, str)
+        ]:
+            raise ValueError(f"y has {len(empty):,} NaN or empty value(s). Leave those rows out of X and y.")
+
+    def _task(
+        self,
+        X: Raw,
+        y: NDArray,
+        sample_weight: ArrayLike | None,
+        target: object,
+        labels: Sequence[object] = (),
+    ) -> TableTask:
+        """Fit the encoder, and set what scikit-learn expects of the columns."""
+        if is_frame(X):
+            frame = cast(Frame, X)
+            check_consistent_length(range(len(frame)), y)
+            table = read_training_table(frame, np.zeros(len(y)), task="regression")
+            x = table.x
+            encoder = table.encoder
+            self._columns = [str(name) for name in frame.columns]
+            validate_data(self, X, skip_check_array=True)
+        else:
+            x = validate_data(self, X, dtype=np.float64, ensure_min_samples=2)
+            check_consistent_length(x, y)
+            encoder = TableEncoder.of_array(x)
+            self._columns = []
+        self._seen = _fingerprints(x)
+        return TableTask(
+            encoder=encoder.with_target(str(getattr(target, "name", None) or "y"), labels),
+            x=torch.tensor(x),
+            y=torch.tensor(y),
+            weights=None if sample_weight is None else as_weights(np.asarray(sample_weight), len(x)),
+            places=np.array([f"row {row}" for row in range(len(x))]),
+            seed=self._draw_seed(),
+            device=self.device,
+            progress=self.verbose,
+            epochs=self.epochs,
+            widths=self.widths,
+            drop_prob=self.drop_prob,
+        )
+
+    def _train(self, task: TableTask) -> None:
+        trained = train(self.method, task)
+        self.method_ = self.method
+        self._keep(trained)
+        if self.verbose and self.method == "auto":
+            print(f"auto chose {trained.chosen}", file=sys.stderr)
+
+    def _check_unseen(self, x: NDArray | Loadable) -> None:
+        mostly_distinct = len(np.unique(self._seen)) > 0.9 * len(
+            self._seen
+        )  # else new rows repeat old ones too
+        if mostly_distinct and (share := np.isin(_fingerprints(np.asarray(x)), self._seen).mean()) > 0.5:
+            warn(
+                f"{share:.0%} of these rows were given to fit. The guarantee needs rows that it has not seen."
+            )
+
+    def _inputs(self, X: Raw) -> NDArray:
+        encoder = cast(TableEncoder, self.posterior_.encoder)
+        if isinstance(X, str | PathLike):
+            return encoder.encode(X)
+        if not self._columns:
+            return validate_data(self, X, reset=False, dtype=np.float64)
+        if not is_frame(X):  # an array with the columns of the frame that it was fitted on
+            X = ArrayFrame(
+                self._columns, validate_data(self, X, reset=False, dtype=None, ensure_all_finite=False)
+            )
+        return encoder.encode(cast(Frame, X))
+
+
+def _fingerprints(x: NDArray) -> NDArray:
+    return np.array([zlib.crc32(row.tobytes()) for row in x], dtype=np.uint32)

@@ -1,0 +1,158 @@
+"""Every model and guide as a scikit-learn estimator."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from sklearn.base import RegressorMixin
+from sklearn.utils import Tags
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from pyrobcnn import checks
+from pyrobcnn.estimators.base import Classifier, Seed
+from pyrobcnn.estimators.methods import CLASSIFIER_METHODS, LIKELIHOODS, REGRESSOR_METHODS
+from pyrobcnn.estimators.tables.estimator import TableEstimator
+from pyrobcnn.likelihoods.class_prediction import ClassPrediction
+from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
+from pyrobcnn.models.gp.kernels import Kernel
+from pyrobcnn.prediction.raw import Raw
+
+
+class BayesianRegressor(RegressorMixin, TableEstimator[RegressionPrediction]):
+    """Regression with error bars, in the units of y. X is an array, or a raw pandas or Polars DataFrame.
+
+    Args:
+        method: "auto"; a network's guide: "bernoulli", "concrete", "meanfield" or "point"; or a GP:
+            "exact", "sgpr", "svgp", "vssgp", "fvssgp", "ssgp" or "rff"; or "series", the model of trend and
+            season that "auto" takes for dates.
+        likelihood: Of "auto" or a network: "gaussian", "student_t", "heteroscedastic", "mixture", "poisson"
+            or "negative_binomial". By default "auto" fits one to the targets, and a network takes "gaussian".
+        num_features: K, a sparse GP's number of features or inducing points.
+        kernel: A GP's kernel, by name or from GPyTorch. The default is "matern52", or for spectral GPs
+            "squared_exponential".
+        widths: A network's hidden layers.
+        drop_prob: A network's drop probability, or where "concrete" starts it.
+        noise: "input" is `likelihood="heteroscedastic"`, for a network's method.
+        epochs: Passes over the data. The default depends on the method and the number of rows.
+        num_samples: The draws in a network's prediction.
+        random_state: Repeats the fit.
+        device: "auto" takes a GPU if there is one.
+        verbose: Show progress and the choice of "auto" on standard error.
+
+    Attributes:
+        method_: The method used.
+        chosen_: What was trained, in words.
+        selection_: Under "auto", each candidate's held-out log-likelihood.
+        weights_: Under "auto", the share of each candidate that was kept.
+        posterior_: The trained `Posterior` or `Ensemble`, which works in the user's units too.
+    """
+
+    def __init__(
+        self,
+        method: str = "auto",
+        *,
+        likelihood: str = "auto",
+        num_features: int | None = None,
+        kernel: str | Kernel | None = None,
+        widths: Sequence[int] | None = None,
+        drop_prob: float | None = None,
+        noise: str = "constant",
+        epochs: int | None = None,
+        num_samples: int = 100,
+        random_state: Seed = None,
+        device: str = "auto",
+        verbose: bool = True,
+    ) -> None:
+        self.method, self.num_features, self.kernel, self.noise = method, num_features, kernel, noise
+        self.widths, self.drop_prob, self.epochs, self.num_samples = widths, drop_prob, epochs, num_samples
+        self.random_state, self.device, self.verbose = random_state, device, verbose
+        self.likelihood = likelihood
+
+    def fit(self, X: Raw, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        checks.choice("method", self.method, REGRESSOR_METHODS)
+        likelihood = checks.choice("likelihood", self.likelihood, LIKELIHOODS)
+        if checks.choice("noise", self.noise, ("constant", "input")) == "input" and self.method != "auto":
+            likelihood = "heteroscedastic" if likelihood == "auto" else likelihood
+        self._check_targets(y)
+        targets = validate_data(self, y=y, multi_output=True, y_numeric=True).astype(np.float64)
+        self._target_shape = targets.shape[1:]
+        task = self._task(X, targets.reshape(len(targets), -1), sample_weight, y)
+        self._train(replace(task, likelihood=likelihood, num_features=self.num_features, kernel=self.kernel))
+        return self
+
+    def predict(self, X: Raw, return_std: bool = False) -> NDArray | tuple[NDArray, NDArray]:
+        """The mean, and with `return_std` the standard deviation of a new observation too."""
+        prediction = self.predict_distribution(X)
+        mean, std = self._like_y(prediction.mean), self._like_y(prediction.std)
+        return (mean, std) if return_std else mean
+
+    def predict_interval(self, X: Raw, level: float = 0.95) -> tuple[NDArray, NDArray]:
+        """The lower and upper ends of each row's central interval.
+
+        After `conformalize`, they have its guarantee.
+        """
+        check_is_fitted(self)
+        if self.posterior_.conformal is None:
+            lower, upper = self.predict_distribution(X).interval(level)
+        else:
+            lower, upper = self.posterior_.predict_interval(self._inputs(X), level)
+        return self._like_y(lower), self._like_y(upper)
+
+    def predict_quantiles(self, X: Raw, levels: ArrayLike) -> NDArray:
+        """Shaped as y, with one more dimension, last, for the levels."""
+        prediction = self.predict_distribution(X)
+        return np.stack([self._like_y(prediction.quantile(level)) for level in np.ravel(levels).tolist()], -1)
+
+    def _like_y(self, values: torch.Tensor) -> NDArray:
+        return values.numpy().reshape(-1, *self._target_shape)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+
+class BayesianClassifier(Classifier, TableEstimator[ClassPrediction]):
+    """Classification with calibrated probabilities.
+
+    `method` is "auto", "bernoulli", "concrete", "meanfield" or "point". The other arguments and the
+    attributes are `BayesianRegressor`'s.
+    """
+
+    def __init__(
+        self,
+        method: str = "auto",
+        *,
+        widths: Sequence[int] | None = None,
+        drop_prob: float | None = None,
+        epochs: int | None = None,
+        num_samples: int = 100,
+        random_state: Seed = None,
+        device: str = "auto",
+        verbose: bool = True,
+    ) -> None:
+        self.method, self.widths, self.drop_prob, self.epochs = method, widths, drop_prob, epochs
+        self.num_samples, self.random_state, self.device, self.verbose = (
+            num_samples,
+            random_state,
+            device,
+            verbose,
+        )
+
+    def fit(self, X: Raw, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        checks.choice("For classification, method", self.method, CLASSIFIER_METHODS)
+        self._check_targets(y)
+        labels = validate_data(self, y=y)
+        check_classification_targets(labels)
+        self.classes_, codes = np.unique(labels, return_inverse=True)
+        task = self._task(X, codes, sample_weight, y, self.classes_.tolist())
+        if len(present := (task.y if task.weights is None else task.y[task.weights > 0]).unique()) < 2:
+            raise ValueError(
+                f"y holds only one class, {self.classes_[present[0]]}. A classifier needs two or more."
+            )
+        self._train(task)
+        return self

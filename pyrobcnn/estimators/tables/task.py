@@ -1,0 +1,107 @@
+"""A table with an estimator's settings, and what training on it gives."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple, cast
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pyrobcnn.data.tables import TableEncoder
+from pyrobcnn.data.tables.columns import Quantity
+from pyrobcnn.data.tables.series import is_evenly_spaced
+from pyrobcnn.estimators.networks import FitOptions
+from pyrobcnn.likelihoods.prediction import Prediction
+from pyrobcnn.models.gp.kernels import Kernel
+from pyrobcnn.prediction.ensemble import Ensemble
+from pyrobcnn.prediction.posterior import Posterior
+
+
+class Clock(NamedTuple):
+    """The column that counts time."""
+
+    position: int  # among the encoder's columns
+    column: int  # among the inputs
+    is_date: bool  # and so in days
+    dated: Tensor  # [N], which rows have a time
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableTask:
+    """An encoded table, and the settings to train on it with. The settings are `BayesianRegressor`'s."""
+
+    encoder: TableEncoder
+    x: Tensor  # [N, Q]
+    y: Tensor  # [N, D], or [N] for classes
+    weights: Tensor | None
+    places: NDArray  # [N], where each row is in the user's table, such as "line 7"
+    seed: int
+    device: str
+    progress: bool
+    epochs: int | None
+    widths: Sequence[int] | None = None
+    drop_prob: float | None = None
+    likelihood: str = "auto"
+    num_features: int | None = None
+    kernel: str | Kernel | None = None
+
+    @property
+    def num_classes(self) -> int | None:
+        """None for regression."""
+        return len(self.encoder.classes) or None
+
+    @cached_property
+    def clock(self) -> Clock | None:
+        """The table's one column of dates, or its only column if that is evenly spaced but for gaps."""
+        columns = self.encoder.columns
+        dates = [position for position, column in enumerate(columns) if column.kind == "date"]
+        if len(dates) != 1 and (len(columns) > 1 or columns[0].width > 1 + columns[0].indicator):
+            return None
+        position = dates[0] if dates else 0
+        start = self.encoder.starts[position]
+        dated = torch.ones(len(self.x), dtype=torch.bool)
+        if columns[position].indicator:
+            dated = self.x[:, start + 1] == 0
+        if (
+            dates
+            or getattr(columns[position], "required", False)
+            or is_evenly_spaced(self.x[dated, start].numpy())
+        ):
+            return Clock(position, start, bool(dates), dated)
+        return None
+
+    def of_rows(self, rows: Tensor) -> "TableTask":
+        """The task on some of its rows, given by position or by a mask."""
+        weights = None if self.weights is None else self.weights[rows]
+        return replace(
+            self, x=self.x[rows], y=self.y[rows], weights=weights, places=self.places[rows.numpy()]
+        )
+
+    def as_series(self) -> "TableTask":
+        """The rows that have a time, under an encoder that refuses any without."""
+        assert self.clock is not None
+        position, start, _, dated = self.clock
+        column = cast(Quantity, self.encoder.columns[position])
+        task = self.of_rows(dated)
+        x = torch.cat([task.x[:, : start + 1], task.x[:, start + column.width :]], 1)
+        encoder = self.encoder.with_column(position, replace(column, indicator=False, required=True))
+        return replace(task, x=x, encoder=encoder)
+
+    def fit_options(self) -> FitOptions:
+        return {"seed": self.seed, "device": self.device, "progress": self.progress}
+
+    def num_epochs(self, steps: float, batch_size: int) -> int:
+        return self.epochs or max(2, round(steps / math.ceil(len(self.x) / batch_size)))
+
+
+@dataclass(frozen=True)
+class Trained:
+    posterior: Posterior | Ensemble
+    chosen: str  # in words
+    # Of rows that it had not trained on: the prediction, their targets, and for a series the earlier targets.
+    held_out: tuple[Prediction, Tensor] | tuple[Prediction, Tensor, Tensor] | None = None
+    scores: dict[str, float] = field(default_factory=dict)  # each candidate's held-out log-likelihood
+    weights: dict[str, float] = field(default_factory=dict)  # and its share of the mixture

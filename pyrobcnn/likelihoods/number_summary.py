@@ -1,0 +1,128 @@
+"""From the posterior over f to the predictive distribution of numeric targets."""
+
+import copy
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from pyrobcnn import rows
+from pyrobcnn.latent import Latent, Marginals, Points
+from pyrobcnn.likelihoods.averaged import Averaged, Widened, centre_of, stretched
+from pyrobcnn.likelihoods.belief import Belief, Gaussian, Pooled
+from pyrobcnn.likelihoods.calibration import STRETCH, WIDENING, HeldOut
+from pyrobcnn.likelihoods.prediction import Prediction, shaped
+from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
+from pyrobcnn.likelihoods.summary import Summary
+
+_SAMPLED_AT_ONCE = 2**16  # values of f
+
+
+@dataclass
+class NumberSummary(Summary):
+    """Keeps the draws, since the quantiles of a mixture need them all.
+
+    Attributes:
+        likelihood: Whose `forward` gives the targets' distribution.
+        calibration: The factor on the spread.
+        is_unbounded: Whether the targets may be any real number.
+        gaussian_noise: Its standard deviation, if y is f plus Gaussian noise.
+        dtype: Of f. Predictions in the user's own units are float64.
+    """
+
+    likelihood: nn.Module
+    calibration: float
+    is_unbounded: bool = field()
+    gaussian_noise: Tensor | None
+    dtype: torch.dtype
+
+    def describe(self, f: Tensor) -> str:
+        belief = self._in_units(self._belief(Points(f[None])))
+        kind = "counts" if belief.is_discrete else "real numbers"
+        return f"{kind} of shape {list(belief.moments.mean.shape[1:])}"
+
+    def predict(self, latent: Latent) -> Prediction:
+        belief = self._in_units(self._calibrated(self._belief(latent), self.calibration))
+        return RegressionPrediction.of(belief, self._result_dtype)
+
+    def held_out(self, latent: Latent, y: Tensor) -> HeldOut:
+        belief = self._belief(latent)
+        y = shaped(y, belief.moments.mean.shape[1:]).to(belief.moments.mean)
+
+        def log_probs(factor: float) -> Tensor:
+            return self._in_units(self._calibrated(belief, factor * self.calibration)).log_prob(y)
+
+        return HeldOut(log_probs, STRETCH if self.is_unbounded else WIDENING)
+
+    def sample(self, latent: Latent, num_samples: int, *, noise: bool) -> Tensor:
+        f = latent.rsample(num_samples).double()
+        levels = latent.noise_of_draws(num_samples)
+        # Calibration acts on the whole predictive distribution, so each draw moves with that.
+        whole = None if self.calibration == 1 else self._belief(latent)
+        centre = centre_of(whole) if whole is not None and self.is_unbounded else None
+
+        parts = []
+        for some in rows.slices(num_samples, max(1, _SAMPLED_AT_ONCE // f[0].numel())):
+            belief = self._given_each(f[some], None if levels is None else levels[some], centre)
+            values = belief.sample() if noise else belief.moments.mean
+            parts.append(values.unflatten(0, f[some].shape[:2]))
+        draws = torch.cat(parts)
+
+        if whole is not None and not self.is_unbounded:
+            widened = Widened(cast(Averaged, whole), self.calibration)
+            draws = widened.carry_targets(draws) if noise else widened.carry_means(draws)
+        return draws.to(self._result_dtype)
+
+    def samples(self, draws: Tensor) -> Tensor:
+        """In other units than the model's, only a draw's mean has a meaning."""
+        if self.units is None:
+            return draws
+        return self.units.restore_values(Averaged(self._frozen_likelihood, draws).means())
+
+    @property
+    def _result_dtype(self) -> torch.dtype:
+        return self.dtype if self.units is None else torch.float64
+
+    @cached_property
+    def _frozen_likelihood(self) -> nn.Module:
+        """A copy in float64, so that later training leaves a prediction as it was."""
+        return copy.deepcopy(self.likelihood).double().eval().requires_grad_(False)
+
+    def _belief(self, latent: Latent) -> Belief:
+        """The likelihood averaged over the marginals of f, in the model's units and before calibration."""
+        groups = list(latent.marginals())
+        if groups[0].variance is None:
+            return Averaged(self._frozen_likelihood, torch.cat([group.mean for group in groups]))
+        return self._gaussians(*groups)
+
+    def _gaussians(self, marginals: Marginals) -> Belief:
+        noise = cast(Tensor, self.gaussian_noise if marginals.noise is None else marginals.noise)
+        epistemic = cast(Tensor, marginals.variance).double().clamp_min(1e-300)
+        variance = epistemic + noise.double() ** 2
+        each = Gaussian(
+            *(v.flatten(0, 1) for v in (marginals.mean.double(), variance.sqrt(), epistemic.sqrt()))
+        )
+        if len(epistemic) == 1:
+            return each
+        return Pooled(each, torch.arange(len(each.mean), device=epistemic.device).view(epistemic.shape[:2]))
+
+    def _given_each(self, f: Tensor, noise: Tensor | None, centre: Tensor | None) -> Belief:
+        """The targets' distribution under each draw in `f`, [T, N, ...], as a belief about T × N rows."""
+        belief: Belief = Averaged(self._frozen_likelihood, f.flatten(0, 1)[None])
+        if noise is not None:
+            belief = Gaussian(f.flatten(0, 1), noise.flatten(0, 1), torch.zeros_like(f.flatten(0, 1)))
+        if centre is not None:
+            belief = stretched(belief, self.calibration, centre.expand(len(f), *centre.shape).flatten(0, 1))
+        return self._in_units(belief)
+
+    def _calibrated(self, belief: Belief, factor: float) -> Belief:
+        if factor == 1:
+            return belief
+        if self.is_unbounded:
+            return stretched(belief, factor, centre_of(belief))
+        return Widened(cast(Averaged, belief), factor)
+
+    def _in_units(self, belief: Belief) -> Belief:
+        return belief if self.units is None else self.units.restore(belief)

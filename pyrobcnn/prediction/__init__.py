@@ -1,0 +1,1 @@
+"""From a model and its guide to predictions, samples and saved files."""

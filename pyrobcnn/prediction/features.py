@@ -1,0 +1,82 @@
+"""The vector that stands for an image or a text when `novelty` compares it with the training rows."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from pyrobcnn.guides.base import Guide
+from pyrobcnn.models.networks.bayesian import BayesianNetwork
+from pyrobcnn.passes.trial import DROPOUT
+from pyrobcnn.prediction.novelty import narrowed
+from pyrobcnn.rows import Inputs
+
+
+class Tap:
+    """Collects the inputs of a network's last two layers, and the last one's output at its mean weights."""
+
+    def __init__(self, guide: Guide, x: Inputs) -> None:
+        self.guide, self.parts = guide, list[Tensor]()
+        self.row_dims = _last_two(guide.model, x) if isinstance(guide.model, BayesianNetwork) else {}
+        if not self.row_dims:
+            raise ValueError(
+                "novelty needs rows that are vectors, or a network with a conv or dense layer that keeps the "
+                "rows in a dimension of their own. Flatten x, or add such a layer."
+            )
+        self.last = next(iter(self.row_dims))
+
+    @contextmanager
+    def watching(self, num_rows: int) -> Iterator[None]:
+        """Keep the features of the passes that run inside, which must all give the same."""
+        seen: dict[str, Tensor] = {}
+
+        def note(name: str, _: nn.Module, args: tuple[Tensor, ...], kwargs: Mapping[str, Tensor]) -> None:
+            seen[name] = [*args, *kwargs.values()][0].detach()
+
+        with ExitStack() as stack:
+            for name in self.row_dims:
+                hook = self._layer(name).register_forward_pre_hook(partial(note, name), with_kwargs=True)
+                stack.enter_context(hook)
+            yield
+        self.parts.append(self._features(seen)[:num_rows])
+
+    def features(self) -> Tensor:
+        """[N, F + 1]. The last column is the strength of the network's response."""
+        return torch.cat(self.parts)
+
+    @torch.no_grad()
+    def _features(self, seen: Mapping[str, Tensor]) -> Tensor:
+        prefix = f"net.{self.last}." if self.last else "net."
+        means = {
+            key.removeprefix(prefix): w for key, w in self.guide.means().items() if key.startswith(prefix)
+        }
+        output = self._pooled(self.last, functional_call(self._layer(self.last), means, seen[self.last]))
+        inputs = [self._pooled(name, seen[name]) for name in self.row_dims]
+        # Directions tell most. The length shows a slip such as pixels that were not scaled.
+        directions = [F.normalize(narrowed(h)) for h in inputs]
+        length = inputs[0].norm(dim=1, keepdim=True).clamp_min(1e-6).log() / 4
+        if output.shape[1] <= 2:  # then an odd or weak output only means that a row lies between two classes
+            return torch.cat([*directions, length, torch.ones_like(length)], 1)
+        return torch.cat(
+            [*directions, F.normalize(narrowed(output)), length, output.norm(dim=1, keepdim=True)], 1
+        )
+
+    def _pooled(self, name: str, h: Tensor) -> Tensor:
+        """The mean over any pixels or tokens."""
+        channel_dim = -1 - len(getattr(self._layer(name), "kernel_size", ()))
+        h = h.movedim((self.row_dims[name], channel_dim), (0, 1))
+        return h.reshape(*h.shape[:2], -1).float().mean(2)
+
+    def _layer(self, name: str) -> nn.Module:
+        return self.guide.model.get_submodule("net").get_submodule(name)
+
+
+def _last_two(model: BayesianNetwork, x: Inputs) -> dict[str, int]:
+    """The last layer first, each with the dimension of its input that counts the rows."""
+    found = model.survey(x)
+    dims = {name: found.layer_rows.get((name, True)) for name, _ in reversed(found.calls) if name != DROPOUT}
+    return dict([(name, own[0]) for name, own in dims.items() if own and len(own) == 1][:2])

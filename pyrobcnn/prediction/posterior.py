@@ -1,0 +1,237 @@
+"""A trained model with its guide: what predicts, and what is saved."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from pyrobcnn import rows
+from pyrobcnn.devices import resolve_device
+from pyrobcnn.guides.auto import adapted
+from pyrobcnn.guides.members import MembersGuide
+from pyrobcnn.guides.sampled import SampledGuide
+from pyrobcnn.latent import Latent, Request
+from pyrobcnn.likelihoods.calibration import HeldOut
+from pyrobcnn.likelihoods.prediction import Prediction
+from pyrobcnn.likelihoods.summary import Summary
+from pyrobcnn.models.base import Model
+from pyrobcnn.prediction.blocks import Job
+from pyrobcnn.prediction.features import Tap
+from pyrobcnn.prediction.history import History
+from pyrobcnn.prediction.inputs import check_inputs, check_pair
+from pyrobcnn.prediction.predictor import Predictor
+from pyrobcnn.prediction.units import Units
+from pyrobcnn.rows import Inputs
+from pyrobcnn.storage.state import pack
+
+NO_ONE_NETWORK = "This model is a mixture of several, so no one network is its mean. Use predict_at_mean."
+
+
+class Posterior(Predictor):
+    """Predicts with a model and its guide as they stand, so it can watch a training loop of your own.
+
+    Attributes:
+        history: The record of `fit`.
+        units: How an estimator standardised the data, which `predict` applies and undoes.
+    """
+
+    def __init__(self, model: Model, guide: nn.Module) -> None:
+        super().__init__()
+        self.model, self.guide = model, guide
+        self.history = History()
+        self.units: Units | None = None
+
+    @classmethod
+    def from_samples(cls, model: Model, samples: Mapping[str, Tensor]) -> Self:
+        """From draws of the model's sites, such as `mcmc.get_samples()`. It takes a copy of the model."""
+        with model.lock:
+            model = copy.deepcopy(model)
+        posterior = cls(model, SampledGuide.of(model, samples))
+        posterior.family.own_model()
+        return posterior
+
+    @property
+    def guide(self) -> nn.Module:
+        """The guide that was given. `family` is the same, or for one of Pyro's its adapter."""
+        return self.family.unwrapped()
+
+    @guide.setter
+    def guide(self, guide: nn.Module) -> None:
+        self.family = adapted(self.model, guide)
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.anchor.device
+
+    def to(self, device: str | torch.device) -> Self:
+        """Move the model and the guide."""
+        device = resolve_device(device)
+        with self.model.lock:
+            self.model.to(device)
+            self.family.to(device)
+        return self
+
+    def mean_network(self) -> nn.Module:
+        """A plain copy of the network with the trained mean weights, in evaluation mode.
+
+        It is on the CPU if the network that you wrapped was, wherever it has been trained.
+        """
+        if isinstance(self.family, MembersGuide):
+            raise ValueError(NO_ONE_NETWORK)
+        with self._locked():
+            return self.model.network_with(self.family.means())
+
+    def detached(self) -> Self:
+        """A copy that no later training changes. A new guide on its model starts from the trained weights."""
+        with self._locked():
+            twin = copy.deepcopy(self, {id(self.model.ledger): None})
+            twin.family.own_model()
+        return twin
+
+    def contents(self) -> Mapping[str, object]:
+        own = {"history": dataclasses.asdict(self.history), "units": self.units and vars(self.units)}
+        with self._locked():
+            return {**pack(self.family), **own, **super().contents()}
+
+    @property
+    def holds_rows(self) -> bool:
+        return self.model.holds_rows
+
+    @property
+    def expects_novelty(self) -> bool:
+        return self.model.expects_novelty
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """The model then also holds this guide's own values."""
+        with self.model.lock:
+            self.family.build()
+            self.family.take_model(trains=False)
+            yield
+
+    def _kind(self, x: Inputs) -> str:
+        f = self.model.example_output(self._inputs(x))
+        return self._summary(f, 1.0).describe(f)
+
+    def _predict_block(self, x: Inputs, job: Job, tap: Tap | None = None) -> Prediction:
+        with self._working(x, job) as (x, summary):
+            if job.adaptive:
+                return self._predict_adaptively(x, job, summary)
+            parts = []
+            for chunk in self._chunks(x, job.request, job.advance):
+                with nullcontext() if tap is None else tap.watching(rows.count(chunk)):
+                    parts.append(self._predict_chunk(chunk, job.request, summary))
+            return parts[0].join(parts)
+
+    def _predict_chunk(self, x: Inputs, request: Request, summary: Summary) -> Prediction:
+        latent = self.family.predict_f(x, request)
+        if not request.return_samples:
+            return summary.predict(latent)
+        latent, draws = latent.with_draws(self.family.num_draws(request.num_samples))
+        return summary.predict(latent).changed(samples=summary.samples(draws))
+
+    def _predict_adaptively(self, x: Inputs, job: Job, summary: Summary) -> Prediction:
+        def redraw(some: Tensor, draws: range) -> Iterator[Latent]:
+            request = dataclasses.replace(job.request, subset=draws)
+            return self._latents(rows.take(x, some), request, float if draws.start else job.advance)
+
+        every_row = torch.arange(rows.count(x), device=self.device)
+        return summary.predict_adaptively(redraw, every_row, self.family.num_draws(job.request.num_samples))
+
+    def _sample_block(self, x: Inputs, job: Job, num_samples: int, noise: bool) -> Tensor:
+        sized = dataclasses.replace(job.request, subset=range(num_samples))
+        with self._working(x, job) as (x, summary), job.request.stream or nullcontext():
+            latents = (
+                self.family.predict_f(chunk, job.request) for chunk in self._chunks(x, sized, job.advance)
+            )
+            return torch.cat([summary.sample(latent, num_samples, noise=noise) for latent in latents], 1)
+
+    def _held_out_block(self, x: Inputs, y: Tensor, job: Job) -> HeldOut:
+        y = y.to(self.device)
+        with self._working(x, job) as (x, summary):
+            check_pair(self.family, x, y if self.units is None else self.units.targets(y), None)
+            parts = []
+            for some in rows.slices(len(y), self.family.rows_at_once(x, job.request)):
+                latent = self.family.predict_f(rows.take(x, some), job.request)
+                parts.append(summary.held_out(latent, y[some]))
+            return HeldOut.join(parts)
+
+    def _class_draws(self, x: Inputs, job: Job) -> tuple[Tensor, Tensor]:
+        with self._working(x, job) as (x, summary):
+            probs = torch.cat(list(map(summary.class_probs, self._latents(x, job.request, job.advance))), 1)
+        return probs, probs.new_full([len(probs)], 1 / len(probs))
+
+    def _vectors(self, x: Inputs) -> Tensor | None:
+        if not isinstance(x, Tensor) or x.ndim > 2:
+            return None
+        if not rows.single(self._inputs(x), "novelty").is_floating_point():
+            return None
+        return self.model.compared_columns(x.detach().reshape(len(x), -1).double())
+
+    @torch.no_grad()
+    def _features(self, x: Inputs) -> Tensor:
+        x = self._inputs(x)
+        with self._locked():
+            tap = Tap(self.family, x)
+            for chunk in self._chunks(x, Request(approximation="mean"), float):
+                with tap.watching(rows.count(chunk)):
+                    self.family.at_mean(chunk)
+        return tap.features()
+
+    def _predict_with_features(self, x: Inputs, job: Job) -> tuple[Prediction, Tensor]:
+        """If nothing random comes before the last layer, one pass of the network's body serves both."""
+        tap = Tap(self.family, self._inputs(x))
+        approximation = job.request.approximation
+        is_plain = approximation == "mean" or (
+            approximation == "sampling" and self.family.varies_only(tap.last)
+        )
+        if job.adaptive or not is_plain:
+            return super()._predict_with_features(x, job)
+        return self._predict_block(x, job, tap), tap.features()
+
+    @contextmanager
+    def _working(self, x: Inputs, job: Job) -> Iterator[tuple[Inputs, Summary]]:
+        """This thread's turn, with the checked rows as the model takes them, and the likelihood's summary."""
+        x = self._inputs(x)
+        with self._locked(), _no_parameter_gradients(self.model, self.family):
+            f = (
+                check_inputs(self.family, x, job.first_row)
+                if job.checks_values
+                else self.model.example_output(x)
+            )
+            yield x, self._summary(f, job.calibration)
+
+    def _chunks(self, x: Inputs, request: Request, advance: Callable[[float], object]) -> Iterator[Inputs]:
+        for some in rows.slices(rows.count(x), self.family.rows_at_once(x, request)):
+            yield rows.take(x, some)
+            advance(some.stop - some.start)
+
+    def _latents(self, x: Inputs, request: Request, advance: Callable[[float], object]) -> Iterator[Latent]:
+        return (self.family.predict_f(chunk, request) for chunk in self._chunks(x, request, advance))
+
+    def _summary(self, f: Tensor, calibration: float) -> Summary:
+        summary = self.model.likelihood.summary(f, calibration)
+        summary.units = self.units
+        return summary
+
+    def _inputs(self, x: Inputs) -> Inputs:
+        return self.model.inputs(x if self.units is None else self.units.inputs(x))
+
+
+@contextmanager
+def _no_parameter_gradients(*modules: nn.Module) -> Iterator[None]:
+    """So that a gradient with respect to x costs no more, and leaves nothing behind for training to find."""
+    paused = (
+        [p for m in modules for p in m.parameters() if p.requires_grad] if torch.is_grad_enabled() else []
+    )
+    for parameter in paused:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in paused:
+            parameter.requires_grad_(True)

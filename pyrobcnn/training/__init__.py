@@ -1,0 +1,1 @@
+"""`fit`, and the other trainers: of a table's networks, and of its linear model."""

@@ -1,0 +1,171 @@
+"""Training the members of a `MembersGuide` side by side, each on all folds of a table but its own.
+
+Each keeps the running average of its weights that did best on its own fold.
+"""
+
+import copy
+import math
+import time
+
+import torch
+from torch import Tensor
+
+from pyrobcnn.guides.members import MembersGuide
+from pyrobcnn.passes.noise import Noise
+from pyrobcnn.prediction.history import History
+from pyrobcnn.progress import progress_bar
+from pyrobcnn.seeding import Stream, derive
+from pyrobcnn.training.elbo import elbo_terms
+from pyrobcnn.training.folds import Folds
+from pyrobcnn.training.member_steps import MemberSteps
+
+_LENGTH = 30  # steps at most, over the square root of the number of rows
+_RATE = 0.015
+_WARM_UP = 30  # steps over which the rate rises
+_APART_SHARE = 0.1  # of the rows drawn in the warm-up, that come from a group of far targets
+_FASTER = 4
+_LEAST_GAIN = 0.0015  # nats a row that count as an improvement
+_AVERAGING = 0.02  # the share of the running average that each step replaces
+_MOST_HELD = 1000  # rows of a fold that are scored in training
+
+
+class MembersRun:
+    """One run of training.
+
+    Args:
+        guide: Has a member for each fold.
+        folds: Which fold holds out each row.
+        x: The rows as the model takes them.
+        y: Their targets, likewise.
+        apart: Marks a rare group of rows with far targets, which the warm-up shows more often.
+    """
+
+    def __init__(self, guide: MembersGuide, folds: Folds, x: Tensor, y: Tensor, apart: Tensor | None) -> None:
+        self.guide = guide
+        self.folds = folds
+        self.x = x
+        self.y = y
+        self.shares = guide.model.tensor((1 - folds.held) / (1 - 1 / guide.members))
+        self.held = [folds.held_out(fold, _MOST_HELD) for fold in range(guide.members)]
+        self.cdf = _cdf(folds.weights)  # rows are drawn by weight
+        self.warm_up_cdf = self.cdf if apart is None else _cdf(_oversampled(folds.weights, apart))
+        self.average = {name: weight.detach().clone() for name, weight in guide.mean_weights().items()}
+        self.stream = Stream(0)
+        self.steps = MemberSteps(guide, self.stream)
+        self.optimizer = self._optimizer()
+        self.best = copy.deepcopy(self.average)
+        self.best_losses = [math.inf] * guide.members
+
+    def train(self, epochs: int | None, seed: int, progress: bool) -> History:
+        """Rounds of steps at a falling rate, until the folds have not improved for a third of them."""
+        steps, batch_size = self._length(epochs)
+        round_length = min(max(steps // 30, 15), 50)
+        history = History()
+        began = time.perf_counter()
+        improved_at = 0
+        lowest = math.inf
+        with progress_bar("fit", steps, shown=progress) as bar:
+            for first in range(0, steps, round_length):
+                last = min(first + round_length, steps)
+                numbers = range(first + 1, last + 1)
+                self.stream.reseed(derive(seed, first))
+                nll = sum(self._step(number, steps, batch_size) for number in numbers) / len(numbers)
+                _record(history, float(nll) / self.guide.members, self._kl(), self._judge(), began)
+                bar.update(len(numbers))
+
+                loss = sum(self.best_losses) / self.guide.members
+                if loss < lowest - _LEAST_GAIN:
+                    improved_at = last
+                    lowest = loss
+                patience = max(150, last / 3)
+                if last - improved_at > patience and math.isfinite(lowest):
+                    bar.total = bar.n
+                    break
+        for name, weight in self.guide.mean_weights().items():
+            weight.detach().copy_(self.best[name])
+        return history
+
+    def _length(self, epochs: int | None) -> tuple[int, int]:
+        """The most steps to take, and the batch size."""
+        rows = min(self.folds.size, 50 * len(self.x))
+        batch_size = 64 if rows < 128 else 128 if rows < 8000 else 256
+        if epochs is not None:
+            return epochs * math.ceil(rows / batch_size), batch_size
+        steps = round(_LENGTH * math.sqrt(rows))
+        return min(max(steps, 300), 20_000), batch_size
+
+    def _optimizer(self) -> torch.optim.Optimizer:
+        """The inputs' scales and the likelihood's parameters have further to go, so they learn faster."""
+        alike: dict[tuple[int, float], list[Tensor]] = {}  # by the factor on the rate, and the decay
+        alike[_FASTER, 0.0] = list(self.guide.model.likelihood.parameters())
+        for name, weight in self.steps.weights.items():
+            factor = _FASTER if name == "scale" else 1
+            alike.setdefault((factor, self.steps.decay(name)), []).append(weight)
+        groups = [
+            {"params": own, "factor": factor, "weight_decay": decay} for (factor, decay), own in alike.items()
+        ]
+        return torch.optim.Adam(groups, _RATE, (0.9, 0.95), fused=True)
+
+    def _step(self, number: int, steps: int, batch_size: int) -> Tensor:
+        warm_up = min(_WARM_UP, steps / 5)
+        rate = _RATE * min(1, number / warm_up) * (1 - (number - 1) / steps)
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate * group["factor"]
+        cdf = self.warm_up_cdf if number <= warm_up else self.cdf
+        with self.stream:
+            levels = torch.rand(batch_size, dtype=torch.float64)
+        rows = torch.searchsorted(cdf, levels).to(self.x.device)
+
+        self.optimizer.zero_grad()
+        nll = self.steps.backward(self.x[rows], self.y[rows], self.shares[rows])
+        self.optimizer.step()
+
+        replaced = min(1, max(_AVERAGING, 8 / number))
+        for name, weight in self.steps.weights.items():
+            self.average[name].lerp_(weight.detach(), replaced)
+        return nll
+
+    @torch.no_grad()
+    def _kl(self) -> float:
+        """The KL term of one member, divided by the number of rows."""
+        with self.guide.together(), self.stream:
+            kl = elbo_terms(self.guide.model, self.guide, self.x[:1], self.y[:1])[1]
+        return float(kl) / self.guide.members / self.folds.size
+
+    @torch.no_grad()
+    def _judge(self) -> float:
+        """Score each member's average on its fold, and keep it if it is the best so far."""
+        model = self.guide.model
+        losses = []
+        for index, rows in enumerate(self.held):
+            loss = 0.0  # with nothing held out, the latest is the best
+            if len(rows):
+                member = {name: weight[index] for name, weight in self.average.items()}
+                f = model.run(self.x[rows], member, Noise())[0]
+                weights = model.tensor(self.folds.weights[rows] * self.folds.held[rows, index])
+                loss = -float(model.likelihood.log_likelihood(f, self.y[rows]) @ weights / weights.sum())
+            if loss <= self.best_losses[index]:
+                self.best_losses[index] = loss
+                for name, weight in self.average.items():
+                    self.best[name][index] = weight[index]
+            losses.append(loss)
+        return sum(losses) / len(losses)
+
+
+def _cdf(weights: Tensor) -> Tensor:
+    return weights.cumsum(0)[:-1] / weights.sum()
+
+
+def _oversampled(weights: Tensor, apart: Tensor) -> Tensor:
+    """Weights under which a rare group is seen often enough to learn what marks it before training stops."""
+    share = float(weights[apart].sum() / weights.sum())
+    return torch.where(apart, weights * max(1, _APART_SHARE / share), weights)
+
+
+def _record(history: History, nll: float, kl: float, held_out_nll: float, began: float) -> None:
+    if not math.isfinite(nll + kl):
+        raise FloatingPointError("The loss became non-finite. Check the table for extreme values.")
+    history.nll.append(nll)
+    history.kl.append(kl)
+    history.validation_nll.append(held_out_nll)
+    history.seconds.append(time.perf_counter() - began)

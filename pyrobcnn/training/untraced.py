@@ -1,0 +1,126 @@
+"""The loss of a network under a built-in guide, without Pyro's tracing, which is most of a small step.
+
+Tests hold its value and its gradient to those of the stock ELBO.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from pyrobcnn import rows
+from pyrobcnn.guides.base import Guide
+from pyrobcnn.guides.bernoulli import AdoptedDropoutGuide, BernoulliGuide
+from pyrobcnn.guides.concrete import ConcreteGuide
+from pyrobcnn.guides.meanfield import MeanFieldGuide
+from pyrobcnn.guides.network import NetworkGuide
+from pyrobcnn.guides.point import PointGuide
+from pyrobcnn.models.networks.bayesian import BayesianNetwork
+from pyrobcnn.passes.draws import Weights
+from pyrobcnn.passes.noise import Noise
+from pyrobcnn.rows import Inputs
+from pyrobcnn.seeding import Stream
+from pyrobcnn.torch_internals import add_each, norms
+from pyrobcnn.training.elbo import has_other_effects, site_kl
+
+_FIXED = (PointGuide, BernoulliGuide, AdoptedDropoutGuide)  # whose KL is a weight decay
+_LEARNED = (ConcreteGuide, MeanFieldGuide)
+
+
+class Untraced:
+    """The two terms of the loss, from a network guide's `distributions` and `training_noise`."""
+
+    def __init__(self, guide: NetworkGuide) -> None:
+        self.guide = guide
+        self.model = guide.model
+
+    def terms(
+        self, stream: Stream, x: Inputs, y: Tensor, weights: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """What `elbo_terms` gives, with its noise from `stream`."""
+        families = self.guide.distributions()
+        noise = self.guide.training_noise()
+        with stream:
+            drawn = {name: q.rsample() for name, q in families.items()}
+        # The pass comes first, since an Embedding with a max_norm changes its weight in place.
+        nll = self._nll(stream, x, y, weights, drawn, noise)
+        extra = self.guide.extra_kl()
+        kl = sum((site_kl(q, self.model.prior(name)) for name, q in families.items()), self.model.anchor)
+        return nll, kl if extra is None else kl + extra
+
+    def backward(self, nll: Tensor, kl: Tensor, share: float) -> Tensor:
+        """Add `share` times the gradient of the two terms, and return that share of them."""
+        terms = share * torch.stack([nll, kl])
+        terms.sum().backward()
+        return terms.detach()
+
+    def _nll(
+        self, stream: Stream, x: Inputs, y: Tensor, weights: Tensor | None, drawn: Weights, noise: Noise
+    ) -> Tensor:
+        model = self.model
+        with stream:
+            f, *companions = model.run(x, drawn, noise, train=model.training and torch.is_grad_enabled())
+        log_likelihood = model.likelihood.log_likelihood(f, y)
+        for head in companions:
+            log_likelihood = log_likelihood + model.likelihood.log_likelihood(head, y)
+        if weights is not None:
+            log_likelihood = log_likelihood * weights
+        return log_likelihood.sum() * (-model.stands_for(len(y)) / len(y))
+
+
+class Decaying(Untraced):
+    """For a guide whose KL is a weight decay: constant + Σ factor · ‖weight‖². That needs no autograd."""
+
+    def __init__(self, guide: NetworkGuide) -> None:
+        super().__init__(guide)
+        self._means = guide.mean_weights()
+        self._noise = guide.training_noise()
+        terms = guide.mask_terms(guide.start_probs) if isinstance(guide, BernoulliGuide) else ({}, 0.0)
+        mask_factors, mask_constant = cast(tuple[Mapping[str, float], float], terms)
+
+        scale = self.model.prior_scale
+        factors = {name: mask_factors.get(name, 0.0) + 0.5 / scale**2 for name in self._means}
+        num_weights = sum(weight.numel() for weight in self._means.values())
+        self._constant = mask_constant + num_weights * math.log(scale * math.sqrt(2 * math.pi))
+        self._factors = self.model.anchor.new_tensor(list(factors.values()))
+        self._trained: dict[float, list[Tensor]] = {}  # by their factor
+        for name, weight in self._means.items():
+            if weight.requires_grad:
+                self._trained.setdefault(factors[name], []).append(weight)
+
+    def terms(
+        self, stream: Stream, x: Inputs, y: Tensor, weights: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        with torch.no_grad():
+            squares = torch.stack(list(norms(list(self._means.values())))).square()
+        kl = (squares * self._factors).sum() + self._constant
+        return self._nll(stream, x, y, weights, self._means, self._noise), kl
+
+    def backward(self, nll: Tensor, kl: Tensor, share: float) -> Tensor:
+        if nll.requires_grad:
+            nll.backward(torch.full_like(nll, share))
+        with torch.no_grad():
+            for factor, weights in self._trained.items():
+                add_each([_dense_gradient(weight) for weight in weights], weights, 2 * share * factor)
+            return share * torch.stack([nll, kl])
+
+
+def untraced(guide: Guide, batch: tuple[Inputs, ...]) -> Untraced | None:
+    """None for a subclass, which may do anything, and where Pyro has work that only a trace would see."""
+    if type(guide.model) is not BayesianNetwork or type(guide) not in (*_FIXED, *_LEARNED):
+        return None
+    kind = Decaying if type(guide) in _FIXED else Untraced
+    found = kind(cast(NetworkGuide, guide))
+    x, y = cast(tuple[Inputs, Tensor], rows.take(batch[:2], slice(2)))
+    with torch.no_grad(), Stream(0):
+        return None if has_other_effects(lambda: found.terms(Stream(0), x, y)) else found
+
+
+def _dense_gradient(weight: Tensor) -> Tensor:
+    if weight.grad is None:
+        weight.grad = torch.zeros_like(weight)
+    elif weight.grad.is_sparse:
+        weight.grad = weight.grad.to_dense()
+    return weight.grad
