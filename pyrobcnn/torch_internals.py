@@ -90,9 +90,9 @@ def beneath_vmap(function: Conversion, tensor: Tensor) -> Tensor:
 
 def first_draw(tensor: Tensor) -> Tensor:
     """Of a tensor that has outlived its `vmap`. Any other is returned as it is."""
-    while _functorch.is_batchedtensor(tensor):
-        tensor = _functorch.get_unwrapped(tensor).select(_functorch.maybe_get_bdim(tensor), 0)
-    return tensor
+    if not _functorch.is_batchedtensor(tensor):
+        return tensor
+    return first_draw(_functorch.get_unwrapped(tensor)).select(_functorch.maybe_get_bdim(tensor), 0)
 
 
 @contextmanager

@@ -87,6 +87,31 @@ def assert_gaussian(draws, mean, covariance):
     assert_same_mean(centred[:, :, None] * centred[:, None], covariance.expand(2, -1, -1))
 
 
+def assert_samples_agree(predictor, x, count=1500, *, is_warped=False):
+    """New targets, and functions, have the moments that `predict` gives.
+
+    Its own Monte Carlo error is measured from several predictions. For warped targets, `epistemic_std` is the
+    latent's share of the variance, which only approximates the spread of the functions.
+    """
+    targets, functions = (predictor.sample(x, count, noise=noise, seed=0).double() for noise in (True, False))
+    predictions = [predictor.predict(x, count // 5, seed=seed) for seed in range(1, 11)]
+
+    def predicted(name):
+        return torch.stack([getattr(prediction, name) for prediction in predictions]).double()
+
+    if hasattr(predictions[0], "probs"):
+        probs = predicted("probs")
+        assert_same_mean(nn.functional.one_hot(targets.long(), probs.shape[2]).movedim(-1, 2), probs)
+        assert_same_mean(functions, probs)
+        entropy = torch.special.entr(functions).sum(2)
+        assert_same_mean(entropy, predicted("entropy") - predicted("mutual_information"))
+        return
+    for draws, spread in ((targets, "std"), (functions, "epistemic_std")):
+        assert_same_mean(draws, predicted("mean"))
+        if spread == "std" or not is_warped:
+            assert_same_mean((draws - draws.mean(0)) ** 2, predicted(spread) ** 2)
+
+
 def assert_same_state(a, b):
     """Two posteriors hold bit-identical tensors."""
     for first, second in ((a.model, b.model), (a.guide, b.guide)):

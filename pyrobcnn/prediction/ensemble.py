@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pyrobcnn import rows
+from pyrobcnn.data.tables import TableEncoder
 from pyrobcnn.likelihoods.calibration import HeldOut
 from pyrobcnn.likelihoods.prediction import Prediction
 from pyrobcnn.prediction.blocks import Job
@@ -49,6 +50,8 @@ class Ensemble(Predictor):
         self.encoder, self.imputer, self._views = shared_encoding(
             [member.encoder for member in self.members], [member.imputer for member in self.members]
         )
+        if isinstance(self.encoder, TableEncoder):  # it says what a row is, so compare the members now
+            self._kind(torch.zeros(1, self.encoder.width, dtype=torch.float64))
 
     @property
     def device(self) -> torch.device:
@@ -97,7 +100,8 @@ class Ensemble(Predictor):
             kinds = {member._kind(view(x)) for member, view in zip(self.members, self._views, strict=True)}
             if len(kinds) > 1:
                 raise ValueError(
-                    f"The members predict different things: {'; '.join(sorted(kinds))}. Mix only like ones."
+                    f"The members predict different things: {'; '.join(sorted(kinds))}. Mix only like ones. "
+                    "An estimator that found whole numbers predicts real ones with likelihood='gaussian'."
                 )
             self._kinds[key] = kinds.pop()
         return self._kinds[key]

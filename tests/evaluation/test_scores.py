@@ -67,7 +67,9 @@ def test_results_are_ranked_with_standard_errors_and_ties():
     )
     assert [result.ties_with(results[0]) for result in results] == [True, True, False]
     assert results[-1].method == "wide"
-    assert results[0].standard_errors["log_likelihood"] == pytest.approx((y**2 / 2).std() / 20, rel=0.25)
+    relative_error = (2 * 99) ** -0.5  # of a standard deviation that 100 resamples estimate
+    exact = (y**2 / 2).std() / 20
+    assert results[0].standard_errors["log_likelihood"] == pytest.approx(exact, rel=3 * relative_error)
 
 
 def test_plots_show_the_data_and_keep_text_literal(tmp_path):

@@ -20,6 +20,7 @@ from tests.cases import (
     NETWORK_GUIDES,
     assert_same_mean,
     assert_same_moments,
+    assert_samples_agree,
     classifier,
     convnet,
     gp_case,
@@ -48,10 +49,6 @@ CASES |= {name: partial(gp_case, name) for name in GP_CASES}
 @pytest.fixture(params=CASES)
 def case(request):
     return CASES[request.param]()
-
-
-def outputs(prediction):
-    return {name: value for name, value in prediction.tensors().items() if value is not None}
 
 
 def stock_draws(model, guide, x, num_samples, parallel=True):
@@ -104,6 +101,23 @@ def test_predict_and_both_kinds_of_predictive_draw_from_one_distribution(case):
         assert_same_moments(fast.samples, parallel)
 
 
+@pytest.mark.parametrize("calibration", [1.0, 1.6])
+def test_samples_agree_with_the_marginals(case, calibration):
+    model, guide, x, _ = case
+    posterior = Posterior(model, guide)
+    posterior.calibration = calibration
+    assert_samples_agree(posterior, x[:2])
+
+
+def test_a_sample_is_one_function_and_has_a_gradient(case):
+    model, guide, x, _ = case
+    twice = x[[0, 0]].clone().requires_grad_()
+    functions = Posterior(model, guide).sample(twice, 3, noise=False, seed=0)
+    torch.testing.assert_close(functions[:, 0], functions[:, 1], rtol=1e-4, atol=1e-4)
+    (gradient,) = torch.autograd.grad(functions[:, 0, 0].sum(), twice)
+    assert gradient[0].abs().sum() > 0
+
+
 def test_sampling_changes_no_state_and_ignores_the_mode(case):
     model, guide, x, y = case
     posterior = Posterior(model, guide)
@@ -111,7 +125,7 @@ def test_sampling_changes_no_state_and_ignores_the_mode(case):
     results = []
     for training in (True, False):
         model.train(training)
-        results.append(outputs(posterior.predict(x[:1], 8, seed=0)))
+        results.append(posterior.predict(x[:1], 8, seed=0).tensors())
         stock_draws(model, guide, x[:1], 2, parallel=False)
         SVI(model, guide, Adam({}), Trace_ELBO()).evaluate_loss(x[:5], y[:5])
         assert all(module.training == training for module in model.modules())
@@ -135,8 +149,8 @@ def test_a_saved_pickled_or_copied_posterior_predicts_the_same(case, tmp_path):
     for other in (loaded, pickle.loads(pickle.dumps(posterior))):
         assert type(other.guide) is type(guide)
         assert other.history == posterior.history
-        expected = outputs(posterior.predict(x, 5, seed=1))
-        torch.testing.assert_close(outputs(other.predict(x, 5, seed=1)), expected, rtol=0, atol=0)
+        expected = posterior.predict(x, 5, seed=1).tensors()
+        torch.testing.assert_close(other.predict(x, 5, seed=1).tensors(), expected, rtol=0, atol=0)
 
 
 def test_double_precision_reaches_every_tensor(case):

@@ -5,6 +5,7 @@ import pytest
 import torch
 from pyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO, TraceMeanField_ELBO
 from pyro.infer.autoguide import AutoNormal
+from pyro.ops.stats import effective_sample_size
 from pyro.optim import Adam
 from torch import nn
 
@@ -86,8 +87,10 @@ def test_nuts_finds_the_conjugate_posterior(conjugate):
     mcmc = MCMC(NUTS(model), num_samples=150, warmup_steps=40, disable_progbar=True)
     mcmc.run(x, y)
     weights = mcmc.get_samples()["net.weight"].reshape(150, 2)
-    assert ((weights.mean(0) - mean).abs() < 4.5 * std / 50**0.5).all()  # 50 effective draws or more
-    torch.testing.assert_close(weights.std(0), std, rtol=0.3, atol=0)
+    z = (weights - mean) / std
+    for values, expected, variance in ((z, 0, 1), (z**2, 1, 2)):
+        standard_error = (variance / effective_sample_size(values[None])).sqrt()
+        assert ((values.mean(0) - expected).abs() < 3.5 * standard_error).all()
     assert Predictive(model, mcmc.get_samples(), parallel=True)(x)["f"].shape == (150, 30, 1)
 
 

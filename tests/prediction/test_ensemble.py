@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.distributions import Categorical, Normal
 
-from pyrobcnn import Ensemble, Posterior, load
+from pyrobcnn import BayesianRegressor, Ensemble, Posterior, load
 from pyrobcnn.evaluation import scores
 from pyrobcnn.guides import BaselineGuide, PointGuide
 from pyrobcnn.models import MLP, BayesianNetwork, ExactGP
@@ -104,3 +104,15 @@ def test_an_ensemble_saves_with_its_own_networks_and_draws_whole_functions(tmp_p
 def test_bad_members(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_estimators_of_whole_and_real_numbers_are_refused_at_once_with_a_way_out():
+    x = torch.randn(30, 2)
+    y = (10 + 3 * x[:, 0]).round()
+    named, whole, real = (
+        BayesianRegressor(epochs=1, widths=[2], verbose=False, **options).fit(x, y)
+        for options in ({"method": "bernoulli"}, {}, {"likelihood": "gaussian"})
+    )
+    with pytest.raises(ValueError, match="likelihood='gaussian'"):
+        Ensemble([named, whole])
+    assert Ensemble([named, real]).predict(x[:2]).mean.shape == (2, 1)

@@ -1,6 +1,7 @@
 """Files of every released format version still open, whole."""
 
 import csv
+import json
 import shutil
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from pyrobcnn.cli.main import main
 from pyrobcnn.storage import container
 from tests.cases import quiet_fit
 from tests.storage.released import own_code
+from tests.storage.released.spread import spreads
 from tests.storage.released.write import checkpointed
 
 RELEASED = Path(__file__).parent / "released"
@@ -33,6 +35,27 @@ def test_a_model_predicts_what_it_did(path):
     prediction = posterior.predict_at_mean(posterior.metadata["x"])
     for name, expected in posterior.metadata["expected"].items():
         torch.testing.assert_close(getattr(prediction, name), expected, rtol=1e-3, atol=1e-4)
+
+
+def is_as_unsure(posterior, path):
+    """Whether its spread is the release's, within five standard errors of their two Monte Carlo estimates."""
+    recorded = json.loads((path.parent / "spread.json").read_text())[path.stem]
+    mean, variance = torch.tensor([recorded["mean"], recorded["variance"]], dtype=torch.float64)
+    runs = spreads(posterior)
+    error = ((runs.var(0) + variance) / len(runs)).sqrt()
+    return ((runs.mean(0) - mean).abs() <= 5 * error + 1e-3 * mean + 1e-7).all()
+
+
+@files("model_*.safetensors")
+def test_a_model_is_as_unsure_as_it_was(path):
+    assert is_as_unsure(load(path), path)
+
+
+@files("model_lenet.safetensors")
+def test_a_wrong_dropout_rate_would_show(path):
+    posterior = load(path)
+    posterior.guide.start_probs = dict.fromkeys(posterior.guide.start_probs, 0.3)
+    assert not is_as_unsure(posterior, path)
 
 
 @files("checkpoint.safetensors")

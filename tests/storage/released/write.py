@@ -22,6 +22,7 @@ from pyrobcnn.guides import (
 )
 from pyrobcnn.models import DSN, MLP, NIN, SGPR, SVGP, BayesianNetwork, ExactGP, FastNet, LeNet, UNet
 from tests.cases import gp_case, quiet_fit, table
+from tests.storage.released.spread import record
 
 
 def network(net, likelihood, make_guide, shape, y):
@@ -70,6 +71,11 @@ def write(folder):
     series = BayesianRegressor(random_state=0).fit(t, (t * torch.pi / 3).sin()[:, 0] + t[:, 0] / 9).posterior_
     series.metadata = {"x": t[-2:] + 1, "expected": series.predict_at_mean(t[-2:] + 1).tensors()}
     series.save(folder / "model_series.safetensors")
+    x, y = table(30)
+    mixture = BayesianRegressor(widths=[2], epochs=5, random_state=0).fit(x, y[:, 0]).posterior_
+    mixture.metadata = {"x": x[:2], "expected": mixture.predict_at_mean(x[:2]).tensors()}
+    mixture.save(folder / "model_auto.safetensors")
+    record(folder)
     checkpointed(folder / "checkpoint.safetensors", epochs=1)
     assert load(folder / "checkpoint.safetensors").history.nll
 
