@@ -18,6 +18,12 @@ class Muon(Optimizer):
 
     Each filter bank is held at norm √(output channels), and takes steps whose singular values are
     all about `lr`. Dense weights and biases take Nesterov steps. The default rates suit batches of 1,000.
+
+    Args:
+        params: The parameters to train.
+        lr: The rate of the filter banks. For a batch of B, scale it by √(B/1000).
+        dense_lr: The rate of the dense weights. Scale it by B/1000.
+        bias_lr: The rate of the biases and other vectors. Scale it by B/1000.
     """
 
     def __init__(
@@ -38,15 +44,18 @@ class Muon(Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
+        """Update the parameters. If there is a `closure`, call it first, and return its loss."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
         for group in self.param_groups:
-            for p in (p for p in group["params"] if p.grad is not None):
+            momentum = group["momentum"]
+            for p in group["params"]:
+                if p.grad is None:
+                    continue
                 gradient = p.grad.add(p, alpha=group["decay"])
                 velocity = self.state[p].setdefault("velocity", torch.zeros_like(p))
-                update = gradient.add_(
-                    velocity.mul_(group["momentum"]).add_(gradient), alpha=group["momentum"]
-                )
+                velocity.mul_(momentum).add_(gradient)
+                update = gradient.add_(velocity, alpha=momentum)
                 if p.ndim > 2:
                     p.mul_(len(p) ** 0.5 / p.norm())
                     update = orthogonalise(update.flatten(1)).reshape(p.shape)
@@ -74,13 +83,18 @@ class MuonWithAdam(torch.optim.Adam):
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
+        """Update the hidden weights, and clear their gradients so that Adam's step passes them by."""
         hidden = self.param_groups[0]
-        for p in (p for p in hidden["params"] if p.grad is not None):
-            velocity = self.state[p].setdefault("velocity", torch.zeros_like(p)).lerp_(p.grad, 0.1)
+        for p in hidden["params"]:
+            if p.grad is None:
+                continue
+            velocity = self.state[p].setdefault("velocity", torch.zeros_like(p))
             self.state[p].setdefault("step", torch.zeros(()))  # which Adam looks for when it loads
+            velocity.lerp_(p.grad, 0.1)
             ahead = p.grad.lerp(velocity, 0.9).flatten(1)
             update = orthogonalise(ahead.bfloat16() if self.bfloat16 else ahead)
-            p.sub_(update.reshape(p.shape), alpha=hidden["lr"] * max(1, len(p) / p[0].numel()) ** 0.5)
+            fan_out, fan_in = update.shape
+            p.sub_(update.reshape(p.shape), alpha=hidden["lr"] * max(1, fan_out / fan_in) ** 0.5)
             p.grad = None
         super().step()
 
