@@ -15,72 +15,82 @@ _METHODS = f"networks: {', '.join(NETWORK_METHODS)}; GPs, for regression: {', '.
 
 
 def parser() -> argparse.ArgumentParser:
+    """The parser of every command. It names the one that was chosen in `command`."""
     top = argparse.ArgumentParser(prog="pyrobcnn", description="Models that say how sure they are.")
     top.add_argument("--version", action="version", version=f"pyrobcnn {__version__}")
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
-
-    def command(name: str, summary: str, example: str) -> argparse.ArgumentParser:
+    for name, (summary, example, add_options) in _COMMANDS.items():
         sentence = f"{summary[0].upper()}{summary[1:]}."
-        return commands.add_parser(
-            name, help=summary, description=sentence, epilog=f"example: pyrobcnn {example}"
-        )
+        epilog = f"example: pyrobcnn {name} {example}".rstrip()
+        add_options(commands.add_parser(name, help=summary, description=sentence, epilog=epilog))
+    return top
 
-    demo = command("demo", "train a Bayesian convnet on small digits, and draw its doubt", "demo")
-    demo.add_argument("--out", type=Path, default=Path("demo"), metavar="DIR", help="default: demo")
 
-    fit = command(
-        "fit", "train a model on a table or on images", "fit houses.csv --target price --out houses.model"
-    )
-    fit.add_argument("--out", type=Path, required=True, metavar="MODEL", help="the model file to write")
-    fit.add_argument(
+def _demo(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--out", type=Path, default=Path("demo"), metavar="DIR", help="default: demo")
+
+
+def _fit(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--out", type=Path, required=True, metavar="MODEL", help="the model file to write")
+    command.add_argument(
         "--method", choices=REGRESSOR_METHODS, default="auto", metavar="M", help=f"auto (default); {_METHODS}"
     )
-    _training(fit)
+    _training(command)
 
-    predict = command(
-        "predict", "write a prediction and its uncertainty for each row", "predict houses.model new.csv"
-    )
-    predict.add_argument("--out", type=Path, metavar="FILE.csv", help="default: standard output")
-    predict.add_argument(
+
+def _predict(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--out", type=Path, metavar="FILE.csv", help="default: standard output")
+    command.add_argument(
         "--level", type=_level, default=0.95, help="of the interval from lower to upper (default: 0.95)"
     )
-    _predicting(predict)
-    _columns(predict, "--keep", "copy these columns of a table to the output, as text")
+    _predicting(command)
+    _columns(command, "--keep", "copy these columns of a table to the output, as text")
 
-    evaluate = command("evaluate", "score a model on labelled data", "evaluate houses.model test.csv")
-    evaluate.add_argument("--json", action="store_true", help="print the scores as JSON")
-    _predicting(evaluate)
 
-    export = command(
-        "export",
-        "write a model, with its uncertainty, as an ONNX file",
-        "export houses.model --out houses.onnx",
-    )
-    _drawing(export)
-    export.add_argument("--out", type=Path, required=True, metavar="FILE.onnx", help="the file to write")
-    export.add_argument(
+def _evaluate(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--json", action="store_true", help="print the scores as JSON")
+    _predicting(command)
+
+
+def _export(command: argparse.ArgumentParser) -> None:
+    _drawing(command)
+    command.add_argument("--out", type=Path, required=True, metavar="FILE.onnx", help="the file to write")
+    command.add_argument(
         "--level", type=_level, help="add the outputs lower and upper, or a conformal in_set, at this level"
     )
-    _seed(export)
+    _seed(command)
 
-    compare = command(
-        "compare", "rank several methods on the same splits, and write a report", "compare houses.csv"
-    )
-    compare.add_argument(
+
+def _compare(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
         "--out", type=Path, default=Path("comparison"), metavar="DIR", help="default: comparison"
     )
-    compare.add_argument(
+    command.add_argument(
         "--methods", nargs="+", choices=REGRESSOR_METHODS, metavar="M", help=f"auto; {_METHODS}"
     )
-    compare.add_argument(
+    command.add_argument(
         "--splits",
         type=int,
         choices=range(1, 6),
         metavar="1..5",
         help="how many fifths of the data to test on in turn (default: 3 for a table, 1 for images)",
     )
-    _training(compare)
-    return top
+    _training(command)
+
+
+# Each command's summary, the arguments of an example, and what adds its options.
+_COMMANDS = {
+    "demo": ("train a Bayesian convnet on small digits, and draw its doubt", "", _demo),
+    "fit": ("train a model on a table or on images", "houses.csv --target price --out houses.model", _fit),
+    "predict": ("write a prediction and its uncertainty for each row", "houses.model new.csv", _predict),
+    "evaluate": ("score a model on labelled data", "houses.model test.csv", _evaluate),
+    "export": (
+        "write a model, with its uncertainty, as an ONNX file",
+        "houses.model --out houses.onnx",
+        _export,
+    ),
+    "compare": ("rank several methods on the same splits, and write a report", "houses.csv", _compare),
+}
 
 
 def _training(command: argparse.ArgumentParser) -> None:

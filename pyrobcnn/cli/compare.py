@@ -29,7 +29,9 @@ _MOST_FOR_EXACT = 6000  # beyond this it is slow, and runs only if asked for
 
 
 def run(args: Namespace) -> None:
-    page, numbers = args.out / "report.html", args.out / "results.json"
+    """Train and test each method, print their ranking, and write the report."""
+    page = args.out / "report.html"
+    numbers = args.out / "results.json"
     for path in (page, numbers):
         check_output(path, args.data)
     problem = open_problem(args)
@@ -56,25 +58,27 @@ def run(args: Namespace) -> None:
         raise ValueError("Every method failed, for the reasons above.")
     print(aligned(report.table()), *report.notes(), sep="\n")
     if problem.classes is not None:
-        print(
-            f"\nBy class, for {report.results[0].method}:",
-            aligned(report.class_table(report.results[0])),
-            sep="\n",
-        )
+        best = report.results[0]
+        print(f"\nBy class, for {best.method}:")
+        print(aligned(report.class_table(best)))
     say(f"Saved {page} and {numbers}")
 
 
 def _default_methods(problem: Problem) -> list[str]:
+    if isinstance(problem, ImageProblem):
+        return [*NETWORK_METHODS]
     if problem.classes is not None:
-        return ["auto"] * (problem.x is not None) + list(NETWORK_METHODS)
+        return ["auto", *NETWORK_METHODS]
+    gp = "exact" if len(problem.y) <= _MOST_FOR_EXACT else "svgp"
     if problem.is_series:  # the others cannot carry a trend on, and two of them show that well enough
-        return ["auto", "exact" if len(problem.y) <= _MOST_FOR_EXACT else "svgp", "bernoulli"]
-    return ["auto", "exact" if len(problem.y) <= _MOST_FOR_EXACT else "svgp", "fvssgp", *NETWORK_METHODS]
+        return ["auto", gp, "bernoulli"]
+    return ["auto", gp, "fvssgp", *NETWORK_METHODS]
 
 
 def _result(problem: Problem, method: str, splits: Splits, tested: Tensor) -> Result:
     problem.check_method(method)
-    began, histories = time.perf_counter(), []
+    began = time.perf_counter()
+    histories = []
     parts: list[Prediction] = []
     for index, (train, test) in enumerate(splits, 1):
         say(f"{method}, split {index} of {len(splits)}")
@@ -89,10 +93,13 @@ def _result(problem: Problem, method: str, splits: Splits, tested: Tensor) -> Re
 
 
 def _references(problem: Problem, splits: Splits, tested: Tensor, seed: int) -> list[Result]:
-    """What the methods have to beat."""
-    results, y, num_classes = [], problem.y, len(problem.classes or ())
+    """The results of the models from outside the library, which the methods have to beat."""
+    y = problem.y
+    num_classes = len(problem.classes or ())
     x = torch.empty(len(y), 0) if problem.x is None else problem.x
-    for name in REFERENCES if problem.x is not None else ["baseline"]:
+    names = ["baseline"] if problem.x is None else list(REFERENCES)
+    results = []
+    for name in names:
         began = time.perf_counter()
         parts = [REFERENCES[name](x[train], y[train], x[test], num_classes, seed) for train, test in splits]
         seconds = (time.perf_counter() - began) / len(splits)

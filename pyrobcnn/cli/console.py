@@ -24,27 +24,31 @@ SCORE_NAMES = {
 
 
 def say(message: str) -> None:
-    """Standard output is kept for results."""
+    """Print to standard error, since standard output is kept for results."""
     print(message, file=sys.stderr, flush=True)
 
 
 def counted(count: int, thing: str) -> str:
+    """A count with its noun, as in "1 row" or "1,200 rows"."""
     return f"{count:,} {thing}{'' if count == 1 else 's'}"
 
 
 def say_unlabelled(count: int) -> None:
+    """Say how many rows were left out for having no target, if any were."""
     if count:
         say(f"Left out for having no target: {counted(count, 'row')}.")
 
 
 def read_options(args: Namespace) -> ReadOptions:
+    """What the command's options say about how its table is written."""
     return ReadOptions(args.delimiter, args.decimal, args.encoding, args.day_first, args.header)
 
 
 def kept_names(keep: Sequence[str], header: Sequence[str]) -> list[str]:
     """What to call the columns of --keep, so that none hides one of the output's own."""
-    for name in (name for name in keep if name in header):
-        say(f"The output has a column {name!r} of its own, so the kept one is named 'kept_{name}'.")
+    for name in keep:
+        if name in header:
+            say(f"The output has a column {name!r} of its own, so the kept one is named 'kept_{name}'.")
     return [f"kept_{name}" if name in header else name for name in keep]
 
 
@@ -87,11 +91,13 @@ def _try_writing(target: Path) -> None:
 
 
 def format_score(name: str, value: float, digits: int = 4) -> str:
+    """A share as a percentage. Any other score has `digits` significant digits, or all its whole ones."""
     if name in ("error", "coverage"):
         return f"{value:.1%}"
     return f"{value:,.0f}" if 10**digits <= abs(value) < 1e12 else f"{value:.{digits}g}"
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """Rows of cells as lines of text, in columns that are aligned on the left."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -26,6 +26,7 @@ _SIDE = 16  # the digits are enlarged to the smallest size that LeNet takes
 
 
 def run(args: Namespace) -> None:
+    """Train the network, print its scores, and write a picture, the model and two tables to try."""
     args.out.mkdir(parents=True, exist_ok=True)
     digits = load_digits()
     images = resize(torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16, [_SIDE, _SIDE])
@@ -46,7 +47,8 @@ def run(args: Namespace) -> None:
         score = scores.summary(prediction, y_test)
         print(f"{name:<20}{score['error']:>8.2%}{score['nll']:>8.3f}{score['calibration_error']:>20.3f}")
 
-    picture, model_file = args.out / "demo.png", args.out / "digits.safetensors"
+    picture = args.out / "demo.png"
+    model_file = args.out / "digits.safetensors"
     plots.save(_turning_digit(posterior, x_test[y_test == 3][0], 3), picture)
     posterior.save(model_file)
     print(f"\nSaved {picture} and {model_file}")
@@ -74,7 +76,8 @@ def _turning_digit(posterior: Posterior, image: Tensor, label: int) -> Figure:
     angles = torch.arange(0, 91, 2.5)
     turned = torch.stack([rotate(image, angle, InterpolationMode.BILINEAR) for angle in angles.tolist()])
     mc = cast(ClassPrediction, posterior.predict(turned, 500, seed=0, return_samples=True, joint=True))
-    standard, draws = cast(ClassPrediction, posterior.predict_at_mean(turned)), cast(Tensor, mc.samples)
+    standard = cast(ClassPrediction, posterior.predict_at_mean(turned))
+    draws = cast(Tensor, mc.samples)
 
     figure = Figure(figsize=(9, 5.6), layout="constrained")
     strip, belief, doubt = figure.subplots(3, sharex=True, height_ratios=(1, 2.4, 1.9))

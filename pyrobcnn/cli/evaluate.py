@@ -9,11 +9,13 @@ import torch
 from pyrobcnn.cli.console import SCORE_NAMES, aligned, format_score
 from pyrobcnn.cli.saved import SavedModel
 from pyrobcnn.evaluation import scores
+from pyrobcnn.evaluation.comparison import for_json
 from pyrobcnn.messages import warn
 from pyrobcnn.prediction.conformal import threshold
 
 
 def run(args: Namespace) -> None:
+    """Print a saved model's scores on labelled data."""
     model = SavedModel(args)
     conformal = model.posterior.conformal
     limit = None if conformal is None else threshold(conformal, 0.95)
@@ -23,19 +25,18 @@ def run(args: Namespace) -> None:
         parts.append(scores.summary_terms(prediction, y))
         if limit is not None:  # of the intervals or the sets that `predict` writes
             parts[-1]["coverage"] = scores.Terms(prediction.nonconformity(y) <= limit)
-    terms = {
-        name: first._replace(values=torch.cat([part[name].values for part in parts]))
-        for name, first in parts[0].items()
-    }
-    summary, rows = (
-        {name: of_score.score() for name, of_score in terms.items()},
-        len(next(iter(terms.values())).values),
-    )
+    terms = {}
+    for name, first in parts[0].items():
+        values = torch.cat([part[name].values for part in parts])
+        terms[name] = first._replace(values=values)
+    summary = scores.combined(terms)
+    rows = len(next(iter(terms.values())).values)
+
     if not all(map(math.isfinite, summary.values())):
         warn("Some targets are impossible under the model, as a negative or a fraction is for counts.")
     if args.json:
-        numbers = {name: value if math.isfinite(value) else None for name, value in summary.items()}
-        print(json.dumps(numbers | {"rows": rows, "rows_without_target": model.num_unlabelled}, indent=1))
+        counts = {"rows": rows, "rows_without_target": model.num_unlabelled}
+        print(json.dumps(for_json(summary) | counts, indent=1))
     else:
         lines = [(SCORE_NAMES[name], format_score(name, value)) for name, value in summary.items()]
         print(aligned([("rows", f"{rows:,}"), *lines]))

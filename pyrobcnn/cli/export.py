@@ -11,19 +11,22 @@ from pyrobcnn.prediction.loading import load
 
 
 def run(args: Namespace) -> None:
+    """Write a saved model as an ONNX file, and say what input it takes."""
     check_output(args.out, args.model)
     posterior = load(args.model)
-    if (encoder := posterior.encoder) is None:
+    encoder = posterior.encoder
+    if encoder is None:
         raise ValueError(
             f"{args.model} was saved from Python without an encoder, so it does not know a row's shape. "
             "In Python, give it a few: pyrobcnn.load(MODEL).export(FILE, x)."
         )
-    example = torch.from_numpy(encoder.example())
+    example = encoder.example()
     num_samples, seed = draws_of(posterior, args)
-    posterior.export(args.out, example, num_samples, seed=seed, level=args.level)
+    posterior.export(args.out, torch.from_numpy(example), num_samples, seed=seed, level=args.level)
+    shape = ", ".join(map(str, example.shape[1:]))
     say(
-        f"Saved {args.out}. Its input x is {encoder.example().dtype} of shape [rows, "
-        f"{', '.join(map(str, example.shape[1:]))}], made as the file's metadata says under 'inputs'."
+        f"Saved {args.out}. Its input x is {example.dtype} of shape [rows, {shape}], "
+        "made as the file's metadata says under 'inputs'."
     )
     if posterior.holds_rows:
         say(rows_notice(args.out))

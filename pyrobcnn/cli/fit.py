@@ -17,6 +17,7 @@ _SHOWN = ("error", "nll", "rmse", "crps")
 
 
 def run(args: Namespace) -> None:
+    """Train a model, save it, and say how it does on held-out rows."""
     check_output(args.out, args.data)
     problem = open_problem(args)
     problem.check_method(args.method)
@@ -27,7 +28,8 @@ def run(args: Namespace) -> None:
     if trained.posterior.holds_rows:
         say(rows_notice(args.out))
     say(f"Model: {trained.chosen}")
-    if (held_out := _held_out_scores(problem, trained, args)) is None:
+    held_out = _held_out_scores(problem, trained, args)
+    if held_out is None:
         say("There are too few rows to hold some out, so the model is unchecked.")
     else:
         _say_scores(held_out, "latest row" if problem.is_series else "held-out row")
@@ -43,20 +45,19 @@ def _held_out_scores(problem: Problem, trained: Trained, args: Namespace) -> Hel
     if not len(held):
         return None
     posterior = problem.train(args.method, kept).posterior
-    with warnings.catch_warnings(action="ignore", category=NoveltyWarning):  # the latest rows are
-        return held_out_scores(
-            posterior.predict(problem.inputs(held), seed=0), problem.y[held], problem.y[kept]
-        )
+    with warnings.catch_warnings(action="ignore", category=NoveltyWarning):  # a series' latest rows are novel
+        prediction = posterior.predict(problem.inputs(held), seed=0)
+    return held_out_scores(prediction, problem.y[held], problem.y[kept])
+
+
+def _listed(scores: dict[str, float]) -> str:
+    shown = [name for name in scores if name in _SHOWN]
+    return ", ".join(f"{SCORE_NAMES[name]} {format_score(name, scores[name])}" for name in shown)
 
 
 def _say_scores(held_out: HeldOutScores, kind: str) -> None:
-    def listed(scores: dict[str, float]) -> str:
-        return ", ".join(
-            f"{SCORE_NAMES[n]} {format_score(n, value)}" for n, value in scores.items() if n in _SHOWN
-        )
-
-    say(f"On {counted(held_out.rows, kind)}: {listed(held_out.scores)}.")
-    say(f"A baseline that ignores the inputs: {listed(held_out.baseline)}.")
+    say(f"On {counted(held_out.rows, kind)}: {_listed(held_out.scores)}.")
+    say(f"A baseline that ignores the inputs: {_listed(held_out.baseline)}.")
     if "coverage" in held_out.scores:
         say(f"The 95% intervals hold {held_out.scores['coverage']:.1%} of those rows.")
     if not held_out.beats_baseline:

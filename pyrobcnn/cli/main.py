@@ -16,6 +16,7 @@ from pyrobcnn.messages import for_command_line
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command in `argv`, or in the process's own arguments, and return its exit status."""
     args = parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # results are UTF-8, whatever the console's code page
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")

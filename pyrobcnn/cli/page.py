@@ -31,6 +31,7 @@ h2 { margin: 2rem 0 .3rem; font-size: 1.2rem }
 
 
 def to_html(report: Report) -> str:
+    """The whole page, with its pictures inside it."""
     title = escape(f"Methods compared on {report.name}")
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
@@ -46,16 +47,14 @@ def to_html(report: Report) -> str:
 
 def _sections(report: Report) -> Iterator[tuple[str, str, str]]:
     """Each title, with its text and its HTML."""
-    y, best = report.problem.y[report.rows], report.results[0]
+    y = report.problem.y[report.rows]
+    best = report.results[0]
     if report.problem.is_series:
-        yield (
-            f"The series, and the forecasts of {best.method}",
-            "Each forecast was made at the dotted line before it. The band is its 95% interval.",
-            _plot(
-                "The series and its forecasts",
-                forecasts(cast(TableProblem, report.problem), best, report.num_splits),
-            ),
-        )
+        figure = forecasts(cast(TableProblem, report.problem), best, report.num_splits)
+        text = "Each forecast was made at the dotted line before it. The band is its 95% interval."
+        body = _plot("The series and its forecasts", figure)
+        yield f"The series, and the forecasts of {best.method}", text, body
+
     figure = Figure(figsize=(10, 4), layout="constrained")
     left, right = figure.subplots(1, 2)
     for result in [*report.results, *report.references[:-1]]:
@@ -65,63 +64,54 @@ def _sections(report: Report) -> Iterator[tuple[str, str, str]]:
         "On the left, an honest model follows the diagonal, and an overconfident one falls below it. "
         "On the right, useful uncertainty makes the error fall as the most doubtful rows are set aside."
     )
-    yield (
-        "Can the uncertainty be trusted?",
-        text,
-        _plot("Reliability, and error by the share kept", figure),
-    )
+    yield "Can the uncertainty be trusted?", text, _plot("Reliability, and error by the share kept", figure)
 
     if report.problem.classes is not None:
         text = "Recall is the share of a class's rows that get its label. AUC is against all other classes."
         for result in (best, *report.references[:-1]):
             yield f"Each class, for {result.method}", text, _table(report.class_table(result))
     if isinstance(report.problem, ImageProblem):
-        yield (
-            f"The images that {best.method} doubts most",
-            "Each has its two likeliest classes.",
-            _gallery(report, cast(ClassPrediction, best.prediction).entropy),
-        )
-        yield (
-            "The images least like the training ones",
-            "Look here for broken files, and for kinds of image that the data has too few of.",
-            _gallery(report, cast(Tensor, best.prediction.novelty)),
-        )
+        text = "Each has its two likeliest classes."
+        body = _gallery(report, cast(ClassPrediction, best.prediction).entropy)
+        yield f"The images that {best.method} doubts most", text, body
+
+        text = "Look here for broken files, and for kinds of image that the data has too few of."
+        body = _gallery(report, cast(Tensor, best.prediction.novelty))
+        yield "The images least like the training ones", text, body
 
     if best.history.nll:
         figure = Figure(figsize=(10, 3), layout="constrained")
         plots.training_curves(figure.subplots(), best.history)
-        yield (
-            f"How {best.method} trained",
-            "On the first split.",
-            _plot("The losses in each epoch", figure),
-        )
+        yield f"How {best.method} trained", "On the first split.", _plot("The losses in each epoch", figure)
 
 
 def _gallery(report: Report, ranking: Tensor) -> str:
-    """The captions are text, since a browser has fonts for scripts that matplotlib lacks."""
-    prediction, images = (
-        cast(ClassPrediction, report.results[0].prediction),
-        report.problem.inputs(report.rows),
-    )
-    figures, classes = [], report.problem.classes or []
+    """The 12 test images that `ranking`, [N], puts highest.
+
+    The captions are text, since a browser has fonts for scripts that matplotlib lacks.
+    """
+    prediction = cast(ClassPrediction, report.results[0].prediction)
+    images = report.problem.inputs(report.rows)
+    classes = report.problem.classes or []
+    figures = []
     for row in ranking.argsort(descending=True)[:12].tolist():
-        png, (probs, codes) = io.BytesIO(), prediction.probs[row].topk(2)
-        Image.fromarray((255 * plots.picture(images[row])).byte().numpy()).save(png, "png")
-        lines = [
-            *(f"{escape(classes[c])}: {p:.0%}" for c, p in zip(codes.tolist(), probs.tolist(), strict=True)),
-            f"novelty {cast(Tensor, prediction.novelty)[row]:.2f}",
-        ]
-        figures.append(
-            f"<figure>{_image('A test image', png)}<figcaption>{'<br>'.join(lines)}</figcaption></figure>"
-        )
+        pixels = (255 * plots.picture(images[row])).byte()
+        png = io.BytesIO()
+        Image.fromarray(pixels.numpy()).save(png, "png")
+
+        probs, codes = prediction.probs[row].topk(2)
+        names = [escape(classes[code]) for code in codes.tolist()]
+        lines = [f"{name}: {p:.0%}" for name, p in zip(names, probs.tolist(), strict=True)]
+        lines.append(f"novelty {cast(Tensor, prediction.novelty)[row]:.2f}")
+        caption = "<br>".join(lines)
+        figures.append(f"<figure>{_image('A test image', png)}<figcaption>{caption}</figcaption></figure>")
     return "".join(figures)
 
 
 def _table(rows: list[list[str]]) -> str:
+    head = _row("th", rows[0])
     body = "".join(_row("td", cells) for cells in rows[1:])
-    return (
-        f'<div class="scroll"><table><thead>{_row("th", rows[0])}</thead><tbody>{body}</tbody></table></div>'
-    )
+    return f'<div class="scroll"><table><thead>{head}</thead><tbody>{body}</tbody></table></div>'
 
 
 def _row(tag: str, cells: list[str]) -> str:
@@ -135,6 +125,5 @@ def _plot(name: str, figure: Figure) -> str:
 
 
 def _image(name: str, png: io.BytesIO) -> str:
-    return (
-        f'<img alt="{escape(name)}" src="data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}">'
-    )
+    data = base64.b64encode(png.getvalue()).decode()
+    return f'<img alt="{escape(name)}" src="data:image/png;base64,{data}">'

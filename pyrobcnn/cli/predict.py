@@ -15,6 +15,7 @@ from pyrobcnn.storage.atomic import atomic_path
 
 
 def run(args: Namespace) -> None:
+    """Write a line of CSV for each row or image, to --out or to standard output."""
     if args.out is not None:
         check_output(args.out, args.data, args.model)
     model = SavedModel(args)
@@ -23,8 +24,8 @@ def run(args: Namespace) -> None:
             f"{args.model} does not know its training data, so there is no `novelty` column. To add it, fit "
             "the model again, or in Python: pyrobcnn.load(MODEL).fit_novelty(TRAINING_DATA).save(MODEL)"
         )
-    lines = _lines(model, args.level)
-    header, rows = [str(name) for name in next(lines)], lines
+    rows = _lines(model, args.level)
+    header = [str(name) for name in next(rows)]
 
     if args.out is not None:
         with (
@@ -45,9 +46,9 @@ def _lines(model: SavedModel, level: float) -> Iterator[Sequence[str | float]]:
     """The header, then a line for each row."""
     limit = None if model.posterior.conformal is None else threshold(model.posterior.conformal, level)
     for index, (prediction, _, names, kept) in enumerate(model.blocks(labelled=False)):
-        columns = ({} if names is None else {"file": names}) | prediction.columns(
-            level, model.encoder.classes, limit
-        )
+        columns = prediction.columns(level, model.encoder.classes, limit)
+        if names is not None:
+            columns = {"file": names, **columns}
         if prediction.novelty is not None:
             columns["novelty"] = rounded(prediction.novelty.double(), 5)
         if index == 0:

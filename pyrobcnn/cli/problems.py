@@ -1,10 +1,8 @@
 """A user's table or images, as something that any method can be trained and tested on."""
 
 from argparse import Namespace
+from dataclasses import replace
 
-import numpy as np
-import torch
-from sklearn.utils import check_random_state
 from torch import Tensor
 from torch.utils.data import Subset
 
@@ -16,24 +14,29 @@ from pyrobcnn.devices import resolve_device
 from pyrobcnn.estimators.images.task import ImageTask
 from pyrobcnn.estimators.methods import CLASSIFIER_METHODS, GP_METHODS
 from pyrobcnn.estimators.tables import series
-from pyrobcnn.estimators.tables.task import TableTask, Trained
+from pyrobcnn.estimators.tables.task import TableTask, Trained, draw_seed
 from pyrobcnn.estimators.tables.training import train
 from pyrobcnn.training.folds import fold_of_each_row
 
 
 class Problem:
-    x: Tensor | None = None  # of a table
-    y: Tensor
+    """Labelled data, with the command's settings for training on it."""
+
+    x: Tensor | None = None  # of a table, [N, Q]
+    y: Tensor  # [N]
     classes: list[str] | None  # None for regression
 
     def inputs(self, rows: Tensor) -> Tensor | Subset:
+        """The inputs at these positions, as a posterior takes them."""
         raise NotImplementedError
 
     def train(self, method: str, rows: Tensor) -> Trained:
+        """Train by that method on the rows at these positions."""
         raise NotImplementedError
 
     @property
     def is_series(self) -> bool:
+        """Whether the rows are the steps of one series, and so are tested by forecasting."""
         return False
 
     def splits(self, count: int, seed: int) -> list[tuple[Tensor, Tensor]]:
@@ -42,6 +45,7 @@ class Problem:
         return [((folds != fold).nonzero()[:, 0], (folds == fold).nonzero()[:, 0]) for fold in range(count)]
 
     def check_method(self, method: str) -> None:
+        """Refuse a method of regression if the task is classification."""
         if self.classes is not None and method not in CLASSIFIER_METHODS:
             raise ValueError(
                 f"The method {method} is for regression, but the task is classification. Choose from "
@@ -50,6 +54,8 @@ class Problem:
 
 
 class TableProblem(Problem):
+    """A table, read as the command's options say."""
+
     def __init__(self, args: Namespace) -> None:
         if args.arch or args.image_size or not args.augment:
             raise ValueError(
@@ -64,40 +70,29 @@ class TableProblem(Problem):
             categorical=args.categorical,
             options=read_options(args),
         )
-        encoder, self.x, self.y = table.encoder, torch.from_numpy(table.x), torch.from_numpy(table.y)
-        self.classes, self.table = encoder.classes if encoder.task == "classification" else None, table
+        encoder = table.encoder
+        self.classes = encoder.classes if encoder.task == "classification" else None
         if self.classes is not None and args.likelihood != "auto":
             raise ValueError(
                 "--likelihood is for regression. If the target is a quantity, pass --task regression."
             )
         if args.kernel and getattr(args, "method", GP_METHODS[0]) not in GP_METHODS:
             raise ValueError(f"--kernel is for a GP. Name one with --method: {', '.join(GP_METHODS)}.")
-        self.task = TableTask(
-            encoder=encoder,
-            x=self.x,
-            y=self.y[:, None] if self.classes is None else self.y,
-            weights=None if table.weights is None else torch.from_numpy(table.weights),
-            places=np.array(table.places),
-            seed=int(
-                check_random_state(args.seed).randint(2**31 - 1)
-            ),  # as an estimator's random_state gives
-            device=args.device,
-            progress=True,
-            epochs=args.epochs,
-            likelihood=args.likelihood,
-            kernel=args.kernel,
-        )
-        rows, columns = counted(len(self.x), "row"), counted(len(encoder.columns), "column")
+        seed = draw_seed(args.seed)
+        task = TableTask.of(table, seed=seed, device=args.device, progress=True, epochs=args.epochs)
+        self.task = replace(task, likelihood=args.likelihood, kernel=args.kernel)
+
+        rows = counted(len(table.x), "row")
+        columns = counted(len(encoder.columns), "column")
         say(f"Read {rows}, to predict {encoder.target!r} from {columns}.")
         say_unlabelled(table.num_unlabelled)
-        say(
-            f"The task is {encoder.task} because {table.task_reason}."
-            + ("" if args.task else " --task changes it.")
-        )
+        hint = "" if args.task else " --task changes it."
+        say(f"The task is {encoder.task} because {table.task_reason}.{hint}")
+
         if args.command == "compare" and self.is_series:  # so that every method gets the same inputs
             self.task = series.dated(self.task)
-            self.x = self.task.x
-            self.y = self.task.y[:, 0]
+        self.x = self.task.x
+        self.y = self.task.y.flatten()
 
     @property
     def is_series(self) -> bool:
@@ -115,16 +110,11 @@ class TableProblem(Problem):
 
 
 class ImageProblem(Problem):
+    """Images to classify."""
+
     def __init__(self, args: Namespace) -> None:
-        if (
-            args.target
-            or args.task == "regression"
-            or args.drop
-            or args.categorical
-            or args.weight
-            or args.kernel
-            or args.likelihood != "auto"
-        ):
+        names_columns = args.target or args.drop or args.categorical or args.weight
+        if names_columns or args.task == "regression" or args.kernel or args.likelihood != "auto":
             raise ValueError(
                 "--target, --task, --drop, --categorical, --weight, --kernel and --likelihood are for "
                 f"tables, but {args.data} holds images to classify."
@@ -143,11 +133,11 @@ class ImageProblem(Problem):
             epochs=args.epochs,
             augment=args.augment,
         )
-        self.y, self.classes, size = self.task.labels, source.classes, self.task.encoder.format
-        say(
-            f"Read {counted(len(self.y), 'image')} of {len(self.classes)} classes, at "
-            f"{size.width} × {size.height}."
-        )
+        self.y = self.task.labels
+        self.classes = source.classes
+        size = self.task.encoder.format
+        images = counted(len(self.y), "image")
+        say(f"Read {images} of {len(self.classes)} classes, at {size.width} × {size.height}.")
         say_unlabelled(source.num_unlabelled)
 
     def inputs(self, rows: Tensor) -> Subset:
@@ -158,5 +148,6 @@ class ImageProblem(Problem):
 
 
 def open_problem(args: Namespace) -> Problem:
+    """Check the device, and read the command's data as images or as a table."""
     resolve_device(args.device)
     return ImageProblem(args) if is_images(args.data) else TableProblem(args)

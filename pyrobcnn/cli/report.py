@@ -14,6 +14,8 @@ from pyrobcnn.likelihoods.class_prediction import ClassPrediction
 
 @dataclass
 class Report:
+    """The results of `pyrobcnn compare`, which grow as each method ends."""
+
     name: str
     problem: Problem
     rows: Tensor  # the test rows, in the order of the predictions
@@ -24,6 +26,7 @@ class Report:
     failures: dict[str, str] = field(default_factory=dict)
 
     def table(self) -> list[list[str]]:
+        """The cells of the ranking: a header, and then a row for each method and reference."""
         best = self.results[0]
         table = [["rank", "method", *(SCORE_NAMES[name] for name in best.scores), "seconds"]]
         for rank, result in enumerate([*self.results, *self.references], 1):
@@ -32,30 +35,21 @@ class Report:
                 for name, value in result.scores.items()
             )
             tie = "*" if result is not best and result.ties_with(best) else ""
-            table.append(
-                [
-                    f"{rank if rank <= len(self.results) else '-'}{tie}",
-                    result.method,
-                    *cells,
-                    f"{result.seconds:.1f}",
-                ]
-            )
+            place = str(rank) if rank <= len(self.results) else "-"
+            table.append([place + tie, result.method, *cells, f"{result.seconds:.1f}"])
         return table
 
     def class_table(self, result: Result) -> list[list[str]]:
+        """The cells of one method's scores by class: a header, and then a row for each class."""
         table = [["class", "rows", "recall", "AUC"]]
         for name, (rows, recall, auc) in self._by_class(result).items():
-            table.append(
-                [
-                    name,
-                    f"{rows:,}",
-                    "" if recall is None else f"{recall:.1%}",
-                    "" if auc is None else f"{auc:.3f}",
-                ]
-            )
+            recall_cell = "" if recall is None else f"{recall:.1%}"
+            auc_cell = "" if auc is None else f"{auc:.3f}"
+            table.append([name, f"{rows:,}", recall_cell, auc_cell])
         return table
 
     def notes(self) -> Iterator[str]:
+        """The sentences that go under the ranking."""
         yield (
             f"Ranked by log-likelihood on {len(self.rows):,} held-out rows, from {self.num_splits} split(s). "
             "± is one standard error over those rows. Times are for one split."
@@ -71,11 +65,13 @@ class Report:
         y = self.problem.y
         if self.problem.classes is None and (y == 0).any() and any(r.method == "auto" for r in self.results):
             yield "auto may give zeros a probability, and the others a density. CRPS is fair to both."
-        if (novelty := self.results[0].prediction.novelty) is not None and not self.problem.is_series:
+        novelty = self.results[0].prediction.novelty
+        if novelty is not None and not self.problem.is_series:
             yield self._novelty_note(novelty > 1)
         yield from (f"{method} failed: {reason}" for method, reason in self.failures.items())
 
     def to_json(self) -> dict[str, object]:
+        """The contents of results.json."""
         return {
             "format_version": 1,
             "data": self.name,
@@ -93,11 +89,11 @@ class Report:
         note = f"For {best.method}, {int(is_novel.sum()):,} of the rows have a novelty above 1."
         if is_novel.all() or not is_novel.any():
             return note
-        losses, name = best.prediction.errors(self.problem.y[self.rows]).loss, best.prediction.error_name
-        novel, others = (
-            format_score(name, float(best.prediction.error_from(losses[some].mean())))
-            for some in (is_novel, ~is_novel)
-        )
+        prediction = best.prediction
+        name = prediction.error_name
+        losses = prediction.errors(self.problem.y[self.rows]).loss
+        novel = format_score(name, float(prediction.error_from(losses[is_novel].mean())))
+        others = format_score(name, float(prediction.error_from(losses[~is_novel].mean())))
         return f"{note} Its {name} is {novel} on those, and {others} on the others."
 
     def _by_class(self, result: Result) -> dict[str, ClassScores]:
@@ -108,7 +104,8 @@ class Report:
 
     def _json(self, result: Result) -> dict[str, object]:
         own = result.to_json(self.results[0])
-        if classes := {name: scores._asdict() for name, scores in self._by_class(result).items()}:
+        classes = {name: scores._asdict() for name, scores in self._by_class(result).items()}
+        if classes:
             own["classes"] = classes
         if result.prediction.novelty is not None:
             own["novel_share"] = float((result.prediction.novelty > 1).double().mean())

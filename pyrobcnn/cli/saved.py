@@ -26,6 +26,8 @@ _Batch = tuple[Tensor, Tensor | None, list[str] | None, list[list[str]]]  # inpu
 
 
 class Block(NamedTuple):
+    """The prediction of some consecutive rows, with what the file says of them."""
+
     prediction: ClassPrediction | RegressionPrediction
     y: Tensor | None
     names: list[str] | None  # of images
@@ -41,34 +43,43 @@ def draws_of(posterior: Predictor, args: Namespace) -> tuple[int | None, int]:
 
 
 class SavedModel:
+    """The model that a command names, checked against the kind of data that it is given."""
+
     def __init__(self, args: Namespace) -> None:
-        self.args, self.posterior = args, load(args.model, device=args.device)
-        if (encoder := self.posterior.encoder) is None:
+        self.args = args
+        self.posterior = load(args.model, device=args.device)
+        encoder = self.posterior.encoder
+        if encoder is None:
             raise ValueError(
-                f"{args.model} was saved from Python without an encoder, so it does not say "
-                "how to read a file. "
-                "Use pyrobcnn.load, or train with an estimator or `pyrobcnn fit`."
+                f"{args.model} was saved from Python without an encoder, so it does not say how to read a "
+                "file. Use pyrobcnn.load, or train with an estimator or `pyrobcnn fit`."
             )
-        self.encoder, self.takes_images = encoder, isinstance(encoder, ImageEncoder)
-        if (args.data.exists() or str(args.data) == "-") and is_images(args.data) != self.takes_images:
-            kind = "images" if self.takes_images else "a table"
+        self.encoder = encoder
+        self._takes_images = isinstance(encoder, ImageEncoder)
+        has_data = args.data.exists() or str(args.data) == "-"
+        if has_data and is_images(args.data) != self._takes_images:
+            kind = "images" if self._takes_images else "a table"
             raise ValueError(f"{args.model} was trained on {kind}, which {args.data} is not.")
         self.keep: list[str] = list(dict.fromkeys(getattr(args, "keep", [])))
-        if self.keep and self.takes_images:
+        if self.keep and self._takes_images:
             raise ValueError(f"--keep is for tables, but {args.model} was trained on images.")
         self.num_unlabelled = 0
 
     def blocks(self, *, labelled: bool) -> Iterator[Block]:
-        """All rows meet the same draws, so a row's result does not depend on its place in the file."""
+        """Predict the data a block at a time. With `labelled`, take only the rows that have a target.
+
+        All rows meet the same draws, so a row's result does not depend on its place in the file.
+        """
         num_samples, seed = draws_of(self.posterior, self.args)
         predict = partial(self.posterior.predict, seed=seed, joint=True, progress=False)
         novelties = []
         with progress_bar("predict", unit="row", brief=True) as bar:
-            batches = self._images(labelled, bar) if self.takes_images else self._table(labelled)
+            batches = self._images(labelled, bar) if self._takes_images else self._table(labelled)
             for x, y, names, kept in batches:
                 with warnings.catch_warnings(action="ignore", category=NoveltyWarning):  # one is enough
                     prediction = predict(x, num_samples)
-                novelties += [] if prediction.novelty is None else [prediction.novelty]
+                if prediction.novelty is not None:
+                    novelties.append(prediction.novelty)
                 prediction.check_finite()
                 yield Block(prediction, y, names, kept)
                 bar.update(len(x))
@@ -78,25 +89,20 @@ class SavedModel:
             say_unlabelled(self.num_unlabelled)
 
     def _table(self, labelled: bool) -> Iterator[_Batch]:
-        for chunk in stream_table(
-            self.args.data,
-            cast(TableEncoder, self.encoder),
-            with_target=labelled,
-            keep=self.keep,
-            options=read_options(self.args),
-        ):
+        encoder = cast(TableEncoder, self.encoder)
+        options = read_options(self.args)
+        chunks = stream_table(self.args.data, encoder, with_target=labelled, keep=self.keep, options=options)
+        for chunk in chunks:
             self.num_unlabelled += chunk.num_unlabelled
-            yield (
-                torch.from_numpy(chunk.x),
-                None if chunk.y is None else torch.from_numpy(chunk.y),
-                None,
-                chunk.kept,
-            )
+            y = None if chunk.y is None else torch.from_numpy(chunk.y)
+            yield torch.from_numpy(chunk.x), y, None, chunk.kept
 
     def _images(self, labelled: bool, bar: tqdm) -> Iterator[_Batch]:
         source = open_images(self.args.data, split="test")
         dataset = cast(ImageEncoder, self.encoder).dataset(source, labelled=labelled, cache=False)
-        bar.total, self.num_unlabelled, first = len(dataset), source.num_unlabelled, 0
+        bar.total = len(dataset)
+        self.num_unlabelled = source.num_unlabelled
+        first = 0
         for batch in DataLoader(dataset, batch_size=128):
             if labelled:
                 yield batch[0], batch[1], None, []

@@ -6,12 +6,11 @@ from typing import Generic, Self, TypeVar, cast
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from pyrobcnn import checks
 from pyrobcnn.estimators.summary import HeldOutScores, held_out_scores
-from pyrobcnn.estimators.tables.task import Trained
+from pyrobcnn.estimators.tables.task import Seed, Trained, draw_seed
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
 from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
 from pyrobcnn.messages import rows_notice
@@ -19,30 +18,55 @@ from pyrobcnn.prediction.inputs import Loadable, label_codes
 from pyrobcnn.prediction.raw import Raw
 from pyrobcnn.storage.atomic import PathLike
 
-Seed = int | np.random.RandomState | None
 Predicted = TypeVar("Predicted", ClassPrediction, RegressionPrediction)
 
 
 class Estimator(BaseEstimator, Generic[Predicted]):
+    """A scikit-learn estimator around a posterior, which `fit` leaves in `posterior_`."""
+
     epochs: int | None
     num_samples: int
     random_state: Seed
     verbose: bool
 
     def predict_distribution(self, X: Raw) -> Predicted:
-        """The whole prediction, as `Posterior.predict` gives it, for the scores and plots."""
+        """The whole predictive distribution, which the scores and plots take.
+
+        Args:
+            X: N rows or images, of the kind that `fit` takes.
+
+        Returns:
+            A `RegressionPrediction`, whose `mean` is [N, D], or a `ClassPrediction`, whose `probs` is [N, C].
+        """
         check_is_fitted(self)
-        options = {"joint": True, "progress": self.verbose}
-        return cast(
-            Predicted, self.posterior_.predict(self._inputs(X), self.num_samples, seed=self.seed_, **options)
+        x = self._inputs(X)
+        prediction = self.posterior_.predict(
+            x, self.num_samples, seed=self.seed_, joint=True, progress=self.verbose
         )
+        return cast(Predicted, prediction)
 
     def log_likelihood(self, X: Raw, y: ArrayLike) -> float:
-        """The mean log predictive probability or density, in the units of y."""
+        """Score the predictive distribution. Higher is better.
+
+        Args:
+            X: N rows or images, of the kind that `fit` takes.
+            y: Their targets or labels.
+
+        Returns:
+            The mean over rows of the log probability, or of the log density in the units of y.
+        """
         return self.predict_distribution(X).log_prob(self._targets(y)).mean().item()
 
     def conformalize(self, X: Raw, y: ArrayLike) -> Self:
-        """Score rows that `fit` has not seen, so that intervals and sets of labels come with a guarantee."""
+        """Score held-out rows, so that `predict_interval` and `predict_set` come with a guarantee.
+
+        Args:
+            X: Rows or images that `fit` has not seen: at least 19 for a level of 95%.
+            y: Their targets or labels.
+
+        Returns:
+            This estimator.
+        """
         check_is_fitted(self)
         x = self._inputs(X)
         self._check_unseen(x)
@@ -50,12 +74,20 @@ class Estimator(BaseEstimator, Generic[Predicted]):
         return self
 
     def held_out_scores(self) -> HeldOutScores | None:
-        """On the rows that `fit` held out, if it held out any, beside a baseline that ignores the inputs."""
+        """How the model did on the rows that `fit` held out.
+
+        Returns:
+            Its scores beside those of a baseline that ignores the inputs, or None if no row was held out.
+        """
         check_is_fitted(self)
         return None if self._held_out is None else held_out_scores(*self._held_out)
 
     def save(self, path: PathLike) -> None:
-        """Write the posterior with its preprocessing, for `pyrobcnn.load` and `pyrobcnn predict`."""
+        """Write the posterior with its preprocessing, for `pyrobcnn.load` and `pyrobcnn predict`.
+
+        Args:
+            path: The safetensors file to write, atomically.
+        """
         check_is_fitted(self)
         self.posterior_.default_draws = (self.num_samples, self.seed_)
         self.posterior_.save(path)
@@ -88,28 +120,57 @@ class Estimator(BaseEstimator, Generic[Predicted]):
     def _draw_seed(self) -> int:
         checks.count("num_samples", self.num_samples)
         checks.optional_counts(epochs=self.epochs)
-        self.seed_ = int(check_random_state(self.random_state).randint(2**31 - 1))
+        self.seed_ = draw_seed(self.random_state)
         return self.seed_
 
     def _keep(self, trained: Trained) -> Self:
-        self.posterior_, self.chosen_, self._held_out = trained.posterior, trained.chosen, trained.held_out
+        self.posterior_ = trained.posterior
+        self.chosen_ = trained.chosen
+        self._held_out = trained.held_out
         self.posterior_.default_draws = (self.num_samples, self.seed_)
-        self.selection_, self.weights_ = trained.scores, trained.weights
+        self.selection_ = trained.scores
+        self.weights_ = trained.weights
         return self
 
 
 class Classifier(ClassifierMixin, Estimator[ClassPrediction]):
+    """What the classifiers of tables and of images share. C counts the classes."""
+
     classes_: NDArray
 
     def predict_proba(self, X: Raw) -> NDArray:
+        """The predictive probability of each class.
+
+        Args:
+            X: N rows or images, of the kind that `fit` takes.
+
+        Returns:
+            The probabilities, [N, C], in the order of `classes_`.
+        """
         return self.predict_distribution(X).probs.numpy()
 
     def predict(self, X: Raw) -> NDArray:
+        """The likeliest class of each row.
+
+        Args:
+            X: N rows or images, of the kind that `fit` takes.
+
+        Returns:
+            The labels, [N], taken from `classes_`.
+        """
         labels = self.predict_distribution(X).labels.numpy()
         return self.classes_[labels]
 
     def predict_set(self, X: Raw, level: float = 0.95) -> NDArray:
-        """After `conformalize`: a mask over `classes_` for each row, which holds its label that often."""
+        """After `conformalize`: a set of classes that holds each row's label with probability `level`.
+
+        Args:
+            X: N rows or images, of the kind that `fit` takes.
+            level: That probability, on average over rows.
+
+        Returns:
+            A mask, [N, C], over `classes_`. A row's set may be empty.
+        """
         check_is_fitted(self)
         return self.posterior_.predict_set(self._inputs(X), level).numpy()
 

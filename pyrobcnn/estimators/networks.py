@@ -15,12 +15,16 @@ from pyrobcnn.training.optimisers import OptimizerLike
 
 
 class MaskOptions(TypedDict, total=False):
+    """Where a dropout guide puts its masks. See `BernoulliGuide`."""
+
     layers: list[str]
     by: str
     on: str
 
 
 class FitOptions(TypedDict, total=False):
+    """The arguments that are passed on to `fit`."""
+
     seed: int
     device: str
     progress: bool
@@ -33,6 +37,7 @@ class FitOptions(TypedDict, total=False):
 def network_guide(
     method: str, model: BayesianNetwork, drop_prob: float, **masks: Unpack[MaskOptions]
 ) -> NetworkGuide:
+    """The guide that `method` names. Only the dropout guides use `drop_prob` and `masks`."""
     if method == "bernoulli":
         return BernoulliGuide(model, drop_prob, **masks)
     if method == "concrete":
@@ -50,7 +55,7 @@ def fit_calibrated(
     weights: Tensor | None = None,
     **options: Unpack[FitOptions],
 ) -> Posterior:
-    """Keep the epoch that does best on `held`, and calibrate on it. `held` may be None."""
+    """Train a network. If there are `held` rows, keep the epoch that does best on them, and calibrate."""
     patience = None if held is None else epochs
     posterior = fit(
         guide.model,

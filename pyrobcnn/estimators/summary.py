@@ -9,6 +9,8 @@ from pyrobcnn.likelihoods.prediction import Prediction
 
 
 class HeldOutScores(NamedTuple):
+    """A model's scores on held-out rows, by name, and a baseline's on the same rows."""
+
     rows: int
     scores: dict[str, float]
     baseline: dict[str, float]  # of the targets' own distribution, for every row
@@ -16,12 +18,14 @@ class HeldOutScores(NamedTuple):
 
 
 def held_out_scores(prediction: Prediction, y: Tensor, past: Tensor | None = None) -> HeldOutScores:
-    """A series gives its `past` targets for the baseline, which must not know the level of the latest."""
+    """Score a prediction of `y`, and a baseline that ignores the inputs.
+
+    A series gives its `past` targets for the baseline, which must not know the level of the latest.
+    """
     blind = prediction.ignoring_inputs(y if past is None else past)
-    ours, baseline = (scores.summary_terms(p, y) for p in (prediction, blind))
-    gains = (
-        (baseline[prediction.proper_score].values - ours[prediction.proper_score].values).flatten().double()
-    )
-    beats = bool(gains.mean() > 2 * gains.std(correction=0) / len(gains) ** 0.5)
-    own, others = ({name: terms.score() for name, terms in of_one.items()} for of_one in (ours, baseline))
-    return HeldOutScores(len(y), own, others, beats)
+    ours = scores.summary_terms(prediction, y)
+    baseline = scores.summary_terms(blind, y)
+    gains = baseline[prediction.proper_score].values - ours[prediction.proper_score].values
+    gains = gains.flatten().double()
+    beats_baseline = gains.mean() > 2 * scores.standard_error(gains)
+    return HeldOutScores(len(y), scores.combined(ours), scores.combined(baseline), bool(beats_baseline))

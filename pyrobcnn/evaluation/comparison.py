@@ -16,6 +16,8 @@ _RESAMPLES = 100
 
 
 class ClassScores(NamedTuple):
+    """How well one class is recognised. A score is None if the test rows cannot give it."""
+
     rows: int
     recall: float | None
     auc: float | None  # of this class against the rest
@@ -23,6 +25,8 @@ class ClassScores(NamedTuple):
 
 @dataclass(frozen=True)
 class Result:
+    """What one method scored on the test rows of a comparison."""
+
     method: str
     prediction: Prediction  # of every test row, each from the split that held it out
     history: History  # of the first split
@@ -33,41 +37,50 @@ class Result:
 
     @classmethod
     def of(cls, method: str, prediction: Prediction, y: Tensor, history: History, seconds: float) -> "Result":
-        """The standard errors are bootstrapped over the test rows."""
-        terms, generator = scores.summary_terms(prediction, y), torch.Generator().manual_seed(0)
+        """Score a prediction of `y`, and bootstrap the standard errors over the test rows."""
+        terms = scores.summary_terms(prediction, y)
+        generator = torch.Generator().manual_seed(0)
         resamples = [torch.randint(len(y), (len(y),), generator=generator) for _ in range(_RESAMPLES)]
-        summary = {name: of_score.score() for name, of_score in terms.items()}
-        errors = {
-            name: float(torch.tensor([*map(of_score.score, resamples)]).std())
-            for name, of_score in terms.items()
-        }
-        return cls(method, prediction, history, summary, errors, prediction.log_prob(y).double(), seconds)
+        errors = {}
+        for name, of_score in terms.items():
+            resampled = torch.tensor([of_score.score(rows) for rows in resamples])
+            errors[name] = float(resampled.std())
+        log_probs = prediction.log_prob(y).double()
+        return cls(method, prediction, history, scores.combined(terms), errors, log_probs, seconds)
 
     def ties_with(self, best: "Result") -> bool:
         """Whether the log-likelihoods lie within two standard errors, compared row by row."""
         lead = best.log_probs - self.log_probs
-        return bool(lead.mean() <= 2 * lead.std(correction=0) / len(lead) ** 0.5)
+        return bool(lead.mean() <= 2 * scores.standard_error(lead))
 
     def to_json(self, best: "Result") -> dict[str, object]:
-        own = {name: getattr(self, name) for name in ("method", "scores", "standard_errors", "seconds")}
-        own["scores"], own["standard_errors"] = (
-            {name: value if math.isfinite(value) else None for name, value in values.items()}
-            for values in (self.scores, self.standard_errors)
-        )
-        return own | {"ties_with_best": self.ties_with(best)}
+        """This method's entry in results.json."""
+        return {
+            "method": self.method,
+            "scores": for_json(self.scores),
+            "standard_errors": for_json(self.standard_errors),
+            "seconds": self.seconds,
+            "ties_with_best": self.ties_with(best),
+        }
+
+
+def for_json(values: dict[str, float]) -> dict[str, float | None]:
+    """The same values, with None for the infinities and NaNs that JSON lacks."""
+    return {name: value if math.isfinite(value) else None for name, value in values.items()}
 
 
 def by_class(prediction: ClassPrediction, y: Tensor) -> list[ClassScores]:
+    """The scores of each class, in the order of `probs`, against the labels `y`, [N]."""
     results = []
     for code, probs in enumerate(prediction.probs.T):
-        own, count = y == code, int((y == code).sum())
+        own = y == code
+        count = int(own.sum())
         recall = float((prediction.labels[own] == code).double().mean()) if count else None
-        results.append(
-            ClassScores(count, recall, scores.auroc(probs[~own], probs[own]) if 0 < count < len(y) else None)
-        )
+        auc = scores.auroc(probs[~own], probs[own]) if 0 < count < len(y) else None
+        results.append(ClassScores(count, recall, auc))
     return results
 
 
 def ranked(results: list[Result]) -> list[Result]:
-    """Best held-out log-likelihood first."""
+    """The results in order of held-out log-likelihood, the best first."""
     return sorted(results, key=lambda result: -result.log_probs.mean().item())

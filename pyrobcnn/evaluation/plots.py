@@ -1,7 +1,11 @@
-"""Plots. Each draws on a matplotlib axis and returns it."""
+"""Plots. Each draws on a matplotlib axis and returns it.
+
+N counts the rows, and D a row's targets.
+"""
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from statistics import NormalDist
 
 import torch
@@ -32,9 +36,18 @@ def bands(
     level: float = 0.95,
     output: int = 0,
 ) -> Axes:
-    """A fit along one input: the mean, the function's band, and the wider band for a new observation.
+    """Plot a fit along one input: the mean, the function's band, and a new observation's wider one.
 
-    `data` is an optional pair (x, y) of points to show.
+    Args:
+        ax: Where to draw.
+        x: The input of each predicted row, [N] or [N, 1], in any order.
+        prediction: The predictive distribution of those rows.
+        data: Points (x, y) to show, such as the training rows.
+        level: The probability that each band holds.
+        output: Which of the D targets to show.
+
+    Returns:
+        The axis.
     """
     x = as_tensor("x", x).cpu()
     if x.numel() != len(prediction.mean):
@@ -42,27 +55,38 @@ def bands(
     x, order = x.flatten().sort()
     columns = (prediction.mean, prediction.epistemic_std, *prediction.interval(level))
     mean, epistemic_std, lower, upper = (column.detach().cpu()[order, output] for column in columns)
-    half = NormalDist().inv_cdf((1 + level) / 2) * epistemic_std
     (line,) = ax.plot(x, mean, linewidth=1.4, label="mean")
-    inner = (mean - half).maximum(lower.minimum(mean)), (mean + half).minimum(upper.maximum(mean))
-    for name, ends, alpha in (("observation", (lower, upper), 0.15), ("function", inner, 0.3)):
-        ax.fill_between(
-            x, *ends, label=f"{name}, {100 * level:g}%", color=line.get_color(), alpha=alpha, lw=0
-        )
+
+    half_width = NormalDist().inv_cdf((1 + level) / 2) * epistemic_std
+    inner_lower = (mean - half_width).maximum(lower.minimum(mean))
+    inner_upper = (mean + half_width).minimum(upper.maximum(mean))
+    fill = partial(ax.fill_between, x, color=line.get_color(), lw=0)
+    fill(lower, upper, label=f"observation, {100 * level:g}%", alpha=0.15)
+    fill(inner_lower, inner_upper, label=f"function, {100 * level:g}%", alpha=0.3)
+
     if data is not None:
         points, targets = (as_tensor("data", values).cpu() for values in data)
-        ax.plot(
-            points.flatten(), targets.reshape(len(points), -1)[:, output], "k.", markersize=2.5, label="data"
-        )
+        targets = targets.reshape(len(points), -1)[:, output]
+        ax.plot(points.flatten(), targets, "k.", markersize=2.5, label="data")
     return ax
 
 
 def reliability(
     ax: Axes, prediction: Prediction, y: Array, *, label: str | None = None, bins: int = 15
 ) -> Axes:
-    """What happened against what was claimed. Below the diagonal is overconfident.
+    """Plot what happened against what was claimed. Below the diagonal is overconfident.
 
     A point's area shows the share of rows in its bin.
+
+    Args:
+        ax: Where to draw.
+        prediction: The predictive distribution of N rows.
+        y: The true targets, [N] or [N, D], or the classes' positions in `probs`, [N].
+        label: The curve's name in a legend.
+        bins: The number of bins of confidence, or of levels of an interval.
+
+    Returns:
+        The axis.
     """
     claimed, observed, share = scores.reliability(prediction, y, bins=bins)
     if not ax.lines:
@@ -77,7 +101,18 @@ def reliability(
 def error_by_share_kept(
     ax: Axes, prediction: Prediction, y: Array, *, label: str | None = None, uncertainty: Array | None = None
 ) -> Axes:
-    """The error that is left when only the most certain rows are kept."""
+    """Plot the error that is left when only the most certain rows are kept.
+
+    Args:
+        ax: Where to draw.
+        prediction: The predictive distribution of N rows.
+        y: The true targets, [N] or [N, D], or the classes' positions in `probs`, [N].
+        label: The curve's name in a legend.
+        uncertainty: Ranks the rows. The default is 1 − confidence, or the standard deviation.
+
+    Returns:
+        The axis.
+    """
     share, error = scores.error_by_share_kept(prediction, y, uncertainty=uncertainty)
     first = len(share) // 20  # the first few rows are too noisy to read
     ax.plot(share[first:], error[first:], label=_literal(label))
@@ -96,9 +131,17 @@ def most_uncertain(
     classes: Sequence[str] | None = None,
     count: int = 12,
 ) -> Axes:
-    """The images of highest entropy, each with its two likeliest classes.
+    """Show the images of highest entropy, each with its two likeliest classes.
 
-    `images` is an array or Dataset of [C, H, W] images, in the order that they were predicted.
+    Args:
+        ax: Where to draw.
+        images: An array or Dataset of N images, each [C, H, W], in the order that they were predicted.
+        prediction: Their class probabilities.
+        classes: The names of the classes. The default is their positions.
+        count: How many images to show.
+
+    Returns:
+        The axis.
     """
     if prediction.entropy.ndim > 1:
         raise ValueError("most_uncertain needs one class for each image. Show a row's `entropy` with imshow.")
@@ -106,7 +149,8 @@ def most_uncertain(
     columns = min(len(rows), 6)
     lines = math.ceil(len(rows) / columns)
     for place, row in enumerate(rows):
-        left, bottom = place % columns / columns, 1 - (place // columns + 1) / lines
+        left = place % columns / columns
+        bottom = 1 - (place // columns + 1) / lines
         inset = ax.inset_axes((left, bottom + 0.27 / lines, 0.92 / columns, 0.7 / lines))
         inset.imshow(picture(images[row]).numpy(), cmap="gray")
         probs, indices = prediction.probs[row].topk(2)
@@ -127,8 +171,17 @@ def picture(item: object) -> Tensor:
 
 
 def training_curves(ax: Axes, history: History) -> Axes:
-    """The losses of each epoch, with the best on held-out rows marked. The KL has an axis of its own."""
-    epochs, marker = torch.arange(1, len(history.nll) + 1), "." if len(history.nll) < 30 else ""
+    """Plot the losses of each epoch, and mark the best on held-out rows. The KL has an axis of its own.
+
+    Args:
+        ax: Where to draw.
+        history: A posterior's `history`.
+
+    Returns:
+        The axis of the NLL.
+    """
+    epochs = torch.arange(1, len(history.nll) + 1)
+    marker = "." if len(history.nll) < 30 else ""
     for name, values in {"training NLL": history.nll, "validation NLL": history.validation_nll}.items():
         if values:
             ax.plot(epochs[: len(values)], values, label=name, marker=marker)
@@ -142,19 +195,28 @@ def training_curves(ax: Axes, history: History) -> Axes:
     right.plot(epochs, history.kl, color="0.6", linewidth=1, label="KL, on the right")
     right.set_ylabel("KL, nats per row", color="0.4")
     right.legend(handles=[*ax.lines, *right.lines], frameon=False, loc="upper center", ncols=4)
-    ax.margins(y=0.15), right.margins(y=0.15)
+    ax.margins(y=0.15)
+    right.margins(y=0.15)
     return ax
 
 
 def save(figure: Figure, path: PathLike) -> None:
-    """Write a figure atomically, in the format that its suffix names."""
+    """Write a figure atomically.
+
+    Args:
+        figure: A matplotlib figure.
+        path: The file to write, whose suffix names the format.
+    """
     with atomic_path(path) as scratch:
         figure.savefig(scratch, dpi=110)
 
 
 def _literal(text: str | None) -> str | None:
     """Keeps matplotlib from reading a label as mathematics, or hiding it for its leading underscore."""
-    return None if text is None else (" " if text.startswith("_") else "") + text.replace("$", r"\$")
+    if text is None:
+        return None
+    text = text.replace("$", r"\$")
+    return f" {text}" if text.startswith("_") else text
 
 
 def _with_legend(ax: Axes, label: str | None) -> Axes:

@@ -71,7 +71,8 @@ def _find_members(
 ) -> tuple[str, str | None, str | None]:
     """The arrays of images, of labels and of class names."""
     keys = {member: member.removesuffix(".npy") for member in members if member.endswith(".npy")}
-    if splits := {split for key in keys.values() if (split := split_of(key))}:
+    splits = set(filter(None, map(split_of, keys.values())))
+    if splits:
         chosen = choose_split(path, splits, wanted, "Save the one you want in a file of its own, as x and y.")
         keys = {member: key for member, key in keys.items() if split_of(key) in (chosen, None)}
     roles = {_role(key): member for member, key in keys.items()}

@@ -76,7 +76,8 @@ def _match_labels(source: ImageSource, classes: Sequence[str]) -> np.ndarray:
     same = source.classes == list(classes)  # then even two classes of one name are told apart
     codes = [code if same else index.find(name) for code, name in enumerate(source.classes)]
     own = source.labels[source.labels >= 0]
-    if unknown := [source.classes[label] for label in np.unique(own) if codes[label] < 0]:
+    unknown = [source.classes[label] for label in np.unique(own) if codes[label] < 0]
+    if unknown:
         raise ValueError(
             f"{source.origin} has classes that the model does not: {listing(unknown)}. "
             f"The model's are {listing(classes)}. Rename or remove the others."

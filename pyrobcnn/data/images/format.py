@@ -33,7 +33,8 @@ class ImageFormat:
     def __post_init__(self) -> None:
         if min(self.channels, self.height, self.width) < 1:
             raise ValueError("An image's size and number of channels must be at least 1.")
-        if (side := max(self.height, self.width)) > MAX_SIDE:
+        side = max(self.height, self.width)
+        if side > MAX_SIDE:
             problem = f"Images can be resized to {MAX_SIDE:,} pixels a side, not {side:,}."
             raise ValueError(f"{problem} Lower " + option("image_size") + ".")
         if not len(self.mean) == len(self.std) == self.channels or min(self.std) <= 0:

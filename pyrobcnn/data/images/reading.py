@@ -83,7 +83,8 @@ def _open_path(path: Path, split: str | None) -> ImageSource:
 
 def _open_folder(folder: Path, split: str | None) -> ImageSource:
     entries = _visible(folder)
-    if shards := [folder / entry.name for entry in entries if entry.name.lower().endswith(".parquet")]:
+    shards = [folder / entry.name for entry in entries if entry.name.lower().endswith(".parquet")]
+    if shards:
         return open_shards(folder, shards, split)
     subfolders = [entry.name for entry in entries if entry.is_dir()]
     splits = {key: name for name in subfolders if (key := split_of(name))}
@@ -116,7 +117,8 @@ def _open_class_folders(folder: Path) -> ImageSource:
     if others:
         warn(f"Left out of {folder} for not being image files: {listing(others, 3)}.")
     subfolders = {entry.name for entry in _visible(folder) if entry.is_dir()}
-    if empty := sorted(subfolders.difference(source.classes or [])):
+    empty = sorted(subfolders.difference(source.classes or []))
+    if empty:
         warn(f"Subfolders of {folder} with no images are not classes: {listing(empty)}.")
     return source
 

@@ -27,7 +27,8 @@ def open_shards(path: Path, shards: Sequence[Path], split: str | None) -> ImageS
     shards = _one_split(path, shards, split)
     layout = _layout(shards[0])
     image, label, classes = layout
-    if odd := next((shard for shard in shards[1:] if _layout(shard) != layout), None):
+    odd = next((shard for shard in shards[1:] if _layout(shard) != layout), None)
+    if odd:
         raise ValueError(f"{odd} has other columns or class names than {shards[0]}. Keep the two sets apart.")
     names = []
     ends = [0]

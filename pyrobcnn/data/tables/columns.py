@@ -39,10 +39,11 @@ class Quantity:
 
     @property
     def width(self) -> int:
+        """The number of inputs that the column becomes."""
         return 1 + len(self.bounds) + self.indicator
 
     def described(self) -> list[dict[str, object]]:
-        """Each of its inputs."""
+        """How each of the column's inputs is made, for a program outside Python."""
         inputs: list[dict[str, object]] = [{"kind": self.kind, "fill": self.fill if self.indicator else None}]
         inputs += [{"kind": "is_bound", "sign": sign} for sign in self.bounds]
         return _described(self, inputs)
@@ -52,7 +53,7 @@ class Quantity:
         return np.array([[self.fill] + [0.0] * len(self.bounds)])
 
     def read(self, cells: Cells) -> np.ndarray:
-        """[N, 1 + len(bounds)]: the value, and then the marks."""
+        """The value of each cell and then its marks, [N, 1 + len(bounds)]."""
         values = read_dates(cells) if self.kind == "date" else self._numbers(cells)
         if self.required:
             cells.refuse(
@@ -62,7 +63,7 @@ class Quantity:
         return np.column_stack([values, *marks])
 
     def expand(self, values: np.ndarray) -> np.ndarray:
-        """[N, width], from what `read` gave."""
+        """The inputs, [N, width], from what `read` gave."""
         if not self.indicator:
             return values
         empty = np.isnan(values[:, 0])
@@ -89,9 +90,11 @@ class Category:
 
     @property
     def width(self) -> int:
+        """The number of inputs that the column becomes."""
         return len(self.categories) + self.indicator
 
     def described(self) -> list[dict[str, object]]:
+        """How each of the column's inputs is made, for a program outside Python."""
         return _described(self, [{"kind": "equals", "value": value} for value in self.categories])
 
     def example(self) -> np.ndarray:
@@ -99,7 +102,7 @@ class Category:
         return np.zeros(1)
 
     def read(self, cells: Cells) -> np.ndarray:
-        """[N]: each cell's position among the categories, or -1."""
+        """Each cell's position among the categories, [N], or -1."""
         codes = find_all(cells, self.categories)
         empty = replace(cells, words=self.categories).no_word
         unseen = "was not in the training data. Such values are read as none of the column's categories."
@@ -107,7 +110,7 @@ class Category:
         return np.where(empty, np.nan, codes)
 
     def expand(self, codes: np.ndarray) -> np.ndarray:
-        """[N, width], from what `read` gave."""
+        """The inputs, [N, width], from what `read` gave."""
         empty = np.isnan(codes)[:, None]
         one_hot = codes[:, None] == np.arange(len(self.categories))
         return np.hstack([one_hot, empty]) if self.indicator else np.where(empty, np.nan, one_hot)
@@ -123,11 +126,13 @@ def _described(column: Column, inputs: list[dict[str, object]]) -> list[dict[str
 
 def find_all(cells: Cells, names: Sequence[str]) -> np.ndarray:
     """Each cell's position in `names`, or -1. Failing its text, a number is found by value: 1.0 is 1."""
-    index, (texts, positions) = NameIndex(names), cells.distinct
+    index = NameIndex(names)
+    texts, positions = cells.distinct
     codes = np.array([index.find(text) for text in texts], dtype=np.int64)[positions]
     values = {code: float(name) for code, name in enumerate(names) if _EXACT.fullmatch(name)}
     counts = Counter(values.values())
-    if by_value := {value: code for code, value in values.items() if counts[value] == 1}:
+    by_value = {value: code for code, value in values.items() if counts[value] == 1}
+    if by_value:
         rest = (codes < 0) & is_number(cells)
         codes[rest] = [by_value.get(value, -1) for value in read_numbers(cells.where(rest))]
     return codes

@@ -84,7 +84,8 @@ def _conventions(cells: Cells, days: pa.Array) -> set[str]:
         return {"day first" if sheet.options.day_first else "month first", *year}
     problem = "could have the year first or last. Write the year in full, or pass " + _ORDER + "."
     cells.refuse(unclear & ("year last" not in sheet.remembered), problem)
-    if own := _orders_shown(days):
+    own = _orders_shown(days)
+    if own:
         return {min(own), *year}
     elsewhere = sheet.shown(_orders_shown) or _PROOFS.keys() & sheet.remembered
     if len(elsewhere) == 1:

@@ -47,7 +47,8 @@ def parse_day(text: str, day_first: bool) -> date | None:
 
 def _for_dateutil(text: str) -> str:
     """Respell what dateutil would refuse, or take for a day or a decimal."""
-    if quarter := re.search(r"[Qq](\d)", text):
+    quarter = re.search(r"[Qq](\d)", text)
+    if quarter:
         year = text.replace(quarter[0], "").strip("-/ ")
         return f"{year}/{3 * int(quarter[1]) - 2}"
     if re.fullmatch(MONTH_AND_SHORT_YEAR, text):

@@ -38,6 +38,7 @@ class TableEncoder:
 
     @classmethod
     def of_array(cls, x: np.ndarray) -> "TableEncoder":
+        """The encoder of an array, [N, Q], whose columns are numbers that are found by position."""
         medians = np.median(x, axis=0).tolist()
         columns: list[Column] = [Quantity(f"x{at}", "number", fill, False) for at, fill in enumerate(medians)]
         return cls("y", "regression", [], columns, by_position=True)
@@ -124,14 +125,18 @@ def stream_table(
     sheet = open_sheet(table, options, keep_empty=not with_target)
     sheet.remembered = encoder.conventions
     positions = _positions(sheet, encoder, with_target)
-    used, y = encoder.read_target(sheet.cells(positions.pop())) if with_target else (sheet.lines >= 0, None)
+    used = sheet.lines >= 0
+    y = None
+    if with_target:
+        used, y = encoder.read_target(sheet.cells(positions.pop()))
     if not used.any():
         raise ValueError(f"No row of {sheet.origin} has a value for {quote(encoder.target)}. Fill it in.")
     kept = [sheet.cells(at).where(used).verbatim for at in sheet.locate(keep)]
     values = [c.read(sheet.cells(at).where(used)) for c, at in zip(encoder.columns, positions, strict=True)]
 
     def chunk(rows: slice) -> Chunk:
-        left_out, texts = 0 if rows.start else int((~used).sum()), [text[rows].to_pylist() for text in kept]
+        left_out = 0 if rows.start else int((~used).sum())
+        texts = [text[rows].to_pylist() for text in kept]
         return Chunk(encoder.expand(values, rows), None if y is None else y[rows], left_out, texts)
 
     step = max(16, _CHUNK_VALUES // encoder.width)

@@ -93,7 +93,8 @@ def _number_classes(cells: Cells) -> list[str]:
 
 def _word_classes(cells: Cells) -> list[str]:
     groups = group_spellings(cells)
-    if merged := next((group for group in groups if len(group) > 1), None):
+    merged = next((group for group in groups if len(group) > 1), None)
+    if merged:
         alike = "Labels that differ only in case, spacing or a full stop"
         warn(f"{alike} are one class, such as {listing(merged, 3)}.")
     fix = "is read as no label. If it is a class, name the column in " + option("categorical") + "."

@@ -21,7 +21,8 @@ _PERIOD = re.compile(r"(19|20)\d\d(-\d.*)?|\d+[-/.]\d+[-/.]\d+")
 
 def find_delimiter(lines: Sequence[str]) -> str:
     """The delimiter that splits the most lines into the same number of cells."""
-    if lines and (declared := re.fullmatch(r'"?sep=(.)"?[,;\t]*\s*', lines[0], re.IGNORECASE)):
+    declared = re.fullmatch(r'"?sep=(.)"?[,;\t]*\s*', lines[0], re.IGNORECASE) if lines else None
+    if declared:
         return declared[1]
     filled = [line.strip() for line in lines if line.strip()]
     if _is_one_column(filled):

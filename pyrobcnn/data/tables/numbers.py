@@ -83,9 +83,11 @@ def decimal_marks(cells: Cells) -> set[str]:
     """The marks that a column was settled to have, for a model to remember."""
     if not cells.is_text:
         return set()
-    if given := cells.sheet.options.decimal:
+    given = cells.sheet.options.decimal
+    if given:
         return {given}
-    if shown := _marks_shown(cells.text[:500]):  # nearly always enough
+    shown = _marks_shown(cells.text[:500])  # nearly always enough
+    if shown:
         return shown
     text = _tidy(cells.text, find_unit(cells))
     return {_decimal_mark(cells, text)} if matching(text, _EITHER).any() else _marks_shown(text)

@@ -6,8 +6,8 @@ import numpy as np
 
 from pyrobcnn.data.tables.columns import Column
 
-FEWEST_TIMES = 12
-MOST_OTHER_INPUTS = 20
+_FEWEST_TIMES = 12
+_MOST_OTHER_INPUTS = 20
 
 
 def is_series(columns: Sequence[Column], values: Sequence[np.ndarray]) -> bool:
@@ -27,13 +27,26 @@ def is_series(columns: Sequence[Column], values: Sequence[np.ndarray]) -> bool:
     clock = dates[0] if dates else 0
     times = values[clock][:, 0]
     times = times[~np.isnan(times)]
-    num_times = len(np.unique(times))
     num_others = sum(column.width for column in columns) - columns[clock].width
-    if num_times < FEWEST_TIMES or num_others > MOST_OTHER_INPUTS:
+    if size_obstacle(times, num_others):
         return False
     if is_lone_number:
         return columns[clock].width == 1 and is_evenly_spaced(times)
-    return num_others == 0 or num_times > len(times) / 2
+    return not marks_cases(times, num_others)
+
+
+def size_obstacle(times: np.ndarray, num_others: int) -> str | None:
+    """What a series lacks, in words, if it has too few `times` [N] or too many other inputs."""
+    if len(np.unique(times)) < _FEWEST_TIMES:
+        return f"at least {_FEWEST_TIMES} different times"
+    if num_others > _MOST_OTHER_INPUTS:
+        return f"at most {_MOST_OTHER_INPUTS} inputs beside the date, counting one for each category"
+    return None
+
+
+def marks_cases(times: np.ndarray, num_others: int) -> bool:
+    """Whether `times` [N] mostly repeat beside other inputs, as the dates in a table of cases do."""
+    return num_others > 0 and len(np.unique(times)) <= len(times) / 2
 
 
 def is_evenly_spaced(times: np.ndarray) -> bool:

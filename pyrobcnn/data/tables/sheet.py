@@ -64,12 +64,14 @@ class Sheet:
         for name in names:
             close = index.matches(name)
             matches.append([at for at in close if self.names[at] == name or self.names[at] not in wanted])
-        if missing := [name for name, found in zip(names, matches, strict=True) if not found]:
+        missing = [name for name, found in zip(names, matches, strict=True) if not found]
+        if missing:
             raise ValueError(
                 f"{self.origin} has no column {listing(missing)}. Its columns are {listing(self.names, 30)}. "
                 "Check the spelling, or add what is missing."
             )
-        if twice := [name for name, found in zip(names, matches, strict=True) if len(found) > 1]:
+        twice = [name for name, found in zip(names, matches, strict=True) if len(found) > 1]
+        if twice:
             raise ValueError(f"{self.origin} has more than one column named {quote(twice[0])}. Rename one.")
         return [found[0] for found in matches]
 

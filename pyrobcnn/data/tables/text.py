@@ -32,7 +32,8 @@ def _encoding(origin: str, data: bytes) -> str:
     encoding = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
     if encoding is None:
         raise ValueError(f"{origin} is not text in a known encoding. " + _FIX)
-    if encoding == "Windows-1252" and (odd := re.search(rb"[\x80-\xff]", data)):
+    odd = re.search(rb"[\x80-\xff]", data) if encoding == "Windows-1252" else None
+    if odd:
         words = data[max(0, odd.start() - 10) : odd.end() + 10].decode(encoding, "replace")
         warn(f"{origin} was read as cp1252. Does {quote(words)} look wrong? " + _FIX)
     return encoding

@@ -34,10 +34,10 @@ class TrainingTable(NamedTuple):
     x: np.ndarray  # float64 [N, Q], finite, not standardised
     y: np.ndarray  # [N], float64 values or int64 class indices
     encoder: TableEncoder
-    num_unlabelled: int
-    task_reason: str
     weights: np.ndarray | None
     places: list[str]  # where each row is, such as "line 7"
+    num_unlabelled: int = 0
+    task_reason: str = ""
 
 
 def read_training_table(
@@ -92,7 +92,7 @@ def read_training_table(
     weights = None if weighing is None else _weights(sheet.cells(weighing).where(labelled))
     places = [sheet.place(line) for line in sheet.lines[labelled].tolist()]
     num_unlabelled = int((~labelled).sum())
-    return TrainingTable(encoder.expand(values), targets, encoder, num_unlabelled, reason, weights, places)
+    return TrainingTable(encoder.expand(values), targets, encoder, weights, places, num_unlabelled, reason)
 
 
 def _usable_inputs(sheet: Sheet, inputs: Sequence[Cells]) -> list[tuple[Column, Cells]]:

@@ -19,7 +19,9 @@ class Frame(Protocol):
     """A pandas or Polars DataFrame."""
 
     @property
-    def columns(self) -> Iterable[str]: ...
+    def columns(self) -> Iterable[str]:
+        """The names of the columns."""
+
     def __getitem__(self, name: str, /) -> Iterable[object]: ...
     def __len__(self) -> int: ...
 

@@ -50,7 +50,8 @@ def workbook_rows(origin: str, data: bytes, mark: str) -> NumberedRows:
         title = _choose_sheet(origin, samples)
         parts = {sheet.name: link.target for sheet, link in reader.parser.find_sheets()}
         xml = reader.archive.read(parts[title])
-        if formula := _UNCALCULATED.search(xml):
+        formula = _UNCALCULATED.search(xml)
+        if formula:
             raise _Refusal(
                 f"{origin}, cell {formula[1].decode()} has a formula whose value was never saved. "
                 "Open the workbook in a spreadsheet program, and save it again."
@@ -91,7 +92,8 @@ def _choose_sheet(origin: str, samples: dict[str, dict[int, Row]]) -> str:
             f"{origin} has tables with the same columns on the sheets {listing(alike)}. "
             "Join them on one sheet, or hide those that you do not want."
         )
-    if others := [title for title in rows if title != chosen]:
+    others = [title for title in rows if title != chosen]
+    if others:
         found = f"{origin} has {len(rows)} sheets. Only {quote(chosen)} is read, and not {listing(others)}."
         warn(f"{found} To read another, hide the rest.")
     return chosen

@@ -9,8 +9,9 @@ from numpy.typing import ArrayLike
 from pyrobcnn import checks
 from pyrobcnn.data.images import ImageDataset, ImageEncoder, open_images
 from pyrobcnn.data.images.reading import Images
-from pyrobcnn.estimators.base import Classifier, Seed
+from pyrobcnn.estimators.base import Classifier
 from pyrobcnn.estimators.images.task import ImageTask
+from pyrobcnn.estimators.tables.task import Seed
 from pyrobcnn.messages import warn
 from pyrobcnn.prediction.raw import Raw
 
@@ -41,12 +42,26 @@ class BayesianImageClassifier(Classifier):
         device: str = "auto",
         verbose: bool = True,
     ) -> None:
-        self.arch, self.method, self.image_size, self.epochs = arch, method, image_size, epochs
-        self.num_samples, self.random_state = num_samples, random_state
-        self.augment, self.device, self.verbose = augment, device, verbose
+        self.arch = arch
+        self.method = method
+        self.image_size = image_size
+        self.augment = augment
+        self.epochs = epochs
+        self.num_samples = num_samples
+        self.random_state = random_state
+        self.device = device
+        self.verbose = verbose
 
     def fit(self, X: Images, y: ArrayLike | None = None) -> Self:
-        """Without `y`, the labels are those stored with the images, such as the names of their subfolders."""
+        """Train and calibrate the network.
+
+        Args:
+            X: N images: a folder with a subfolder for each class, or paths, PIL images or arrays of pixels.
+            y: Their labels, [N]. By default they come with the images, as their subfolders' names do.
+
+        Returns:
+            This estimator.
+        """
         checks.optional_counts(image_size=self.image_size)
         source = open_images(X, y, split="train")
         task = ImageTask.of(

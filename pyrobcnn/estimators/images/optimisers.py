@@ -18,14 +18,12 @@ def from_scratch(guide: NetworkGuide, lr: float, *, bfloat16: bool = False) -> O
 
     As in the talk, DSN's companion heads learn at a thousandth of the rate.
     """
-    net, weights = guide.model.net, guide.mean_weights()
+    net = guide.model.net
+    weights = guide.mean_weights()
     heads = {"mlp3.3"} if isinstance(net, DSN) else last_layers(net)
     companions = {name: w for name, w in weights.items() if name.startswith("heads.")}
-    hidden = [
-        w
-        for name, w in weights.items()
-        if w.ndim > 1 and name not in companions and name.removesuffix(".weight") not in heads
-    ]
+    matrices = {name: w for name, w in weights.items() if w.ndim > 1 and name not in companions}
+    hidden = [w for name, w in matrices.items() if name.removesuffix(".weight") not in heads]
     placed = {id(w) for w in (*hidden, *companions.values())}
     others: list[dict[str, object]] = [
         {"params": [p for p in trainable(guide) if id(p) not in placed], "lr": _ADAM_LR},
@@ -45,6 +43,6 @@ def fine_tuning(guide: NetworkGuide) -> Optimizer:
 
 
 def for_fastnet(batch_size: int) -> OptimizerLike:
-    """`Muon`, whose default rates suit batches of 1,000."""
+    """`Muon`, with its default rates scaled from batches of 1,000 to this size."""
     share = batch_size / 1000
     return partial(Muon, lr=0.19 * share**0.5, dense_lr=0.01 * share, bias_lr=53 * share)

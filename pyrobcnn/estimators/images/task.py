@@ -65,19 +65,15 @@ class ImageTask:
         epochs: int | None,
         augment: bool,
     ) -> "ImageTask":
+        """Build the network that `arch` names, and read the images in the format that it takes."""
         classes = ImageEncoder.classes_of(source)
         with Stream(seed):
             if arch in _BUILT_IN:
                 image_format = ImageFormat.infer(source, size=size)
-                too_large = (
-                    f"At that size, {arch} has over {_MOST_WEIGHTS:,} weights. Lower "
-                    + option("image_size")
-                    + "."
-                )
-                with Budget(_MOST_WEIGHTS, too_large):
-                    net = _built_in(
-                        arch, (image_format.channels, image_format.height, image_format.width), len(classes)
-                    )
+                shape = (image_format.channels, image_format.height, image_format.width)
+                too_large = f"At that size, {arch} has over {_MOST_WEIGHTS:,} weights. "
+                with Budget(_MOST_WEIGHTS, too_large + "Lower " + option("image_size") + "."):
+                    net = _built_in(arch, shape, len(classes))
             elif arch.startswith("timm/"):
                 net = Backbone(arch, len(classes))
                 image_format = _backbone_format(net, source, size)
@@ -91,36 +87,36 @@ class ImageTask:
         return cls(dataset, ImageEncoder.fit(source, image_format), net, seed, device, epochs, augment)
 
     @property
-    def is_coloured(self) -> bool:
-        """Of the images themselves: a backbone gets grey ones in three channels too."""
-        source = self.dataset.source
-        some = (source.pixels(row, _SMALL) for row in range(0, len(source), 1 + len(source) // 32))
-        return any(pixels.shape[2] == 3 and (pixels != pixels[..., :1]).any() for pixels in some)
-
-    @property
     def labels(self) -> Tensor:
+        """The position of each image's class, [N]."""
         return torch.as_tensor(self.dataset.labels)
 
     def subset(self, rows: Tensor) -> Subset:
+        """The images at these positions, with their labels."""
         return Subset(self.dataset, rows.tolist())
 
     def train(self, method: str, rows: Tensor, *, progress: bool = True) -> Trained:
-        """On those rows. For images, "auto" is "bernoulli"."""
+        """Train and calibrate the network on those rows. For images, "auto" is "bernoulli"."""
         checks.choice("For images, the method", method, CLASSIFIER_METHODS)
         method = "bernoulli" if method == "auto" else method
-        kept, held = (rows[part] for part in hold_out(None, self.labels[rows], self.seed, stratify=True))
+        kept, held = hold_out(None, self.labels[rows], self.seed, stratify=True)
+        kept = rows[kept]
+        held = rows[held]
+
         guide = self._guide(method, kept)
         epochs, options = self._recipe(guide, method, len(kept))
         options |= {"seed": self.seed, "device": self.device, "progress": progress}
-        changes, held_out = self._augmentation(), self.subset(held) if len(held) else None
-        posterior = fit_calibrated(
-            guide, Augmented(self.subset(kept), changes), held_out, epochs=self.epochs or epochs, **options
-        )
+        changes = self._augmentation()
+        training = Augmented(self.subset(kept), changes)
+        held_out = self.subset(held) if len(held) else None
+        posterior = fit_calibrated(guide, training, held_out, epochs=self.epochs or epochs, **options)
+
+        scored = None
+        if held_out is not None:
+            scored = (posterior.predict(held_out, 10, seed=self.seed), self.labels[held])
+        posterior.fit_novelty(self.subset(kept), held_out)
+        posterior.encoder = self.encoder
         chosen = f"{type(self.net).__name__} under the {method} guide." + _in_words(changes)
-        scored = (
-            None if held_out is None else (posterior.predict(held_out, 10, seed=self.seed), self.labels[held])
-        )
-        posterior.fit_novelty(self.subset(kept), held_out).encoder = self.encoder
         return Trained(posterior, chosen, scored)
 
     def _augmentation(self) -> Augmentation:
@@ -128,7 +124,9 @@ class ImageTask:
         if not self.augment:
             return Augmentation()
         size = self.encoder.format
-        return Augmentation(mirror=self.is_coloured, shift=min(size.height, size.width) // 16)
+        return Augmentation(
+            mirror=_is_coloured(self.dataset.source), shift=min(size.height, size.width) // 16
+        )
 
     def _recipe(self, guide: NetworkGuide, method: str, num_rows: int) -> tuple[int, FitOptions]:
         """The number of epochs, and how to take the steps."""
@@ -137,7 +135,8 @@ class ImageTask:
             return min(max(steps // math.ceil(num_rows / 64), least), most)
 
         device = resolve_device(self.device)  # before an optimiser takes hold of the parameters
-        guide.model.to(device), guide.to(device)
+        guide.model.to(device)
+        guide.to(device)
         if isinstance(self.net, Backbone):
             return epochs_of(200, 3, 8), {"batch_size": 32, "optimizer": fine_tuning(guide)}
         if isinstance(self.net, NIN | DSN):
@@ -152,27 +151,33 @@ class ImageTask:
             "batch_size": size,
             "micro_batch_size": sized_for(device, 100),
             "schedule": "linear",
+            "optimizer": for_fastnet(size),
         }
-        return epochs_of(300, 8, 60), options | {"optimizer": for_fastnet(size)}
+        return epochs_of(300, 8, 60), options
 
     def _guide(self, method: str, rows: Tensor) -> NetworkGuide:
         if isinstance(self.net, Backbone):
             model = BayesianNetwork(self.net, layers=["head"])
-            for norm in (m for m in model.net.modules() if isinstance(m, RunningNorm)):
-                norm.requires_grad_(False)  # which keeps the statistics that the pretrained filters expect
+            for module in model.net.modules():
+                if isinstance(module, RunningNorm):  # keep the statistics that the pretrained filters expect
+                    module.requires_grad_(False)
             return network_guide(method, model, 0.3)
         model = BayesianNetwork(self.net, "hinge" if isinstance(self.net, DSN) else "categorical")
         if isinstance(model.net, FastNet):
-            some = rows[
-                :: math.ceil(
-                    len(rows) * self.encoder.format.height * self.encoder.format.width / _WHITENING_PIXELS
-                )
-            ]
+            num_pixels = len(rows) * self.encoder.format.height * self.encoder.format.width
+            some = rows[:: math.ceil(num_pixels / _WHITENING_PIXELS)]
             model.net.whiten(torch.stack([self.dataset[row][0] for row in some.tolist()]))
             return network_guide(method, model, 0.05, layers=["blocks.2", "head"], by="channel", on="input")
         if isinstance(self.net, NIN | DSN):
             return network_guide(method, model, 0.2, layers=["conv2", "conv3"], on="input")
         return network_guide(method, model, 0.3)
+
+
+def _is_coloured(source: ImageSource) -> bool:
+    """Whether a sample of the images has any colour. Their format may give grey ones three channels too."""
+    rows = range(0, len(source), 1 + len(source) // 32)
+    images = (source.pixels(row, _SMALL) for row in rows)
+    return any(pixels.shape[2] == 3 and (pixels != pixels[..., :1]).any() for pixels in images)
 
 
 def _in_words(changes: Augmentation) -> str:
@@ -183,16 +188,21 @@ def _in_words(changes: Augmentation) -> str:
 def _built_in(arch: str, shape: tuple[int, int, int], num_classes: int) -> nn.Module:
     if arch == "lenet":
         return LeNet(shape, num_classes, padding=2 if min(shape[1:]) < 28 else 0)
-    if arch in ("nin", "dsn"):
-        return (NIN if arch == "nin" else DSN)(shape, num_classes, widths=_NIN_WIDTHS)
-    return (FastNet if arch == "fast" else MLP)(shape, num_classes)
+    if arch == "nin":
+        return NIN(shape, num_classes, widths=_NIN_WIDTHS)
+    if arch == "dsn":
+        return DSN(shape, num_classes, widths=_NIN_WIDTHS)
+    if arch == "fast":
+        return FastNet(shape, num_classes)
+    return MLP(shape, num_classes)
 
 
 def _backbone_format(net: Backbone, source: ImageSource, size: int | None) -> ImageFormat:
     config = cast(_Pretraining, net.body.pretrained_cfg)
     channels, _, native = config["input_size"]
     if size is None:
-        typical, least = ImageFormat.infer(source), max(_SMALL, config.get("min_input_size", [0])[-1])
+        typical = ImageFormat.infer(source)
+        least = max(_SMALL, config.get("min_input_size", [0])[-1])
         small = max(typical.height, typical.width) < _SMALL and not config.get("fixed_input_size")
         size = least if small and _takes(net, channels, least) else native
     image_format = ImageFormat.infer(
@@ -208,7 +218,7 @@ def _backbone_format(net: Backbone, source: ImageSource, size: int | None) -> Im
 
 
 def _takes(net: Backbone, channels: int, side: int) -> bool:
-    """Few of timm's models record their least size, so try this one."""
+    """Whether the backbone runs on images of this side. Few of timm's models record their least size."""
     try:
         with torch.no_grad():
             net.eval()(torch.zeros(1, channels, side, side))

@@ -3,15 +3,16 @@
 import sys
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from os import PathLike
 from typing import cast
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike, NDArray
 from sklearn.utils.validation import check_consistent_length, validate_data
 
 from pyrobcnn.data.tables import TableEncoder, read_training_table
+from pyrobcnn.data.tables.training import TrainingTable
 from pyrobcnn.data.tables.typed import ArrayFrame, Frame, is_frame
 from pyrobcnn.estimators.base import Estimator, Predicted
 from pyrobcnn.estimators.tables.task import TableTask
@@ -24,6 +25,8 @@ _EMPTY = ("nan", "None", "<NA>", "NaT")
 
 
 class TableEstimator(Estimator[Predicted]):
+    """An estimator whose X is an array or a raw DataFrame."""
+
     method: str
     widths: Sequence[int] | None
     drop_prob: float | None
@@ -36,10 +39,9 @@ class TableEstimator(Estimator[Predicted]):
                 f"y takes the targets, not a column's name. Pass frame[{y!r}], and drop it from X."
             )
         values = np.asarray(y, dtype=object).ravel().tolist() if y is not None else []
-        if empty := [
-            at for at, value in enumerate(values) if str(value) in _EMPTY and not isinstance(value, str)
-        ]:
-            raise ValueError(f"y has {len(empty):,} NaN or empty value(s). Leave those rows out of X and y.")
+        num_empty = sum(str(value) in _EMPTY and not isinstance(value, str) for value in values)
+        if num_empty:
+            raise ValueError(f"y has {num_empty:,} NaN or empty value(s). Leave those rows out of X and y.")
 
     def _task(
         self,
@@ -49,7 +51,10 @@ class TableEstimator(Estimator[Predicted]):
         target: object,
         labels: Sequence[object] = (),
     ) -> TableTask:
-        """Fit the encoder, and set what scikit-learn expects of the columns."""
+        """Fit the encoder, and set what scikit-learn expects of the columns.
+
+        `y` holds numbers, or positions in `labels`. `target` is the user's own y, which may have a name.
+        """
         if is_frame(X):
             frame = cast(Frame, X)
             check_consistent_length(range(len(frame)), y)
@@ -64,19 +69,14 @@ class TableEstimator(Estimator[Predicted]):
             encoder = TableEncoder.of_array(x)
             self._columns = []
         self._seen = _fingerprints(x)
-        return TableTask(
-            encoder=encoder.with_target(str(getattr(target, "name", None) or "y"), labels),
-            x=torch.tensor(x),
-            y=torch.tensor(y),
-            weights=None if sample_weight is None else as_weights(np.asarray(sample_weight), len(x)),
-            places=np.array([f"row {row}" for row in range(len(x))]),
-            seed=self._draw_seed(),
-            device=self.device,
-            progress=self.verbose,
-            epochs=self.epochs,
-            widths=self.widths,
-            drop_prob=self.drop_prob,
-        )
+
+        name = str(getattr(target, "name", None) or "y")
+        weights = None if sample_weight is None else as_weights(np.asarray(sample_weight), len(x)).numpy()
+        places = [f"row {row}" for row in range(len(x))]
+        table = TrainingTable(x, y, encoder.with_target(name, labels), weights, places)
+        seed = self._draw_seed()
+        task = TableTask.of(table, seed=seed, device=self.device, progress=self.verbose, epochs=self.epochs)
+        return replace(task, widths=self.widths, drop_prob=self.drop_prob)
 
     def _train(self, task: TableTask) -> None:
         trained = train(self.method, task)
@@ -86,10 +86,10 @@ class TableEstimator(Estimator[Predicted]):
             print(f"auto chose {trained.chosen}", file=sys.stderr)
 
     def _check_unseen(self, x: NDArray | Loadable) -> None:
-        mostly_distinct = len(np.unique(self._seen)) > 0.9 * len(
-            self._seen
-        )  # else new rows repeat old ones too
-        if mostly_distinct and (share := np.isin(_fingerprints(np.asarray(x)), self._seen).mean()) > 0.5:
+        if len(np.unique(self._seen)) <= 0.9 * len(self._seen):  # then new rows repeat old ones too
+            return
+        share = np.isin(_fingerprints(np.asarray(x)), self._seen).mean()
+        if share > 0.5:
             warn(
                 f"{share:.0%} of these rows were given to fit. The guarantee needs rows that it has not seen."
             )
@@ -101,9 +101,8 @@ class TableEstimator(Estimator[Predicted]):
         if not self._columns:
             return validate_data(self, X, reset=False, dtype=np.float64)
         if not is_frame(X):  # an array with the columns of the frame that it was fitted on
-            X = ArrayFrame(
-                self._columns, validate_data(self, X, reset=False, dtype=None, ensure_all_finite=False)
-            )
+            values = validate_data(self, X, reset=False, dtype=None, ensure_all_finite=False)
+            X = ArrayFrame(self._columns, values)
         return encoder.encode(cast(Frame, X))
 
 

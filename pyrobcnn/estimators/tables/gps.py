@@ -43,6 +43,7 @@ def train(task: TableTask, folds: Folds, units: Units) -> Candidate:
     Returns:
         The mixture of the GPs, each given all the rows, and each one given only the rows outside its fold.
     """
+    # These units warp the targets, alike for every candidate. Each GP then standardises by its own rows.
     x = units.inputs(folds.x)
     y = units.targets(folds.y)
     options = task.fit_options() | {"progress": False}

@@ -18,7 +18,7 @@ from pyrobcnn.seeding import Stream
 from pyrobcnn.training.folds import Folds
 from pyrobcnn.training.members import MembersRun
 
-WIDTHS = (128, 128)
+_WIDTHS = (128, 128)
 _DROP_PROB = 0.05
 _PRIOR_SCALE = 3.0
 _MOST_NUMERIC = 200  # columns, beyond which their steps would cost more than the rest of the network
@@ -77,7 +77,7 @@ def _new_guide(task: TableTask, folds: Folds, x: Tensor, head: Head) -> MembersG
     numeric = (_num_values(x.sort(0).values) > 2).nonzero()[:, 0].tolist()
     if len(numeric) > _MOST_NUMERIC:
         numeric = []
-    widths = WIDTHS if task.widths is None else task.widths
+    widths = _WIDTHS if task.widths is None else task.widths
     nets = [TableNet(x.shape[1], len(head.start), numeric=numeric, widths=widths) for _ in folds.held.T]
     thinned = x[:: 1 + len(x) // 20_000]
     for net in nets:

@@ -13,9 +13,10 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from pyrobcnn import checks
-from pyrobcnn.estimators.base import Classifier, Seed
+from pyrobcnn.estimators.base import Classifier
 from pyrobcnn.estimators.methods import CLASSIFIER_METHODS, LIKELIHOODS, REGRESSOR_METHODS
 from pyrobcnn.estimators.tables.estimator import TableEstimator
+from pyrobcnn.estimators.tables.task import Seed
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
 from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
 from pyrobcnn.models.gp.kernels import Kernel
@@ -67,33 +68,73 @@ class BayesianRegressor(RegressorMixin, TableEstimator[RegressionPrediction]):
         device: str = "auto",
         verbose: bool = True,
     ) -> None:
-        self.method, self.num_features, self.kernel, self.noise = method, num_features, kernel, noise
-        self.widths, self.drop_prob, self.epochs, self.num_samples = widths, drop_prob, epochs, num_samples
-        self.random_state, self.device, self.verbose = random_state, device, verbose
+        self.method = method
         self.likelihood = likelihood
+        self.num_features = num_features
+        self.kernel = kernel
+        self.widths = widths
+        self.drop_prob = drop_prob
+        self.noise = noise
+        self.epochs = epochs
+        self.num_samples = num_samples
+        self.random_state = random_state
+        self.device = device
+        self.verbose = verbose
 
     def fit(self, X: Raw, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Learn the preprocessing, and train the model that `method` names or chooses.
+
+        Args:
+            X: N rows, as an array [N, Q] or a raw DataFrame. A frame's text, dates and empty cells need no
+                encoding. Every column is an input, so drop identifiers.
+            y: The targets, [N] or [N, D]. None may be empty.
+            sample_weight: How many times each row counts, [N].
+
+        Returns:
+            This estimator.
+
+        Example:
+            >>> regressor = BayesianRegressor().fit(houses.drop(columns="price"), houses["price"])
+            >>> lower, upper = regressor.predict_interval(new_houses, 0.9)
+        """
         checks.choice("method", self.method, REGRESSOR_METHODS)
         likelihood = checks.choice("likelihood", self.likelihood, LIKELIHOODS)
-        if checks.choice("noise", self.noise, ("constant", "input")) == "input" and self.method != "auto":
-            likelihood = "heteroscedastic" if likelihood == "auto" else likelihood
+        noise = checks.choice("noise", self.noise, ("constant", "input"))
+        if noise == "input" and self.method != "auto" and likelihood == "auto":
+            likelihood = "heteroscedastic"
         self._check_targets(y)
         targets = validate_data(self, y=y, multi_output=True, y_numeric=True).astype(np.float64)
         self._target_shape = targets.shape[1:]
-        task = self._task(X, targets.reshape(len(targets), -1), sample_weight, y)
+        task = self._task(X, targets, sample_weight, y)
         self._train(replace(task, likelihood=likelihood, num_features=self.num_features, kernel=self.kernel))
         return self
 
     def predict(self, X: Raw, return_std: bool = False) -> NDArray | tuple[NDArray, NDArray]:
-        """The mean, and with `return_std` the standard deviation of a new observation too."""
+        """The predictive mean of each row's targets.
+
+        Args:
+            X: N rows, with the columns that `fit` was given.
+            return_std: Also give the standard deviation of a new observation, which includes the noise.
+
+        Returns:
+            The means, [N] or [N, D] as y was. With `return_std`, the means and the standard deviations.
+        """
         prediction = self.predict_distribution(X)
-        mean, std = self._like_y(prediction.mean), self._like_y(prediction.std)
+        mean = self._like_y(prediction.mean)
+        std = self._like_y(prediction.std)
         return (mean, std) if return_std else mean
 
     def predict_interval(self, X: Raw, level: float = 0.95) -> tuple[NDArray, NDArray]:
-        """The lower and upper ends of each row's central interval.
+        """The central interval for each row's new target.
 
-        After `conformalize`, they have its guarantee.
+        After `conformalize`, it holds new targets at least that often, whether or not the model is right.
+
+        Args:
+            X: N rows, with the columns that `fit` was given.
+            level: The probability that the interval holds.
+
+        Returns:
+            The lower and the upper ends, each [N] or [N, D] as y was.
         """
         check_is_fitted(self)
         if self.posterior_.conformal is None:
@@ -103,9 +144,18 @@ class BayesianRegressor(RegressorMixin, TableEstimator[RegressionPrediction]):
         return self._like_y(lower), self._like_y(upper)
 
     def predict_quantiles(self, X: Raw, levels: ArrayLike) -> NDArray:
-        """Shaped as y, with one more dimension, last, for the levels."""
+        """Quantiles of each row's predictive distribution. `conformalize` does not change them.
+
+        Args:
+            X: N rows, with the columns that `fit` was given.
+            levels: L probabilities, each between 0 and 1.
+
+        Returns:
+            The quantiles, [N, L], or [N, D, L] if y was [N, D].
+        """
         prediction = self.predict_distribution(X)
-        return np.stack([self._like_y(prediction.quantile(level)) for level in np.ravel(levels).tolist()], -1)
+        quantiles = [self._like_y(prediction.quantile(level)) for level in np.ravel(levels).tolist()]
+        return np.stack(quantiles, -1)
 
     def _like_y(self, values: torch.Tensor) -> NDArray:
         return values.numpy().reshape(-1, *self._target_shape)
@@ -135,22 +185,35 @@ class BayesianClassifier(Classifier, TableEstimator[ClassPrediction]):
         device: str = "auto",
         verbose: bool = True,
     ) -> None:
-        self.method, self.widths, self.drop_prob, self.epochs = method, widths, drop_prob, epochs
-        self.num_samples, self.random_state, self.device, self.verbose = (
-            num_samples,
-            random_state,
-            device,
-            verbose,
-        )
+        self.method = method
+        self.widths = widths
+        self.drop_prob = drop_prob
+        self.epochs = epochs
+        self.num_samples = num_samples
+        self.random_state = random_state
+        self.device = device
+        self.verbose = verbose
 
     def fit(self, X: Raw, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Learn the preprocessing, and train and calibrate the networks.
+
+        Args:
+            X: N rows, as an array [N, Q] or a raw DataFrame. A frame's text, dates and empty cells need no
+                encoding. Every column is an input, so drop identifiers.
+            y: The labels, [N], of two classes or more. None may be empty.
+            sample_weight: How many times each row counts, [N].
+
+        Returns:
+            This estimator.
+        """
         checks.choice("For classification, method", self.method, CLASSIFIER_METHODS)
         self._check_targets(y)
         labels = validate_data(self, y=y)
         check_classification_targets(labels)
         self.classes_, codes = np.unique(labels, return_inverse=True)
         task = self._task(X, codes, sample_weight, y, self.classes_.tolist())
-        if len(present := (task.y if task.weights is None else task.y[task.weights > 0]).unique()) < 2:
+        present = task.y[task.row_weights > 0].unique()
+        if len(present) < 2:
             raise ValueError(
                 f"y holds only one class, {self.classes_[present[0]]}. A classifier needs two or more."
             )

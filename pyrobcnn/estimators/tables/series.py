@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyrobcnn.data.tables.series import FEWEST_TIMES, MOST_OTHER_INPUTS
+from pyrobcnn.data.tables.series import marks_cases, size_obstacle
 from pyrobcnn.estimators.tables import auto, targets
 from pyrobcnn.estimators.tables.task import Clock, TableTask, Trained
 from pyrobcnn.evaluation import scores
@@ -40,23 +40,16 @@ def obstacle(task: TableTask) -> str | None:
         return "one column of dates that is mostly filled in, or a single input that is evenly spaced"
     if task.num_classes is not None or task.y.shape[1] > 1 or task.likelihood != "auto":
         return "one numeric target, and no named likelihood"
-    if len(_times(task).unique()) < FEWEST_TIMES:
-        return f"at least {FEWEST_TIMES} different times"
-    if task.as_series().x.shape[1] > 1 + MOST_OTHER_INPUTS:
-        return f"at most {MOST_OTHER_INPUTS} inputs beside the date, counting one for each category"
-    return None
+    return size_obstacle(_times(task).numpy(), _num_other_inputs(task))
 
 
 def suits(task: TableTask) -> bool:
-    """Whether `auto` tries a forecast. Beside other columns, dates that mostly repeat mark cases."""
-    if obstacle(task):
-        return False
-    times = _times(task)
-    return len(task.encoder.columns) == 1 or len(times.unique()) > len(times) / 2
+    """Whether `auto` tries a forecast."""
+    return not obstacle(task) and not marks_cases(_times(task).numpy(), _num_other_inputs(task))
 
 
 def dated(task: TableTask) -> TableTask:
-    """The task as a series. It says how many rows that leaves out."""
+    """The task as a series, with a warning if that leaves out rows that have no date."""
     undated = task.places[~cast(Clock, task.clock).dated.numpy()]
     if len(undated):
         warn(
@@ -71,17 +64,26 @@ def _times(task: TableTask) -> Tensor:
     return task.x[clock.dated, clock.column]
 
 
+def _num_other_inputs(task: TableTask) -> int:
+    time = task.encoder.columns[cast(Clock, task.clock).position]
+    return task.x.shape[1] - time.width
+
+
 def latest(task: TableTask, count: int = 1) -> list[tuple[Tensor, Tensor]]:
     """The rows before and within each of the last `count` stretches of time, the latest first."""
     clock = cast(Clock, task.clock)
     time = task.x[:, clock.column].where(clock.dated, -math.inf)
     times = _times(task).unique()
-    length = max(1, min(len(times) // (4 + count), max(24, len(times) // 50)))
-    edges = [math.inf, *(float(times[-length * (index + 1)]) for index in range(count))]
-    return [
-        ((time < start).nonzero()[:, 0], ((time >= start) & (time < end)).nonzero()[:, 0])
-        for end, start in pairwise(edges)
-    ]
+    longest = max(24, len(times) // 50)
+    length = max(1, min(len(times) // (4 + count), longest))
+    starts = [float(times[-length * (index + 1)]) for index in range(count)]
+
+    splits = []
+    for end, start in pairwise([math.inf, *starts]):
+        before = time < start
+        within = (time >= start) & (time < end)
+        splits.append((before.nonzero()[:, 0], within.nonzero()[:, 0]))
+    return splits
 
 
 def choose(table: TableTask, *, or_table: bool) -> tuple[Trained, TableTask]:
@@ -99,55 +101,62 @@ def choose(table: TableTask, *, or_table: bool) -> tuple[Trained, TableTask]:
     x = task.x[held]
     y = task.y[held]
     is_long = len(affordable_rows(len(task.x))) < len(task.x)  # then the latest rows hardly sway the scale
-    forecast = _fit(earlier, whole.scale if is_long else None).posterior.predict(x, progress=False)
+    backtest = _fit(earlier, whole.scale if is_long else None)
+    forecast = backtest.posterior.predict(x, progress=False)
     if or_table and task.x.shape[1] > 1:
         rival = auto.choose(earlier).posterior.predict(x, seed=task.seed, progress=False)
-        ours, theirs = (scores.crps(cast(RegressionPrediction, p), y) for p in (forecast, rival))
-        if theirs < 0.9 * ours:
+        series_crps = scores.crps(cast(RegressionPrediction, forecast), y)
+        table_crps = scores.crps(cast(RegressionPrediction, rival), y)
+        if table_crps < 0.9 * series_crps:
             trained = auto.choose(table)
             words = f"{trained.chosen} On the latest rows it beat a model of trend and season."
             return replace(trained, chosen=words, held_out=(rival, y, earlier.y)), table
-    return Trained(whole.posterior.to(task.device), whole.words, (forecast, y, earlier.y)), dated(table)
+    trained = Trained(whole.posterior.to(task.device), whole.words, (forecast, y, earlier.y))
+    return trained, dated(table)
 
 
 def _fit(task: TableTask, only: str | None = None) -> _Fitted:
     """One model for the target and one for its logarithm, weighed by their evidence."""
-    task = task.of_rows(task.x[:, cast(Clock, task.clock).column].argsort(stable=True))
-    scales = targets.series_scales(task.x, task.y, _weights(task))
-    scales = {only: scales[only]} if only in scales else scales
-    some = affordable_rows(len(task.x))
+    time = task.x[:, cast(Clock, task.clock).column]
+    task = task.of_rows(time.argsort(stable=True))
+    scales = targets.series_scales(task.x, task.y, task.row_weights)
+    if only in scales:
+        scales = {only: scales[only]}
+
+    rows = affordable_rows(len(task.x))
+    log_evidences = []
     with progress_bar("series", shown=task.progress, unit="stage", brief=True) as bar:
         posteriors = {name: _unfitted(task, units) for name, units in scales.items()}
         with Stream(task.seed):
-            log_evidences = [
-                cast(SeriesGuide, posteriors[name].guide).learn(some, bar.update)
-                + float(units.log_slope(task.y[some]).sum())
-                for name, units in scales.items()
-            ]
-    shares = dict(zip(scales, torch.tensor(log_evidences).softmax(0).tolist(), strict=True))
-    names = sorted((name for name in shares if shares[name] >= auto.LEAST_WEIGHT), key=shares.__getitem__)[
-        ::-1
-    ]
-    best, members = posteriors[names[0]], [posteriors[name] for name in names]
-    words = f"a GP of {_in_words(task, cast(SeriesGP, best.model).seasons)}, for {' and '.join(names)}."
-    return _Fitted(Ensemble(members, [shares[n] for n in names]) if names[1:] else best, words, names[0])
+            for name, units in scales.items():
+                log_evidence = cast(SeriesGuide, posteriors[name].guide).learn(rows, bar.update)
+                log_jacobian = float(units.log_slope(task.y[rows]).sum())
+                log_evidences.append(log_evidence + log_jacobian)
+    probabilities = torch.tensor(log_evidences).softmax(0)
+    shares = dict(zip(scales, probabilities.tolist(), strict=True))
 
-
-def _weights(task: TableTask) -> Tensor:
-    return torch.ones_like(task.y[:, 0]) if task.weights is None else task.weights
+    kept = [name for name in shares if shares[name] >= auto.LEAST_WEIGHT]
+    names = sorted(kept, key=shares.__getitem__)[::-1]
+    members = [posteriors[name] for name in names]
+    seasons = cast(SeriesGP, members[0].model).seasons
+    words = f"a GP of {_in_words(task, seasons)}, for {' and '.join(names)}."
+    posterior = members[0] if len(members) == 1 else Ensemble(members, [shares[name] for name in names])
+    return _Fitted(posterior, words, names[0])
 
 
 def _unfitted(task: TableTask, units: Units) -> Posterior:
-    """With its seasons found. The rows are in order of time."""
+    """Find the seasons of rows that are in order of time, and start a model with them."""
     _, column, is_date, _ = cast(Clock, task.clock)
     x = units.inputs(task.x)
     y = units.targets(task.y)
-    time, others = task.x[:, column].numpy(), np.delete(x.numpy(), column, 1)
+    time = task.x[:, column].numpy()
+    others = np.delete(x.numpy(), column, 1)
     step = usual_step(time)
     calendar = _CALENDAR.values() if is_date else [1.0]  # numbers that rise in small steps may count years
-    seasons = find_seasons((time - time[0]) / step, y[:, 0].numpy(), others, [p / step for p in calendar])
+    periods = [period / step for period in calendar]
+    seasons = find_seasons((time - time[0]) / step, y[:, 0].numpy(), others, periods)
     model = SeriesGP(x.shape[1], time=column, step=step / float(units.x_scale[column]), seasons=seasons)
-    model.start(x, y, _weights(task))
+    model.start(x, y, task.row_weights)
     posterior = Posterior(model, SeriesGuide(model))
     posterior.units = units
     return posterior
@@ -157,10 +166,19 @@ def _in_words(task: TableTask, seasons: Sequence[Season]) -> str:
     clock = cast(Clock, task.clock)
     step = usual_step(task.x[:, clock.column].numpy())
 
-    def length(period: float) -> str:
-        names = (f"a {name}" for name, days in _CALENDAR.items() if math.isclose(period, days, rel_tol=1e-3))
-        return next(names, f"{period:.4g} days") if clock.is_date else f"{period:.4g}"
+    words = "a trend with no season"
+    if seasons:
+        periods = " and ".join(_period_in_words(season.period * step, clock.is_date) for season in seasons)
+        words = f"a trend and {'seasons' if len(seasons) > 1 else 'a season'} of {periods}"
+    if task.x.shape[1] > 1:
+        words += ", with a slope in each other input"
+    return words
 
-    periods = " and ".join(length(season.period * step) for season in seasons)
-    cycles = f"and {'seasons' if seasons[1:] else 'a season'} of {periods}" if seasons else "with no season"
-    return f"a trend {cycles}" + ", with a slope in each other input" * (task.x.shape[1] > 1)
+
+def _period_in_words(period: float, is_date: bool) -> str:
+    if not is_date:
+        return f"{period:.4g}"
+    for name, days in _CALENDAR.items():
+        if math.isclose(period, days, rel_tol=1e-3):
+            return f"a {name}"
+    return f"{period:.4g} days"

@@ -98,7 +98,7 @@ def _resolution(column: Tensor) -> float:
 
 
 def _knee(column: Tensor, size: float) -> Tensor:
-    """The one under which a Gaussian explains the non-zero targets best."""
+    """The knee of the warp under which a Gaussian explains the non-zero targets, [N], best."""
     values = column[column != 0]
     knees = size * column.new_tensor([_STRAIGHT, *_KNEES])
     if len(values.unique()) < 3:

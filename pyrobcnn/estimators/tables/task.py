@@ -6,18 +6,28 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, cast
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
+from sklearn.utils import check_random_state
 from torch import Tensor
 
 from pyrobcnn.data.tables import TableEncoder
 from pyrobcnn.data.tables.columns import Quantity
 from pyrobcnn.data.tables.series import is_evenly_spaced
+from pyrobcnn.data.tables.training import TrainingTable
 from pyrobcnn.estimators.networks import FitOptions
 from pyrobcnn.likelihoods.prediction import Prediction
 from pyrobcnn.models.gp.kernels import Kernel
 from pyrobcnn.prediction.ensemble import Ensemble
 from pyrobcnn.prediction.posterior import Posterior
+
+Seed = int | np.random.RandomState | None
+
+
+def draw_seed(random_state: Seed) -> int:
+    """The seed of a fit, from an estimator's `random_state` or the command line's --seed."""
+    return int(check_random_state(random_state).randint(2**31 - 1))
 
 
 class Clock(NamedTuple):
@@ -48,37 +58,57 @@ class TableTask:
     num_features: int | None = None
     kernel: str | Kernel | None = None
 
+    @classmethod
+    def of(
+        cls, table: TrainingTable, *, seed: int, device: str, progress: bool, epochs: int | None
+    ) -> "TableTask":
+        """The task on a copy of the table's rows. The model's settings start at their defaults."""
+        y = table.y if table.encoder.classes else table.y.reshape(len(table.y), -1)
+        return cls(
+            encoder=table.encoder,
+            x=torch.tensor(table.x),
+            y=torch.tensor(y),
+            weights=None if table.weights is None else torch.tensor(table.weights),
+            places=np.array(table.places),
+            seed=seed,
+            device=device,
+            progress=progress,
+            epochs=epochs,
+        )
+
     @property
     def num_classes(self) -> int | None:
-        """None for regression."""
+        """The number of classes, or None for regression."""
         return len(self.encoder.classes) or None
+
+    @property
+    def row_weights(self) -> Tensor:
+        """The weight of each row, [N], which is 1 if none were given."""
+        return self.x.new_ones(len(self.x)) if self.weights is None else self.weights
 
     @cached_property
     def clock(self) -> Clock | None:
         """The table's one column of dates, or its only column if that is evenly spaced but for gaps."""
         columns = self.encoder.columns
         dates = [position for position, column in enumerate(columns) if column.kind == "date"]
-        if len(dates) != 1 and (len(columns) > 1 or columns[0].width > 1 + columns[0].indicator):
+        has_one_input = len(columns) == 1 and columns[0].width <= 1 + columns[0].indicator
+        if len(dates) != 1 and not has_one_input:
             return None
         position = dates[0] if dates else 0
         start = self.encoder.starts[position]
         dated = torch.ones(len(self.x), dtype=torch.bool)
         if columns[position].indicator:
             dated = self.x[:, start + 1] == 0
-        if (
-            dates
-            or getattr(columns[position], "required", False)
-            or is_evenly_spaced(self.x[dated, start].numpy())
-        ):
+        is_known_time = dates or getattr(columns[position], "required", False)
+        if is_known_time or is_evenly_spaced(self.x[dated, start].numpy()):
             return Clock(position, start, bool(dates), dated)
         return None
 
     def of_rows(self, rows: Tensor) -> "TableTask":
         """The task on some of its rows, given by position or by a mask."""
         weights = None if self.weights is None else self.weights[rows]
-        return replace(
-            self, x=self.x[rows], y=self.y[rows], weights=weights, places=self.places[rows.numpy()]
-        )
+        places = self.places[rows.numpy()]
+        return replace(self, x=self.x[rows], y=self.y[rows], weights=weights, places=places)
 
     def as_series(self) -> "TableTask":
         """The rows that have a time, under an encoder that refuses any without."""
@@ -91,14 +121,19 @@ class TableTask:
         return replace(task, x=x, encoder=encoder)
 
     def fit_options(self) -> FitOptions:
+        """The settings that `fit` takes as they are."""
         return {"seed": self.seed, "device": self.device, "progress": self.progress}
 
     def num_epochs(self, steps: float, batch_size: int) -> int:
-        return self.epochs or max(2, round(steps / math.ceil(len(self.x) / batch_size)))
+        """The user's number of epochs, or else enough for about that many steps."""
+        steps_per_epoch = math.ceil(len(self.x) / batch_size)
+        return self.epochs or max(2, round(steps / steps_per_epoch))
 
 
 @dataclass(frozen=True)
 class Trained:
+    """A trained posterior, with an account of how it was chosen."""
+
     posterior: Posterior | Ensemble
     chosen: str  # in words
     # Of rows that it had not trained on: the prediction, their targets, and for a series the earlier targets.

@@ -27,7 +27,8 @@ def train(method: str, task: TableTask) -> Trained:
         task = task.of_rows(task.weights > 0)
     if task.num_classes is None:
         task = _checked(task, leave_out=method == "auto")
-    if method == "series" and (lacking := series.obstacle(task)):
+    lacking = series.obstacle(task) if method == "series" else None
+    if lacking:
         raise ValueError(f"The model of a series needs {lacking}. Leave out " + option("method") + ".")
 
     if method == "series" or (method == "auto" and series.suits(task)):
