@@ -51,20 +51,23 @@ def over_rows(
         about: Values for the file's metadata, which holds them as JSON.
         special: What takes the place of `module` for some rows.
     """
-    if (size := sum(constant.nbytes for constant in module.buffers())) > _MOST_BYTES:
+    size = sum(constant.nbytes for constant in module.buffers())
+    if size > _MOST_BYTES:
         raise ValueError(
             f"The draws take {size / 1e9:.1f} GB, and an ONNX file holds 2. Export fewer of them, with "
             + Message("num_samples=.", "--samples.")
         )
-    model = _translated(module, tuple(row.values()))
+    example = tuple(row.values())
+    model = _translated(module, example)
     body = _body(model, "row/")
     if special is not None:
-        condition, other = (_translated(part, tuple(row.values())) for part in special)
+        condition = _translated(special.condition, example)
+        other = _translated(special.module, example)
         body = _either(_body(condition, "if/"), _body(other, "special/"), body)
+
     scan = helper.make_node("Scan", list(row), outputs, body=body, num_scan_inputs=len(row))
-    given, found = (
-        list(map(_with_rows, names, own)) for names, own in ((row, body.input), (outputs, body.output))
-    )
+    given = list(map(_with_rows, row, body.input))
+    found = list(map(_with_rows, outputs, body.output))
     whole = helper.make_model(
         helper.make_graph([scan], "pyrobcnn", given, found),
         opset_imports=model.opset_import,
@@ -78,6 +81,7 @@ def over_rows(
 
 
 def run(model: bytes, x: Mapping[str, Tensor]) -> list[NDArray]:
+    """Run a serialised model in ONNX Runtime, on inputs by name, and return its outputs in order."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     try:
@@ -131,11 +135,11 @@ def _translated(module: fx.GraphModule, row: tuple[Tensor, ...]) -> onnx.ModelPr
                 module, row, dynamo=True, opset_version=_OPSET, verbose=False, optimize=False
             )
     except torch.onnx.OnnxExporterError as error:
-        raise refusal(
-            f"torch cannot translate it ({str(error.__cause__ or error).splitlines()[0][:300]})"
-        ) from error
+        reason = str(error.__cause__ or error).splitlines()[0]
+        raise refusal(f"torch cannot translate it ({reason[:300]})") from error
     assert program is not None
-    for node in (model := program.model_proto).graph.node:
+    model = program.model_proto
+    for node in model.graph.node:
         node.ClearField("metadata_props")  # stack traces, with the paths of this computer
     return model
 
@@ -154,15 +158,13 @@ def _quietly() -> Iterator[None]:
 
 def _with_rows(name: str, of_row: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
     kind = of_row.type.tensor_type
-    return helper.make_tensor_value_info(
-        name, kind.elem_type, ["rows", *(d.dim_value for d in kind.shape.dim)]
-    )
+    shape = [dim.dim_value for dim in kind.shape.dim]
+    return helper.make_tensor_value_info(name, kind.elem_type, ["rows", *shape])
 
 
 def _types(graph: onnx.GraphProto) -> dict[str, int]:
-    described = {
-        v.name: v.type.tensor_type.elem_type for v in (*graph.input, *graph.value_info, *graph.output)
-    }
+    values = [*graph.input, *graph.value_info, *graph.output]
+    described = {v.name: v.type.tensor_type.elem_type for v in values}
     return described | {v.name: v.data_type for v in graph.initializer}
 
 
@@ -192,6 +194,7 @@ def _avoid_faults_of_old_runtimes(graph: onnx.GraphProto) -> None:
 
 
 def _narrow_where_needed(graph: onnx.GraphProto) -> None:
+    """Cast to float32 and back around each operation that ONNX Runtime lacks in float64."""
     doubles = {name for name, kind in _types(graph).items() if kind == TensorProto.DOUBLE}
     nodes = []
     for node in list(graph.node):

@@ -42,24 +42,28 @@ def recorded(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor])
 
 
 def refusal(reason: str) -> ValueError:
+    """The error for a model that cannot be exported. `reason` is a clause that says why."""
     return ValueError(f"This model cannot be exported: {reason}. Serve it from Python, with pyrobcnn.load.")
 
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
-        self.graph, self.constants = fx.Graph(), nn.Module()
+        self.graph = fx.Graph()
+        self.constants = nn.Module()
         # Each entry holds its tensor, so that no other can take its id or its memory.
         self.varying = {id(x): (x, self.graph.placeholder(f"input_{at}")) for at, x in enumerate(inputs)}
         self.fixed: dict[Hashable, tuple[Tensor, fx.Node]] = {}
         self.overwritten: set[int] = set()  # the memory of constants that varying values were written into
 
     def node(self, tensor: Tensor) -> fx.Node:
+        """The node that stands for a tensor. One that does not depend on the inputs becomes a constant."""
         if id(tensor) in self.varying:
             return self.varying[id(tensor)][1]
         key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, num_writes(tensor))
         if key not in self.fixed:
-            self.constants.register_buffer(name := f"constant_{len(self.fixed)}", tensor.detach().clone())
+            name = f"constant_{len(self.fixed)}"
+            self.constants.register_buffer(name, tensor.detach().clone())
             self.fixed[key] = tensor, self.graph.get_attr(name)
         return self.fixed[key][1]
 
@@ -70,16 +74,17 @@ class _Recorder(TorchDispatchMode):
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
-        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        kwargs = kwargs or {}
+        name = func.overloadpacket.__name__
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         if any(id(t) not in self.varying and _memory(t) in self.overwritten for t in tensors):
             raise refusal("it writes into part of a tensor, where torch.cat would do")
         # GPyTorch asks whether two tensors are equal, to learn whether they are the same rows.
         if name in _READS_ONLY_SHAPE or name == "equal" or not any(id(t) in self.varying for t in tensors):
             return func(*args, **kwargs)
-        if (stand_in := STAND_INS.get(name)) is not None:
+        if name in STAND_INS:
             with self:
-                return stand_in(*args, **kwargs)
+                return STAND_INS[name](*args, **kwargs)
         if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name:
             raise refusal(f"it draws random numbers that depend on its input, in {name}")
         if torch.Tag.data_dependent_output in func.tags or self._selects(func, tensors[1:]):
@@ -93,9 +98,9 @@ class _Recorder(TorchDispatchMode):
 
     def _record(self, func: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         nodes, named = tree_map_only(Tensor, self.node, (tuple(args), dict(kwargs)))
-        if writes_in_place(func) and id(target := cast(Tensor, args[0])) not in self.varying:
+        if writes_in_place(func) and id(args[0]) not in self.varying:
             nodes = self.graph.call_function(torch.ops.aten.clone.default, nodes[:1]), *nodes[1:]
-            self.overwritten.add(_memory(target))
+            self.overwritten.add(_memory(cast(Tensor, args[0])))
         result = func(*args, **kwargs)
         if _changes_nothing(func, args[0], result):  # translating takes milliseconds for each node
             node = nodes[0]
@@ -103,9 +108,10 @@ class _Recorder(TorchDispatchMode):
             node = self.graph.call_function(func, nodes, named)
         if isinstance(result, Tensor):
             self.varying[id(result)] = result, node
-        for at, part in enumerate(result) if isinstance(result, tuple | list) else ():
-            if isinstance(part, Tensor):
-                self.varying[id(part)] = part, self.graph.call_function(operator.getitem, (node, at))
+        elif isinstance(result, tuple | list):
+            for at, part in enumerate(result):
+                if isinstance(part, Tensor):
+                    self.varying[id(part)] = part, self.graph.call_function(operator.getitem, (node, at))
         return result
 
 

@@ -54,9 +54,8 @@ def read(path: PathLike) -> Saved:
             _check_header(path, header)
             names = file.keys()
             tensors = {name: file.get_tensor(name).clone() for name in names}  # not a view of the file
-        if ("checksum" in header or header["format_version"] != "1") and header["checksum"] != _checksum(
-            header["contents"], tensors
-        ):
+        needs_checksum = "checksum" in header or header["format_version"] != "1"
+        if needs_checksum and header["checksum"] != _checksum(header["contents"], tensors):
             raise ValueError("its checksum does not match")
         saved = cast(Saved, _decode(json.loads(header["contents"]), tensors))
         for migrate in MIGRATIONS[int(header["format_version"]) - 1 :]:

@@ -13,7 +13,9 @@ def from_version_1(saved: Saved) -> None:
 
     The command line kept its preprocessing as the whole of the metadata.
     """
-    saved["counts_rows"], saved["conformal"], saved["encoder"] = True, None, None
+    saved["counts_rows"] = True
+    saved["conformal"] = None
+    saved["encoder"] = None
     for kind, key in (("table", "target_unit"), ("images", "format")):
         own = saved["metadata"].get(kind)
         if len(saved["metadata"]) == 1 and isinstance(own, dict) and {key, "classes"} <= own.keys():
@@ -38,7 +40,8 @@ def from_version_2(saved: Saved) -> None:
     leaf = saved
     while "members" in leaf:
         leaf = leaf["members"][0]
-    if table := (saved["encoder"] or {}).get("table"):
+    table = (saved["encoder"] or {}).get("table")
+    if table:
         saved["imputer"] = _imputer(cast(list[dict[str, object]], table["columns"]), leaf)
     if saved["conformal"] is not None and not _predicts_classes(leaf):
         scores = saved["conformal"][0]
@@ -68,16 +71,16 @@ def _imputer(columns: list[dict[str, object]], saved: Saved) -> tuple[Tensor, ..
             codes = torch.searchsorted(shares.cumsum(0), levels * shares.sum())
             quantiles.append(codes.clamp_max(num_categories - 1).double())
         else:
-            quantiles.append(
-                cast(float, column["fill"]) + units["x_scale"][start] * torch.special.ndtri(levels)
-            )
+            median = cast(float, column["fill"])
+            quantiles.append(median + units["x_scale"][start] * torch.special.ndtri(levels))
         if start != time:
             layout.append((start, num_categories, -1, False))
         start += max(num_categories, 1) + cast(bool, column["indicator"])
     if not layout:
         return None
     loadings = torch.zeros(len(layout), 1, dtype=torch.float64)
-    return *map(torch.tensor, zip(*layout, strict=True)), torch.stack(quantiles), loadings
+    fields = [torch.tensor(field) for field in zip(*layout, strict=True)]
+    return *fields, torch.stack(quantiles), loadings
 
 
 MIGRATIONS = (from_version_1, from_version_2)

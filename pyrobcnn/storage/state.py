@@ -49,6 +49,7 @@ class MissingCodeError(ValueError):
 
 
 def describe(module: nn.Module) -> Description:
+    """A module's class and its constructor's arguments, from which it can be built again."""
     cls = type(module)
     name = cls.__name__ if _BUILT_IN.get(cls.__name__) is cls else f"custom:{cls.__name__}"
     is_ours = isinstance(module, (*_BUILT_IN.values(), Guide))
@@ -73,13 +74,15 @@ def state(guide: Guide) -> Learned:
 
 def restore(guide: Guide, saved: Learned) -> None:
     """Load what `state` returned."""
-    if different := sorted(guide.model.own_state().keys() ^ saved["model"].keys()):
+    different = sorted(guide.model.own_state().keys() ^ saved["model"].keys())
+    if different:
         raise ValueError(f"it differs in {', '.join(different[:5])}")
     guide.model.load_learned_state(saved["model"])
     guide.load_state_dict(saved["guide"])
 
 
 def pack(guide: Guide) -> Packed:
+    """What a file holds of a guide and its model."""
     return {
         "description": {"model": describe(guide.model), "guide": describe(guide)},
         "precision": guide.model.anchor,
@@ -90,9 +93,9 @@ def pack(guide: Guide) -> Packed:
 
 
 def unpack(saved: Packed, code: Code) -> Guide:
-    held = sum(
-        v.numel() for v in (*saved["model"].values(), *saved["guide"].values()) if isinstance(v, Tensor)
-    )
+    """Build the guide and the model that `pack` described, and restore what they had learned."""
+    values = [*saved["model"].values(), *saved["guide"].values()]
+    held = sum(value.numel() for value in values if isinstance(value, Tensor))
     budget = Budget(20 * held + 1_000_000, "it describes a larger model than it holds")
     with Stream(0), budget:  # building a network draws its first weights
         model = cast(Model, _build(saved["description"]["model"], code)).to(saved["precision"].dtype)
@@ -109,7 +112,8 @@ def unpack(saved: Packed, code: Code) -> Guide:
 def _guide(description: Description, code: Code, model: Model) -> Guide:
     if description["class"] != PyroGuide.__name__:
         return cast(Guide, _build(description, code, model))
-    name, options = str(description["settings"]["name"]), description["settings"]["options"]
+    name = str(description["settings"]["name"])
+    options = description["settings"]["options"]
     make = PyroGuide.maker(name, cast(Mapping[str, object], options)) or code.guide
     if make is None:
         name = name.removeprefix("custom:")
@@ -135,7 +139,8 @@ def _build(description: Description, code: Code, *args: object) -> nn.Module:
 
 def _network(description: Description, code: Code) -> nn.Module:
     is_custom = description["class"].startswith("custom:")
-    if (is_custom or code.any_net) and (net := next(code.nets, None)) is not None:
+    net = next(code.nets, None) if is_custom or code.any_net else None
+    if net is not None:
         return net
     if is_custom:
         name = description["class"].removeprefix("custom:")

@@ -18,6 +18,8 @@ class Learned(TypedDict):
 
 
 class Packed(Learned):
+    """A model and its guide: how to build them, and what they have learned."""
+
     description: dict[str, Description]  # of "model" and "guide"
     precision: Tensor
     frozen: list[str]
@@ -25,6 +27,8 @@ class Packed(Learned):
 
 
 class Training(TypedDict):
+    """What a checkpoint needs to resume a run exactly, and to refuse another run."""
+
     identity: dict[str, object]
     seed: int
     fingerprint: list[float]

@@ -40,10 +40,12 @@ class Carried(Noise):
             carrier.note(Unsure(weights[name], variance))
 
         def finish(returned: object) -> None:
-            self.result = carrier.unsure(as_rows(heads(returned, self.output)[0], num_rows)).merged()
+            f = as_rows(heads(returned, self.output)[0], num_rows)
+            self.result = carrier.unsure(f).merged()
 
         with ExitStack() as stack:
-            if isinstance(masks := self.noise, Masks):
+            masks = self.noise
+            if isinstance(masks, Masks):
                 for name, rate in masks.drop_probs.items():
                     masked = partial(carrier.masked, drop_prob=float(rate), by_channel=masks.by_channel)
                     stack.enter_context(hook(net.get_submodule(name), masked, on_input=masks.on_input))
@@ -55,17 +57,21 @@ class Carried(Noise):
 class _Carrier(TorchFunctionMode):
     def __init__(self, net: nn.Module, own_dropout: bool) -> None:
         super().__init__()
-        self.net, self.own_dropout, self.table = net, own_dropout, WeakIdKeyDictionary()
+        self.net = net
+        self.own_dropout = own_dropout
+        self.table = WeakIdKeyDictionary()
 
     def note(self, h: Unsure) -> Tensor:
+        """Enter a distribution in the table, and return its mean, which stands for it in the pass."""
         self.table[h.mean] = h[1:]
         return h.mean
 
     def unsure(self, mean: Tensor) -> Unsure:
+        """The distribution that a tensor stands for. One that is not in the table has no variance."""
         return Unsure(mean, *self.table.get(mean, ()))
 
     def masked(self, h: Tensor, drop_prob: float, by_channel: bool) -> Tensor:
-        # Through this mode, which is off while it works.
+        """Mask `h` by way of this mode, which is off while it works."""
         return handle_torch_function(self._masked, (h,), h, drop_prob, by_channel)
 
     def __torch_function__(
@@ -87,9 +93,7 @@ class _Carrier(TorchFunctionMode):
             if func is Tensor.__setitem__ or any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
                 raise self._refusal(func)
             return result  # a shape, say
-        described, named = tree_map_only(
-            Tensor, lambda t: self.unsure(t) if t in self.table else t, (args, kwargs)
-        )
+        described, named = tree_map_only(Tensor, self._described, (args, kwargs))
         try:
             found = RULES[func](func, *described, **named)
         except NoRuleError as error:
@@ -100,13 +104,16 @@ class _Carrier(TorchFunctionMode):
             found = found._replace(mean=cast(Tensor, args[0]).copy_(found.mean))
         return self.note(found)
 
+    def _described(self, tensor: Tensor) -> Unsure | Tensor:
+        return self.unsure(tensor) if tensor in self.table else tensor
+
     def _masked(self, h: Tensor, drop_prob: float, by_channel: bool) -> Tensor:
-        return self.note(
-            self.unsure(h).masked(drop_prob, by_channel and h.ndim > 2)._replace(mean=h.view_as(h))
-        )
+        masked = self.unsure(h).masked(drop_prob, by_channel and h.ndim > 2)
+        return self.note(masked._replace(mean=h.view_as(h)))  # a new tensor, for an entry of its own
 
     def _refusal(self, func: Function, detail: str = "") -> ValueError:
-        names, frame = {id(module): name for name, module in self.net.named_modules()}, inspect.currentframe()
+        names = {id(module): name for name, module in self.net.named_modules()}
+        frame = inspect.currentframe()
         while frame is not None and id(frame.f_locals.get("self")) not in names:
             frame = frame.f_back
         layer = "" if frame is None else names[id(frame.f_locals["self"])]

@@ -11,8 +11,9 @@ NUM_POINTS = 128
 
 
 def points(f: Unsure) -> Tensor:
-    """[NUM_POINTS, N, ...]. The outputs of a dense layer keep their covariance."""
-    variance, size = f.total_variance(), f.mean.shape[1:].numel()
+    """Equally likely values of f, [NUM_POINTS, N, ...]. A dense layer's outputs keep their covariance."""
+    variance = f.total_variance()
+    size = f.mean.shape[1:].numel()
     if f.source is None:
         some = _standard(min(size, NUM_POINTS)).to(f.mean)
         standard = some[:, torch.arange(size, device=some.device) % some.shape[1]]
@@ -21,7 +22,8 @@ def points(f: Unsure) -> Tensor:
     shared = (weight * spread[:, None] @ weight.T).double()
     # The margin keeps a singular covariance from rounding to a negative one.
     diagonal = (1 + 1e-5) * variance.double() + 1e-30
-    root = torch.linalg.cholesky_ex(shared.diagonal_scatter(diagonal, 0, 1, 2)).L.to(f.mean)
+    covariance = shared.diagonal_scatter(diagonal, 0, 1, 2)
+    root = torch.linalg.cholesky_ex(covariance).L.to(f.mean)
     return f.mean + (root @ _standard(size).to(root).T).permute(2, 0, 1)
 
 
@@ -30,7 +32,8 @@ def _standard(size: int) -> Tensor:
     """A Sobol sequence and its mirror image. The covariance is exactly I, or its diagonal if that is all."""
     half = NUM_POINTS // 2
     levels = torch.quasirandom.SobolEngine(size, scramble=True, seed=0).draw(half, dtype=torch.float64)
-    normal = torch.special.ndtri((levels.argsort(0).argsort(0) + 0.5).double() / half)
+    ranks = levels.argsort(0).argsort(0)
+    normal = torch.special.ndtri((ranks + 0.5).double() / half)
     if size > half:
         normal = normal / normal.square().mean(0).sqrt()
     else:

@@ -34,9 +34,12 @@ def _affine(
     *args: object,
     **kwargs: object,
 ) -> Unsure:
-    h, weight = _unsure(h), _unsure(weight)
+    """A dense layer or a convolution. For independent h and W, Var[Wh] = E[W²] Var[h] + Var[W] E[h]²."""
+    h = _unsure(h)
+    weight = _unsure(weight)
     offset, offset_variance = (None, None) if bias is None else _unsure(bias)[:2]
-    mean, spread = function(h.mean, weight.mean, offset, *args, **kwargs), h.total_variance()
+    mean = function(h.mean, weight.mean, offset, *args, **kwargs)
+    spread = h.total_variance()
     squares = weight.mean.square() if weight.variance is None else weight.mean.square() + weight.variance
     variance = function(spread, squares, offset_variance, *args, **kwargs)
     if weight.variance is not None:
@@ -54,8 +57,10 @@ def _activation(
     def plain(values: Tensor) -> Tensor:
         return function(values, *args, **kwargs)
 
-    keep_prob, at_zero = 1 - h.drop_prob, float(plain(torch.zeros(())))
-    mean, variance = h.mean / keep_prob, None
+    keep_prob = 1 - h.drop_prob
+    at_zero = float(plain(torch.zeros(())))
+    mean = h.mean / keep_prob
+    variance = None
     if h.variance is None:
         mean = plain(mean)
     else:
@@ -63,17 +68,21 @@ def _activation(
         mean, variance = moments(mean, h.variance / keep_prob**2)
         variance = variance.clamp_min(0) * keep_prob**2
     result = h._replace(mean=(mean - at_zero) * keep_prob, variance=variance, source=None)
-    return result.merged()._replace(mean=result.mean + at_zero) if at_zero else result
+    if not at_zero:
+        return result
+    return result.merged()._replace(mean=result.mean + at_zero)
 
 
 def _largest(h: Unsure, parts: Callable[[Tensor, float], list[Tensor]]) -> Unsure:
-    """Of the values that `parts` takes from a tensor, padded with a given number."""
-    means, variances = parts(h.mean, maxima.ABSENT), None if h.variance is None else parts(h.variance, 0.0)
+    """The maximum of the values that `parts` takes from a tensor, padded with a given number."""
+    means = parts(h.mean, maxima.ABSENT)
+    variances = None if h.variance is None else parts(h.variance, 0.0)
     if h.drop_prob and not h.by_channel:
         return Unsure(*maxima.of_masked(means, variances, h.drop_prob))
     if variances is None:
         return h._replace(mean=torch.stack(means).amax(0))
-    mean, variance = (maxima.of_one_noise if h.coherent else maxima.of_gaussians)(means, variances)
+    maximum = maxima.of_one_noise if h.coherent else maxima.of_gaussians
+    mean, variance = maximum(means, variances)
     return h._replace(mean=mean, variance=variance)
 
 
@@ -90,16 +99,18 @@ def _max_pool(
     if return_indices or _pair(dilation) != (1, 1):
         raise NoRuleError
     height, width = function(h.mean[:1], kernel_size, stride, padding, ceil_mode=ceil_mode).shape[-2:]
-    (tall, wide), (down, across), (top, left) = map(_pair, (kernel_size, stride or kernel_size, padding))
+    tall, wide = _pair(kernel_size)
+    down, across = _pair(stride or kernel_size)
+    top, left = _pair(padding)
     below = max(0, (height - 1) * down + tall - top - h.mean.shape[-2])
     right = max(0, (width - 1) * across + wide - left - h.mean.shape[-1])
+    margins = (left, right, top, below)
 
     def windows(values: Tensor, fill: float) -> list[Tensor]:
-        values = F.pad(values, margins, value=fill) if any(margins := (left, right, top, below)) else values
-        return [
-            values[..., i::down, j::across][..., :height, :width]
-            for i, j in product(range(tall), range(wide))
-        ]
+        if any(margins):
+            values = F.pad(values, margins, value=fill)
+        offsets = product(range(tall), range(wide))
+        return [values[..., i::down, j::across][..., :height, :width] for i, j in offsets]
 
     return _largest(h, windows)
 
@@ -110,13 +121,16 @@ def _amax(function: Operation, h: Unsure, dim: Size = ()) -> Unsure:
 
 
 def _average(function: Operation, h: Unsure, *args: object, **kwargs: object) -> Unsure:
-    """Over some of each channel's pixels."""
-    h, count = h if h.by_channel else h.merged(), None
+    """The mean over some of each channel's pixels."""
+    if not h.by_channel:
+        h = h.merged()
+    count = None
     if function is F.avg_pool2d:
         count = math.prod(_pair(cast(Size, args[0] if args else kwargs["kernel_size"])))
     elif function is not F.adaptive_avg_pool2d:
         _require_pixels(h, cast(Size, args[0] if args else kwargs.get("dim", ())))
-    mean, variance = function(h.mean, *args, **kwargs), h.variance
+    mean = function(h.mean, *args, **kwargs)
+    variance = h.variance
     if variance is not None and h.coherent:
         variance = function(variance.sqrt(), *args, **kwargs).square()
     elif variance is not None:
@@ -138,23 +152,26 @@ def _batch_norm(
 ) -> Unsure:
     if training or spread is None or isinstance(weight, Unsure) or isinstance(bias, Unsure):
         raise NoRuleError
-    h, gain = h.merged(), (1 if weight is None else weight.square()) / (spread + eps)
+    h = h.merged()
+    gain = (1 if weight is None else weight.square()) / (spread + eps)
     variance = h.total_variance() * gain.view(-1, *[1] * (h.mean.ndim - 2))
     return Unsure(function(h.mean, centre, spread, weight, bias, eps=eps), variance, coherent=h.coherent)
 
 
 def _sum(function: Operation, a: Unsure | Tensor | float, b: Unsure | Tensor | float) -> Unsure:
-    """The two count as independent."""
-    mean = _IN_PLACE.get(function, function)(
-        *(part.mean if isinstance(part, Unsure) else part for part in (a, b))
-    )
+    """A sum or a difference, whose two terms count as independent."""
+    if function is Tensor.add_:
+        function = Tensor.add
+    means = [part.mean if isinstance(part, Unsure) else part for part in (a, b)]
+    mean = function(*means)
     parts = [part.merged() for part in (a, b) if isinstance(part, Unsure)]
     variance = sum((part.total_variance() for part in parts), torch.zeros_like(mean))
     return Unsure(mean, variance, coherent=any(part.coherent for part in parts))
 
 
 def _scaled(function: Operation, h: Unsure | Tensor, by: Unsure | Tensor | float) -> Unsure:
-    h, by = (by, h) if function is Tensor.mul and isinstance(by, Unsure) else (h, by)
+    if function is Tensor.mul and isinstance(by, Unsure):
+        h, by = by, h
     if isinstance(by, Unsure) or not isinstance(h, Unsure):
         raise NoRuleError(" with a noisy second operand")
     h = h.merged()
@@ -162,8 +179,9 @@ def _scaled(function: Operation, h: Unsure | Tensor, by: Unsure | Tensor | float
 
 
 def _moved(function: Operation, h: Unsure, *args: object, **kwargs: object) -> Unsure:
-    """Each value is kept, perhaps in another place."""
-    mean, h = function(h.mean, *args, **kwargs), h.merged()
+    """A function that keeps each value, perhaps in another place."""
+    mean = function(h.mean, *args, **kwargs)
+    h = h.merged()
     source = h.source if mean.shape == h.mean.shape and function in _KEEPS_ORDER else None
     # The variance may be laid out otherwise than the mean.
     move = cast(Operation, Tensor.reshape) if function is Tensor.view else function
@@ -171,7 +189,9 @@ def _moved(function: Operation, h: Unsure, *args: object, **kwargs: object) -> U
 
 
 def _joined(function: Operation, parts: Sequence[Unsure | Tensor], *args: object, **kwargs: object) -> Unsure:
-    means, variances = zip(*((part.mean, part.total_variance()) for part in map(_unsure, parts)), strict=True)
+    described = [_unsure(part) for part in parts]
+    means = [part.mean for part in described]
+    variances = [part.total_variance() for part in described]
     return Unsure(function(means, *args, **kwargs), function(variances, *args, **kwargs))
 
 
@@ -214,7 +234,6 @@ _KEEPS_ORDER = (
     *(torch.flatten, Tensor.flatten, Tensor.view, Tensor.reshape, torch.reshape, Tensor.unflatten),
     *(Tensor.squeeze, torch.squeeze, Tensor.unsqueeze, Tensor.contiguous, Tensor.clone, Tensor.float),
 )
-_IN_PLACE: dict[Function, Operation] = {Tensor.add_: Tensor.add}
 
 RULES: dict[Function, Rule] = {
     **dict.fromkeys((F.linear, *CONVOLUTIONS), _affine),

@@ -21,7 +21,7 @@ class Unsure(NamedTuple):
     source: tuple[Tensor, Tensor] | None = None
 
     def merged(self) -> "Unsure":
-        """With the mask's variance counted in."""
+        """The same values with no mask apart, since its variance is counted in."""
         if not self.drop_prob:
             return self
         odds = self.drop_prob / (1 - self.drop_prob)
@@ -31,8 +31,10 @@ class Unsure(NamedTuple):
         return Unsure(self.mean, variance, coherent=self.coherent or self.by_channel, source=self.source)
 
     def total_variance(self) -> Tensor:
+        """The variance of each value, with the mask's counted in."""
         variance = self.merged().variance
         return torch.zeros_like(self.mean) if variance is None else variance
 
     def masked(self, drop_prob: float, by_channel: bool) -> "Unsure":
+        """The same values under a new mask. An earlier mask is merged into their variance."""
         return self.merged()._replace(drop_prob=drop_prob, by_channel=by_channel)
