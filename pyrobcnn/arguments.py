@@ -7,6 +7,8 @@ from torch import nn
 
 
 class RemembersArguments(nn.Module):
+    """A module that keeps what its constructor was called with."""
+
     def __new__(cls, *args: object, **kwargs: object) -> Self:
         module = super().__new__(cls)
         vars(module)["_arguments"] = args, kwargs
@@ -16,7 +18,8 @@ class RemembersArguments(nn.Module):
         """The constructor's arguments by name, with those of its defaults that are plain values."""
         args, kwargs = vars(self)["_arguments"]
         signature = inspect.signature(type(self).__init__)
-        given, named = signature.bind(self, *args, **kwargs).arguments, {}
+        given = signature.bind(self, *args, **kwargs).arguments
+        named = {}
         for name, parameter in list(signature.parameters.items())[1:]:
             if parameter.kind is parameter.VAR_KEYWORD:
                 named.update(given.get(name, {}))

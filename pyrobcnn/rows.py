@@ -1,5 +1,6 @@
 """Rows of input: one tensor, or a tuple or dict of tensors that all have the rows first."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
@@ -14,6 +15,7 @@ Arrays: TypeAlias = Array | tuple["Arrays", ...] | Mapping[str, "Arrays"]
 
 
 def as_tensor(name: str, values: object, *, detach: bool = True) -> Tensor:
+    """An array of at least one row of numbers, as a tensor. An error calls it `name`."""
     if not isinstance(values, Tensor):
         array = np.asarray(values)
         if array.dtype.kind not in "biuf":
@@ -42,6 +44,7 @@ def as_inputs(values: object, name: str = "x", *, detach: bool = True) -> Inputs
 
 
 def tensors(x: Inputs) -> list[Tensor]:
+    """Each tensor in `x`, in order."""
     if isinstance(x, Tensor):
         return [x]
     return [tensor for part in (x if isinstance(x, tuple) else x.values()) for tensor in tensors(part)]
@@ -69,6 +72,7 @@ def signature(x: Inputs) -> Hashable:
 
 
 def device(x: Inputs) -> torch.device:
+    """Where the rows are."""
     return tensors(x)[0].device
 
 
@@ -78,17 +82,19 @@ def row_size(x: Inputs) -> int:
 
 
 def take(x: Inputs, index: slice | Tensor | list[int]) -> Inputs:
+    """Some of the rows."""
     return each(lambda tensor: tensor[index.to(tensor.device) if isinstance(index, Tensor) else index], x)
 
 
 def join(parts: Sequence[Inputs]) -> Inputs:
+    """The rows of all the parts, one after another."""
     columns = zip(*map(tensors, parts), strict=True)
     return each(lambda _: torch.cat(next(columns)), parts[0])
 
 
 def slices(num_rows: int, most: int) -> Iterator[slice]:
     """As few pieces of at most `most` rows as will do, of even size."""
-    pieces = -(-num_rows // most)
+    pieces = math.ceil(num_rows / most)
     size, longer = divmod(num_rows, pieces)
     for index in range(pieces):
         start = index * size + min(index, longer)

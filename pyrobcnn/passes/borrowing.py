@@ -76,6 +76,10 @@ class Borrowed:
                 return self.net(**x)
             return self.net(*x) if isinstance(x, tuple) else self.net(x)
 
+    def spare_buffers(self) -> Weights:
+        """Copies of its buffers, for a trial call in training mode, which would move the real ones."""
+        return {name: buffer.clone() for name, buffer in self.net.named_buffers()}
+
     def _lend(self, stack: ExitStack, weights: Weights, training: Collection[str]) -> None:
         changes: list[tuple[dict, str, object]] = [
             (store, key, weight) for name, weight in weights.items() for store, key in self._slots[name]

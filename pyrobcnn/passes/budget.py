@@ -25,7 +25,8 @@ class Budget(Interceptor):
 
     def __init__(self, most: int, message: str) -> None:
         super().__init__()
-        self.left, self.message = most, message
+        self.left = most
+        self.message = message
 
     def intercept(self, function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         self.left -= max(_size(function, args), _LEAST)

@@ -83,7 +83,8 @@ def running_order(net: nn.Module) -> list[str | float]:
 
     A network that cannot be traced is taken in the order of definition.
     """
-    modules, affine = dict(net.named_modules()), affine_layers(net)
+    modules = dict(net.named_modules())
+    affine = affine_layers(net)
     calls: list[str | float] = []
     for node in traced(net):
         if node.op == "call_module":
@@ -110,7 +111,8 @@ def layer_order(net: nn.Module) -> list[str]:
 
 def last_layers(net: nn.Module) -> set[str]:
     """The conv and dense layers that feed no other, which is one for each head."""
-    affine, heads = affine_layers(net), set(layer_order(net)[-1:])
+    affine = affine_layers(net)
+    heads = set(layer_order(net)[-1:])
     feeds_one: set[fx.Node] = set()
     for node in reversed(traced(net)):
         is_layer = node.op == "call_module" and node.target in affine
@@ -122,6 +124,7 @@ def last_layers(net: nn.Module) -> set[str]:
 
 
 def is_frozen_norm(module: nn.Module) -> bool:
+    """Whether it is a norm layer with running statistics, none of whose parameters is trained."""
     if not isinstance(module, RunningNorm) or not module.affine:
         return False
     return not any(p.requires_grad for p in module.parameters())

@@ -66,11 +66,11 @@ def hook(layer: nn.Module, change: Callable[[Tensor], Tensor | None], *, on_inpu
 
     def before(
         _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]
-    ) -> tuple[tuple[object, ...], dict[str, Tensor | None]] | None:
+    ) -> tuple[tuple[object, ...], dict[str, object]] | None:
         if os.getpid() != process:
             return None
         if args:
-            return (change(args[0]), *args[1:]), kwargs
+            return (change(args[0]), *args[1:]), dict(kwargs)
         first = next(iter(kwargs))
         return args, {**kwargs, first: change(kwargs[first])}
 

@@ -14,6 +14,8 @@ class NormWithoutCudnn(Interceptor):
     functions = frozenset([F.batch_norm])
 
     def intercept(self, function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-        (h, mean, variance), own = args, torch.ops.aten.native_batch_norm
+        h, mean, variance = args
         settings = (kwargs[name] for name in ("training", "momentum", "eps"))
-        return own(h, kwargs["weight"], kwargs["bias"], mean, variance, *settings)[0]
+        return torch.ops.aten.native_batch_norm(
+            h, kwargs["weight"], kwargs["bias"], mean, variance, *settings
+        )[0]

@@ -44,7 +44,8 @@ class DropoutSwitch(Interceptor):
 
     def __init__(self, noise: Noise, survey: Survey) -> None:
         super().__init__()
-        self.is_on, self.in_attention = noise.own_dropout, noise.inner_dropout
+        self.is_on = noise.own_dropout
+        self.in_attention = noise.inner_dropout
         self.is_joint = noise.is_joint
         self.shared: Iterator[RowDims] = (
             chain(survey.dropout_rows, repeat((0,))) if noise.shared else repeat(())
@@ -53,7 +54,9 @@ class DropoutSwitch(Interceptor):
     def intercept(self, function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         if function in _RATE_POSITIONS:
             return function(*self._with_draws(args, kwargs, _RATE_POSITIONS[function]), **kwargs)
-        h, drop_prob, shared = cast(Tensor, args[0]), cast(float, kwargs["p"]), next(self.shared)
+        h = cast(Tensor, args[0])
+        drop_prob = cast(float, kwargs["p"])
+        shared = next(self.shared)
         if not self.is_on or drop_prob == 0:
             return h
         shape = mask_shape(h, _varying_dims(function, h.ndim), shared or ())
@@ -107,9 +110,7 @@ class _Watcher(Interceptor):
         self.random_kernels: set[str] = set()
         self.running: list[str] = []
         self.device = rows.device(x)
-        buffers = {
-            name: buffer.clone() for name, buffer in network.net.named_buffers()
-        }  # training moves them
+        buffers = network.spare_buffers()
         with torch.no_grad(), Stream(0), ExitStack() as stack:
             for name, module in network.modules.items():
                 stack.enter_context(

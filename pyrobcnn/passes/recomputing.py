@@ -19,9 +19,7 @@ def recomputes(network: Borrowed, x: Inputs) -> bool:
     """Whether a pass on rows like `x` does, in training mode or out of it, with gradients on."""
     two = rows.each(torch.clone, rows.take(x, [0, 0]))
     for training in ((), network.modules.keys() - network.running_norms.keys()):
-        buffers = {
-            name: buffer.clone() for name, buffer in network.net.named_buffers()
-        }  # training moves them
+        buffers = network.spare_buffers()
         try:
             with Stream(0), torch.enable_grad(), warnings.catch_warnings(action="ignore"), _Lookout():
                 network(two, buffers, training)

@@ -22,6 +22,8 @@ _FAILURES = (RuntimeError, IndexError, ValueError, AssertionError, TypeError, Ke
 
 @dataclass(frozen=True)
 class Survey:
+    """What a pass of one network needs to know, for rows of one shape."""
+
     output_shape: torch.Size  # of one row
     ending: str | None  # the layer whose output is the network's, or "<softmax>" or "<sigmoid>"
     calls: list[tuple[str, int]]  # each layer or DROPOUT as it ran, with its widest tensor's size per row
@@ -42,12 +44,14 @@ class Survey:
 
     @property
     def has_dropout(self) -> bool:
+        """Whether the network calls a dropout of its own."""
         return bool(self.dropout_rows)
 
 
 def survey(network: Borrowed, x: Inputs, output: str | int | None) -> Survey:
     """Run the trial passes on the first rows of `x`. `output` names f among what the network returns."""
-    x, last = rows.each(Tensor.detach, x), rows.count(x) - 1
+    x = rows.each(Tensor.detach, x)
+    last = rows.count(x) - 1
     try:
         two = Trial(network, rows.take(x, [0, 0]), output)
         three = Trial(network, rows.take(x, [0, min(1, last), min(2, last)]), output)

@@ -27,6 +27,8 @@ _SQUASHES: dict[Function, str] = {
 
 
 class Call(NamedTuple):
+    """One call of a layer, or of dropout."""
+
     name: str  # of a conv or dense layer, or DROPOUT
     input: torch.Size
     output: torch.Size
@@ -108,7 +110,8 @@ class Trial(TorchFunctionMode):
 
     def _note_product(self, is_dense: bool, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         if not kwargs and len(args) > 2 and id(args[1]) in self._names:
-            h, weight = cast(Tensor, args[0]), cast(Tensor, args[1])
+            h = cast(Tensor, args[0])
+            weight = cast(Tensor, args[1])
             if h.ndim == weight.ndim and len(h) == self._num_rows:
                 names = self._names[id(weight)], self._names.get(id(args[2]))
                 self.products.append(Product(is_dense, h.shape, *names))

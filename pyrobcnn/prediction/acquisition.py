@@ -65,9 +65,11 @@ def batch_bald(probs: Tensor, shares: Tensor, count: int) -> Tensor:
     A row adds H(y | the chosen labels) − E H(y | the draw). `probs` is [T, N, C].
     """
     num_draws, num_rows, num_classes = probs.shape
-    noise, chosen = shares @ entropy(probs), list[int]()
+    noise = shares @ entropy(probs)
+    chosen: list[int] = []
     # For each labelling of the chosen rows: its probability, and the draws' shares once it is known.
-    chances, beliefs = shares.new_ones(1), shares[None]
+    chances = shares.new_ones(1)
+    beliefs = shares[None]
     for _ in range(count):
         pieces = rows.slices(num_rows, max(1, _VALUES_AT_ONCE // (len(beliefs) * num_classes)))
         doubt = [chances @ entropy(torch.einsum("mt,tnc->mnc", beliefs, probs[:, some])) for some in pieces]
@@ -80,5 +82,6 @@ def batch_bald(probs: Tensor, shares: Tensor, count: int) -> Tensor:
         beliefs = joint / chances[:, None].clamp_min(torch.finfo(joint.dtype).tiny)
         if len(chances) > _MOST_LABELLINGS:
             kept, times = chances.multinomial(_MOST_LABELLINGS, replacement=True).unique(return_counts=True)
-            chances, beliefs = times.to(chances) / _MOST_LABELLINGS, beliefs[kept]
+            chances = times.to(chances) / _MOST_LABELLINGS
+            beliefs = beliefs[kept]
     return torch.tensor(chosen)

@@ -7,6 +7,8 @@ from torch import Tensor
 
 
 class Conformal(NamedTuple):
+    """What `conformalize` keeps."""
+
     scores: Tensor  # of the held-out rows
     num_samples: int | None  # with the seed, these fix the model that gave them
     seed: int

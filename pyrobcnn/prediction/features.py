@@ -20,7 +20,8 @@ class Tap:
     """Collects the inputs of a network's last two layers, and the last one's output at its mean weights."""
 
     def __init__(self, guide: Guide, x: Inputs) -> None:
-        self.guide, self.parts = guide, list[Tensor]()
+        self.guide = guide
+        self.parts: list[Tensor] = []
         self.row_dims = _last_two(guide.model, x) if isinstance(guide.model, BayesianNetwork) else {}
         if not self.row_dims:
             raise ValueError(

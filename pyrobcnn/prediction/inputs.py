@@ -36,17 +36,20 @@ def as_pair(data: object) -> tuple[Inputs, Tensor]:
             f"Expected a pair (x, y), or a Dataset or DataLoader of pairs, but got a {type(data).__name__}"
             + (f" of {len(data)}." if isinstance(data, tuple | list) else ".")
         )
-    x, y = as_inputs(data[0]), as_tensor("y", data[1])
+    x = as_inputs(data[0])
+    y = as_tensor("y", data[1])
     if rows.count(x) != len(y):
         raise ValueError(f"x has {rows.count(x)} rows but y has {len(y)}. Give one target for each row.")
     return x, y
 
 
 def collated_pair(batch: object) -> tuple[Inputs, Tensor]:
+    """The inputs and targets of a batch that a DataLoader has made."""
     return as_pair(_with_tuples(batch))
 
 
 def as_weights(values: Array, num_rows: int) -> Tensor:
+    """Checked row weights, [N], in float64."""
     weights = as_tensor("sample_weight", values).double()
     if weights.shape not in ((num_rows,), (num_rows, 1)):
         raise ValueError(
@@ -68,6 +71,7 @@ def label_codes(y: Array, classes: NDArray) -> NDArray:
 
 
 def check_finite(name: str, values: Inputs, first_row: int | None = 0) -> None:
+    """Raise on NaN or infinity. The message counts the rows from `first_row`, or with None names none."""
     for tensor in rows.tensors(values):
         if tensor.is_floating_point() and math.isfinite(tensor.detach().sum()):  # the usual case, quickly
             continue
@@ -88,12 +92,14 @@ def check_inputs(guide: Guide, x: Inputs, first_row: int | None = 0) -> Tensor:
 
 
 def check_pair(guide: Guide, x: Inputs, y: Tensor, first_row: int | None = 0) -> None:
+    """Raise unless the model, the guide and the likelihood can take these rows and targets."""
     check_finite("y", y, first_row)
     f = check_inputs(guide, x, first_row)
     guide.model.likelihood.check(f, y.to(f.device))
 
 
 def block_slices(x: Inputs) -> Iterator[slice]:
+    """Consecutive blocks of rows, each small enough to convert and check at once."""
     size = max(1, min(_BLOCK // max(1, rows.row_size(x)), 8192))
     return (slice(first, first + size) for first in range(0, rows.count(x), size))
 
@@ -132,6 +138,7 @@ def thinned_blocks(data: Inputs | Loadable, most: int) -> Iterator[Inputs]:
 
 
 def labelled_blocks(data: object) -> Iterator[tuple[Inputs, Tensor]]:
+    """Inputs with their targets, a block at a time, from a pair of arrays, a Dataset or a DataLoader."""
     data = data.tensors if type(data) is TensorDataset else data
     if isinstance(data, Dataset | DataLoader):
         return map(collated_pair, _batches(data))

@@ -51,6 +51,9 @@ def load(
         guide: A function from the model to the guide, for an autoguide that a file cannot describe.
         kernel: A GPyTorch kernel that is built as your own was. Its values don't matter.
         device: Where to put the model.
+
+    Returns:
+        What was saved, with its calibration, its encoder and its `metadata`.
     """
     if not isinstance(kernel, Kernel | None):
         raise TypeError(f"kernel must be a built GPyTorch kernel, such as RBFKernel(), but is {kernel!r}.")
@@ -86,10 +89,8 @@ def _built(saved: Saved, code: Code) -> Posterior | Ensemble:
         result = Posterior(family.model, family)
         result.history = History(**saved["history"])
         result.units = None if saved["units"] is None else _units(**saved["units"])  # type: ignore[arg-type]
-    result.calibration, result.metadata = (
-        checks.positive("calibration", saved["calibration"]),
-        saved["metadata"],
-    )
+    result.calibration = checks.positive("calibration", saved["calibration"])
+    result.metadata = saved["metadata"]
     result.conformal = None if saved["conformal"] is None else Conformal(*saved["conformal"])
     if (familiar := saved.get("familiar")) is not None:
         result.familiar = Familiar.from_saved(*familiar)

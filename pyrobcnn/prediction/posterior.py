@@ -41,7 +41,8 @@ class Posterior(Predictor):
 
     def __init__(self, model: Model, guide: nn.Module) -> None:
         super().__init__()
-        self.model, self.guide = model, guide
+        self.model = model
+        self.guide = guide
         self.history = History()
         self.units: Units | None = None
 

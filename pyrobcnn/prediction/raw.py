@@ -23,6 +23,8 @@ Raw: TypeAlias = Arrays | Loadable | Table | Images
 
 
 class TakesRaw:
+    """Something that applies its `encoder`, if it has one, to data that is not yet tensors."""
+
     def __init__(self) -> None:
         self.encoder: TableEncoder | ImageEncoder | None = None
 
@@ -55,9 +57,8 @@ class TakesRaw:
     def _labelled(self, x: object, y: Array | None) -> Iterator[tuple[Inputs, Tensor]]:
         if y is None:
             return labelled_blocks(x)
-        data, y = self._encoded(x), self._targets(x, y)
-        return labelled_blocks(
-            StackDataset(data, cast(Dataset[Tensor], rows.as_tensor("y", y)))
-            if isinstance(data, Dataset)
-            else (data, y)
-        )
+        data = self._encoded(x)
+        targets = self._targets(x, y)
+        if isinstance(data, Dataset):
+            return labelled_blocks(StackDataset(data, cast(Dataset[Tensor], rows.as_tensor("y", targets))))
+        return labelled_blocks((data, targets))

@@ -24,16 +24,19 @@ class Units:
 
     @classmethod
     def of(cls, x: Tensor, y: Tensor | None = None, weights: Tensor | None = None) -> "Units":
+        """The weighted mean and spread of each column of `x`, [N, Q], and of `y` if it is given."""
         targets = () if y is None else mean_and_scale(y.double().reshape(len(y), -1), weights)
         return cls(*mean_and_scale(x.double(), weights), *targets)
 
     def inputs(self, x: Inputs) -> Tensor:
+        """Standardise the user's inputs, [N, Q]."""
         x = single(x, "This model")
         if x.shape[1:] != self.x_mean.shape:
             raise ValueError(f"x must have shape [rows, {len(self.x_mean)}], but has {list(x.shape)}.")
         return (x - self.x_mean.to(x.device)) / self.x_scale.to(x.device)
 
     def targets(self, y: Tensor) -> Tensor:
+        """Warp and standardise the user's targets, as [N, D]. Labels stay as they are."""
         if self.y_mean is None:
             return y
         y = shaped(y, self.y_mean.shape).double()
@@ -50,6 +53,7 @@ class Units:
         return torch.stack([self._standardised(end) for end in self.warp.cell(y)], -1)
 
     def restore(self, belief: Belief) -> Belief:
+        """From a belief about standardised targets to one about the user's."""
         if self.y_mean is None or self.y_scale is None:
             return belief
         device = belief.moments.mean.device
@@ -57,12 +61,13 @@ class Units:
         return belief if self.warp is None else Warped(belief, self.warp.to(device))
 
     def restore_values(self, values: Tensor) -> Tensor:
+        """From standardised values to the user's units, with no rounding to whole numbers."""
         if self.y_mean is None or self.y_scale is None:
             return values
         values = self.y_mean.to(values.device) + self.y_scale.to(values.device) * values
-        return (
-            values if self.warp is None else self.warp._replace(whole=False).to(values.device).targets(values)
-        )
+        if self.warp is None:
+            return values
+        return self.warp._replace(whole=False).to(values.device).targets(values)
 
     def _standardised(self, latent: Tensor) -> Tensor:
         assert self.y_mean is not None

@@ -35,7 +35,8 @@ def choose_start(guide: Guide, batches: Batches, progress: bool) -> None:
     if guide.started and (loss := _trial(guide, few, stream)) < lowest:
         best = state(guide)
         lowest = loss
-    starts = guide.starts(*cast(tuple[Inputs, Tensor], data))
+    x, y, weights = cast(tuple[Inputs, Tensor, Tensor | None], (*data, None)[:3])
+    starts = guide.starts(x, y, weights)
     with progress_bar("restarts", shown=progress, unit="start", brief=True) as bar:
         while True:
             with stream:
