@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 
 import pyro
 import torch
@@ -35,7 +36,7 @@ _MEAN_DRAWS = 200
 
 
 class PyroGuide(SiteGuide):
-    """It runs the autoguide with a parameter store of its own, so that two of a kind cannot share values."""
+    """Runs an autoguide with a parameter store of its own, so that two of a kind cannot share values."""
 
     def __init__(self, model: Model, auto: AutoGuide | AutoMessenger) -> None:
         super().__init__(model)
@@ -44,14 +45,17 @@ class PyroGuide(SiteGuide):
                 "AutoLaplaceApproximation is a point estimate until it is converted. Train it with "
                 "pyro.infer.SVI, then pass guide.laplace_approximation(x, y) to Posterior."
             )
-        self.auto, self.started = auto, bool(auto.state_dict())
+        self.auto = auto
+        self.started = bool(auto.state_dict())
         self._claim = vars(auto).setdefault("_pyrobcnn_claim", self._claim)
 
     @staticmethod
     def maker(name: str, options: Mapping[str, object]) -> Callable[[Model], AnyGuide] | None:
         """What rebuilds the autoguide that `settings` described, if that needs no code of the user's."""
-        kind = next((kind for kind in _ARGUMENTS if kind.__name__ == name), None)
-        return None if kind is None else lambda model: kind(model, **options)
+        for kind in _ARGUMENTS:
+            if kind.__name__ == name:
+                return partial(kind, **options)
+        return None
 
     def build(self) -> None:
         if not self.auto.state_dict():
@@ -94,17 +98,17 @@ class PyroGuide(SiteGuide):
 
     def settings(self) -> dict[str, object]:
         kind = type(self.auto)
-        options = {name: getattr(self.auto, name) for name in _ARGUMENTS.get(kind, ())}
-        return {
-            "name": kind.__name__ if kind in _ARGUMENTS else f"custom:{kind.__name__}",
-            "options": options,
-        }
+        if kind not in _ARGUMENTS:
+            return {"name": f"custom:{kind.__name__}", "options": {}}
+        options = {name: getattr(self.auto, name) for name in _ARGUMENTS[kind]}
+        return {"name": kind.__name__, "options": options}
 
     def load_state_dict(  # type: ignore[override]
         self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False
     ) -> object:
         """Pyro's Laplace approximation has buffers where a new guide of its class has parameters."""
-        for name in [name for name in self.auto._pyro_params if f"auto.{name}" in state_dict]:
+        saved_as_buffers = [name for name in self.auto._pyro_params if f"auto.{name}" in state_dict]
+        for name in saved_as_buffers:
             with _apart():
                 delattr(self.auto, name)
             self.auto.register_buffer(name, state_dict[f"auto.{name}"].clone())
@@ -123,15 +127,17 @@ class PyroGuide(SiteGuide):
                 part._model = (self.model,)
 
     def _with_shapes(self, drawn: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, torch.Size]]:
-        if missing := [site for site in self.model.latents() if site not in drawn]:
-            raise ValueError(
-                f"The guide does not cover the site {missing[0]!r}. Give it a part for every site."
-            )
-        return {site: (drawn[site], shape) for site, shape in self.model.latents().items()}
+        shapes = self.model.latents()
+        for site in shapes:
+            if site not in drawn:
+                raise ValueError(
+                    f"The guide does not cover the site {site!r}. Give it a part for every site."
+                )
+        return {site: (drawn[site], shape) for site, shape in shapes.items()}
 
 
 def adapted(model: Model, guide: object) -> Guide:
-    """A guide of ours as it is, or an autoguide in a `PyroGuide`."""
+    """Return a guide of ours as it is, or wrap an autoguide in a `PyroGuide`."""
     if not isinstance(guide, AnyGuide):
         raise TypeError(
             "Expected a guide from pyrobcnn.guides or pyro.infer.autoguide, such as BernoulliGuide(model), "
@@ -145,15 +151,16 @@ def adapted(model: Model, guide: object) -> Guide:
 
 @contextmanager
 def _apart() -> Iterator[None]:
-    """Hidden from the caller's handlers and parameter store."""
+    """Hide a block from the caller's handlers and parameter store."""
     with HANDLERS, poutine.block(), pyro.get_param_store().scope():
         yield
 
 
 def _twin(module: nn.Module) -> nn.Module:
     twin = object.__new__(type(module))
-    parts = {
-        name: _twin(part) if isinstance(part, AutoGuide) else part for name, part in module.named_children()
-    }
+    parts = dict(module.named_children())
+    for name, part in parts.items():
+        if isinstance(part, AutoGuide):
+            parts[name] = _twin(part)
     vars(twin).update(with_children(module, parts))
     return twin

@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import ClassVar, NamedTuple
 
+import pyro
+from pyro.distributions import Categorical
 from torch import Tensor, nn
 
 from pyrobcnn.arguments import RemembersArguments
@@ -61,7 +63,16 @@ class Guide(FullPrecision, RemembersArguments):
         """Make any parameters that are still missing. It is also called before loading and predicting."""
 
     def starts(self, x: Inputs, y: Tensor, weights: Tensor | None = None) -> Iterator[int]:
-        """Put the model and guide at each candidate start in turn. Yields the number of candidates."""
+        """Put the model and the guide at each candidate start in turn.
+
+        Args:
+            x: Up to `start_rows` training rows.
+            y: Their targets.
+            weights: Their weights, [N], if they have any.
+
+        Yields:
+            The number of candidates, once for each. `fit` trains each briefly, and keeps the best.
+        """
         yield 1
 
     def doubts_start(self, num_rows: int) -> bool:
@@ -74,13 +85,24 @@ class Guide(FullPrecision, RemembersArguments):
         next(self.starts(x, y, weights))
 
     def forward(self, x: Inputs, y: Tensor | None = None, weights: Tensor | None = None) -> None:
+        """Sample the model's latent sites from q. This is the Pyro guide.
+
+        Args:
+            x: A batch of N rows.
+            y: Their targets, in training. `Predictive` leaves them out.
+            weights: Their weights, [N], if they have any.
+        """
         raise NotImplementedError
 
     def condition(self, x: Inputs, y: Tensor, weights: Tensor | None = None) -> None:
-        """Update what the guide solves for and does not learn."""
+        """After a step, update what the guide solves for and does not learn. It takes `forward`'s batch."""
 
     def finish(self, batches: Iterable[tuple[Inputs, ...]]) -> None:
-        """Work out what needs the trained values. `batches` reads the training data once, if it is read."""
+        """After the last step, work out whatever needs the trained values.
+
+        Args:
+            batches: The training data, as tuples (x, y) or (x, y, weights). It can be iterated once.
+        """
 
     def take_model(self, *, trains: bool) -> None:
         """Have the model hold the point estimates that were learned with this guide, and no other.
@@ -94,12 +116,13 @@ class Guide(FullPrecision, RemembersArguments):
     def own_model(self) -> None:
         """Make this guide's trained values the model's own, from which any new guide then starts."""
         self.model.ledger = Ledger(holder=self._claim)
-        if starting := self.model.starting_values():
+        starting = self.model.starting_values()
+        if starting:
             for site, mean in self.means().items():
                 starting[site].detach().copy_(mean.detach())
 
     def unwrapped(self) -> nn.Module:
-        """What the user knows as the guide."""
+        """The object that the user knows as the guide: this one, or the autoguide that it wraps."""
         return self
 
     def check(self, x: Inputs) -> None:
@@ -159,9 +182,11 @@ class Guide(FullPrecision, RemembersArguments):
         return False
 
     def footprint(self, x: Inputs, *, joint: bool) -> Footprint:
+        """The memory that a row like those of `x`, and a draw, each take in prediction."""
         return self.model.footprint(x)
 
     def recipe(self) -> Recipe:
+        """The defaults of `fit` for this guide."""
         return Recipe(lr=self.model.likelihood.default_lr, batch_size=128, steps=1000, min_epochs=10)
 
     def settings(self) -> dict[str, object]:
@@ -174,3 +199,8 @@ class Guide(FullPrecision, RemembersArguments):
 
     def _group_size(self, x: Inputs, num_draws: int, joint: bool) -> int:
         return self.footprint(x, joint=joint).draws_at_once(num_draws, self.model.anchor, joint=joint)
+
+    def _sample_component(self, site: str, count: int) -> Tensor:
+        """Choose one component of an equal mixture, at a site that the model does not have."""
+        choice = Categorical(self.model.anchor.new_ones(count))
+        return pyro.sample(site, choice, infer={"is_auxiliary": True})

@@ -17,9 +17,11 @@ _JOINT_ROWS = 256  # that are drawn together, where only their marginals are ask
 
 
 class BaselineGuide(GPGuide):
-    """For `ExactGP`, `SGPR` and `SVGP`. GPyTorch holds their posterior, so this has nothing to learn.
+    """The guide of `ExactGP`, `SGPR` and `SVGP`. GPyTorch holds their posterior, so it learns nothing.
 
-    `restarts` is as for `VSSGPGuide`.
+    Args:
+        model: The model to guide.
+        restarts: How many starts `fit` tries. The default is 4 for one or two inputs, and 1 for more.
     """
 
     suits = Baseline
@@ -30,7 +32,8 @@ class BaselineGuide(GPGuide):
 
     def forward(self, x: Inputs, y: Tensor | None = None, weights: Tensor | None = None) -> None:
         self.take_model(trains=False)
-        if y is not None and (kl := self.model.kl()) is not None:
+        kl = None if y is None else self.model.kl()
+        if kl is not None:
             add_term("extra_kl", kl)
 
     def reset(self, x: Inputs, y: Tensor, weights: Tensor | None) -> None:

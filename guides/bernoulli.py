@@ -42,12 +42,20 @@ class BernoulliGuide(MaskedGuide):
     ) -> None:
         if drop_prob is None:
             drop_prob = model.likelihood.default_drop_prob if isinstance(model, BayesianNetwork) else 0.5
-            drop_prob = min(drop_prob, _CHANNEL_RATE) if by == "channel" else drop_prob
+            if by == "channel":
+                drop_prob = min(drop_prob, _CHANNEL_RATE)
         super().__init__(model, drop_prob, layers, by, on)
 
     @staticmethod
     def from_dropout(model: BayesianNetwork) -> "BernoulliGuide":
-        """Adopt the network's own dropout: modules, functions, and that in attention and RNNs."""
+        """Adopt the network's own dropout: modules, functions, and that in attention and RNNs.
+
+        Args:
+            model: A model whose network has dropout with a positive rate.
+
+        Returns:
+            A guide that keeps that dropout on in prediction, and adds no masks of its own.
+        """
         return AdoptedDropoutGuide(model)
 
     def extra_kl(self) -> Tensor:
@@ -65,7 +73,8 @@ class AdoptedDropoutGuide(BernoulliGuide):
         self, model: BayesianNetwork, *, inner: bool = True, rates: list[float] | None = None
     ) -> None:
         super().__init__(model, {}, on="input")
-        self.inner, self.rates = inner, dropout_rates(model.net)
+        self.inner = inner
+        self.rates = dropout_rates(model.net)
         if rates not in (None, self.rates):
             raise ValueError(f"its dropout had the rates {rates}, and not {self.rates}")
         if not may_have_dropout(model.net):
@@ -78,7 +87,8 @@ class AdoptedDropoutGuide(BernoulliGuide):
             if isinstance(call, float):
                 keep_prob *= 1 - checks.rate("The rate of the network's dropout", call)
             elif keep_prob < 1:
-                self.start_probs[call], keep_prob = 1 - keep_prob, 1.0
+                self.start_probs[call] = 1 - keep_prob
+                keep_prob = 1.0
 
     def noise(self, *, joint: bool) -> Noise:
         return OwnDropout(self.inner, shared=joint)

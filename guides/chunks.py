@@ -9,16 +9,18 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd import grad
 from torch.autograd.function import once_differentiable
 
 
 def in_chunks(
     function: Callable[[Tensor], Tensor], x: Tensor, rows: int, parameters: Iterable[Tensor]
 ) -> Tensor:
-    """`function(x)`, taking that many rows at a time. Gradients reach `x` and `parameters`."""
+    """Compute `function(x)`, that many rows at a time. Gradients reach `x` and `parameters`."""
     if len(x) <= rows:
         return function(x)
-    return _Chunked.apply(function, rows, x, *(p for p in parameters if p.requires_grad))
+    learned = [p for p in parameters if p.requires_grad]
+    return _Chunked.apply(function, rows, x, *learned)
 
 
 class _Context(Protocol):
@@ -36,28 +38,35 @@ class _Chunked(torch.autograd.Function):
     def forward(
         ctx: _Context, function: Callable[[Tensor], Tensor], rows: int, x: Tensor, *parameters: Tensor
     ) -> Tensor:
-        ctx.function, ctx.rows, ctx.parameters = function, rows, parameters
+        ctx.function = function
+        ctx.rows = rows
+        ctx.parameters = parameters
         ctx.save_for_backward(x)
         first = function(x[:rows])
         output = first.new_empty(len(x), *first.shape[1:])
-        for start in range(0, len(x), rows):
-            output[start : start + rows] = function(x[start : start + rows]) if start else first
+        output[:rows] = first
+        for start in range(rows, len(x), rows):
+            output[start : start + rows] = function(x[start : start + rows])
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: _Context, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (x,) = ctx.saved_tensors
-        of_x = torch.zeros_like(x) if ctx.needs_input_grad[2] else None
-        totals = [torch.zeros_like(p) for p in ctx.parameters]
+        x_grad = torch.zeros_like(x) if ctx.needs_input_grad[2] else None
+        parameter_grads = [torch.zeros_like(p) for p in ctx.parameters]
         for start in range(0, len(x), ctx.rows):
             rows = slice(start, start + ctx.rows)
+            chunk = x[rows].detach()
+            inputs = list(ctx.parameters)
+            totals = list(parameter_grads)
+            if x_grad is not None:
+                inputs.append(chunk.requires_grad_())
+                totals.append(x_grad[rows])
             with torch.enable_grad():
-                chunk = x[rows].detach().requires_grad_(of_x is not None)
-                inputs = [*ctx.parameters, *([] if of_x is None else [chunk])]
-                parts = torch.autograd.grad(
-                    ctx.function(chunk), inputs, upstream[rows], retain_graph=True, materialize_grads=True
-                )
-            for total, part in zip([*totals, *([] if of_x is None else [of_x[rows]])], parts, strict=True):
+                output = ctx.function(chunk)
+            grads = grad(output, inputs, upstream[rows], retain_graph=True, materialize_grads=True)
+            for total, part in zip(totals, grads, strict=True):
                 total += part
-        return None, None, of_x, *totals
+            del output  # frees this chunk's graph before the next is built
+        return None, None, x_grad, *parameter_grads

@@ -13,10 +13,17 @@ from pyrobcnn.passes.noise import Noise
 
 
 class ConcreteGuide(MaskedGuide):
-    """Learns each masked layer's rate, starting from `drop_prob`. The arguments are `BernoulliGuide`'s.
+    """Dropout that learns the rate of each masked layer.
 
-    Training relaxes the masks so that the rates have a gradient. Prediction uses real Bernoulli
-    masks at the learned rates, which `drop_probs` reports.
+    Training relaxes the masks so that the rates have a gradient. Prediction uses real Bernoulli masks at the
+    learned rates, which `drop_probs` reports.
+
+    Args:
+        model: The model to guide.
+        drop_prob: Where the rates start, above 0: one rate, or a mapping from layer names to rates.
+        layers: The layers to mask, as for `BernoulliGuide`.
+        by: "element" draws a mask for each activation, and "channel" one for each feature map.
+        on: Mask a layer's "output" or its "input", as for `BernoulliGuide`.
     """
 
     def __init__(
@@ -45,6 +52,5 @@ class ConcreteGuide(MaskedGuide):
         return self.mask_kl(self._rates())
 
     def _rates(self) -> dict[str, Tensor]:
-        return {
-            name: torch.sigmoid(logit.clamp(-14, 14)) for name, logit in self.drop_logit.by_name().items()
-        }
+        logits = self.drop_logit.by_name()
+        return {name: torch.sigmoid(logit.clamp(-14, 14)) for name, logit in logits.items()}

@@ -19,17 +19,19 @@ class Spectrum(NamedTuple):
 
 
 class Full:
-    """The sum itself, as 1 ⊗ H."""
+    """The exact curvature H, whose spectrum is that of 1 ⊗ H."""
 
     def __init__(self, outputs: int, features: int, device: torch.device) -> None:
         self.sum = torch.zeros(outputs**2 * features, features, dtype=torch.float64, device=device)
         self.shape = outputs, outputs, features, features
 
     def add(self, features: Tensor, information: Tensor) -> None:
+        """Add N rows, with features [N, F] and information [N, D, D]."""
         scaled = information.flatten(1)[:, :, None] * features[:, None, :]
         self.sum += scaled.flatten(1).T @ features
 
     def spectrum(self) -> Spectrum:
+        """The eigendecomposition of the curvature that all processes have added."""
         matrix = of_all_processes(self.sum).view(self.shape).transpose(1, 2).flatten(2).flatten(0, 1)
         values, vectors = torch.linalg.eigh(matrix)
         return Spectrum(vectors.new_ones(1, 1), vectors, values.clamp_min(0)[None])
@@ -43,23 +45,27 @@ class Kronecker:
     """
 
     def __init__(self, outputs: int, features: int, device: torch.device) -> None:
-        self.of_outputs, self.of_features = (
-            torch.zeros(size, size, dtype=torch.float64, device=device) for size in (outputs, features)
-        )
+        self.of_outputs = torch.zeros(outputs, outputs, dtype=torch.float64, device=device)
+        self.of_features = torch.zeros(features, features, dtype=torch.float64, device=device)
 
     def add(self, features: Tensor, information: Tensor) -> None:
+        """Add N rows, with features [N, F] and information [N, D, D]."""
         self.of_outputs += information.sum(0)
-        self.of_features += features.T * information.diagonal(dim1=1, dim2=2).sum(1) @ features
+        traces = information.diagonal(dim1=1, dim2=2).sum(1)
+        self.of_features += (features.T * traces) @ features
 
     def spectrum(self) -> Spectrum:
-        (first, left), (second, right) = (
-            torch.linalg.eigh(of_all_processes(factor)) for factor in (self.of_outputs, self.of_features)
-        )
-        first, second = first.clamp_min(0), second.clamp_min(0)
-        return Spectrum(left, right, first.outer(second) / first.sum().clamp_min(1e-300))
+        """The eigendecomposition of the curvature that all processes have added."""
+        left_values, left = torch.linalg.eigh(of_all_processes(self.of_outputs))
+        right_values, right = torch.linalg.eigh(of_all_processes(self.of_features))
+        left_values = left_values.clamp_min(0)
+        right_values = right_values.clamp_min(0)
+        total_trace = left_values.sum().clamp_min(1e-300)
+        return Spectrum(left, right, left_values.outer(right_values) / total_trace)
 
 
 def of_all_processes(total: Tensor) -> Tensor:
+    """Sum `total` over the processes, in place, and raise if it is not finite."""
     if dist.is_available() and dist.is_initialized():
         dist.all_reduce(total)
     if not total.isfinite().all():

@@ -7,7 +7,7 @@ and so also finds the factor β by which the curvature H at the mean understates
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import scipy
@@ -17,7 +17,8 @@ from torch import Tensor
 from pyrobcnn.guides.curvature import Spectrum, of_all_processes
 from pyrobcnn.likelihoods.base import Likelihood
 
-_MOST_ROWS, _MOST_VALUES = 4096, 2**24
+_MOST_ROWS = 4096
+_MOST_VALUES = 2**24
 
 
 class Seen(NamedTuple):
@@ -38,13 +39,16 @@ class Sample:
         self.share = 1.0  # the chance that a row is kept
 
     def add(self, seen: Seen) -> None:
+        """Keep a random share of these rows, and halve that share whenever too many are kept."""
         self.parts.append(_thinned(seen, self.share))
-        most = min(_MOST_ROWS, 64 + _MOST_VALUES // sum(part[0].numel() for part in seen))
+        row_size = sum(part[0].numel() for part in seen)
+        most = min(_MOST_ROWS, 64 + _MOST_VALUES // row_size)
         if sum(len(part.f) for part in self.parts) > 2 * most:
-            self.parts, self.share = [_thinned(part, 0.5) for part in self.parts], self.share / 2
+            self.parts = [_thinned(part, 0.5) for part in self.parts]
+            self.share = self.share / 2
 
     def joined(self) -> Seen:
-        """With weights that stand for all the rows."""
+        """The kept rows, with weights that make them stand for all the rows."""
         seen = Seen(*map(torch.cat, zip(*self.parts, strict=True)))
         return seen._replace(weights=seen.weights / self.share)
 
@@ -57,25 +61,27 @@ def tuned(spectrum: Spectrum, mean: Tensor, seen: Seen, likelihood: Likelihood) 
         ratios = beta * spectrum.values / alpha
         return (alpha * squared_norm + float((ratios.log1p() - ratios / (1 + ratios)).sum())) / 2
 
-    def laplaces_cost(log_alpha: float) -> float:
-        return math.exp(log_alpha) * squared_norm + float(
-            (spectrum.values / math.exp(log_alpha)).log1p().sum()
-        )
+    def laplace_cost(log_alpha: float) -> float:
+        alpha = math.exp(log_alpha)
+        log_determinant = float((spectrum.values / alpha).log1p().sum())
+        return alpha * squared_norm + log_determinant
 
-    start = scipy.optimize.minimize_scalar(laplaces_cost, bounds=(-20, 20), method="bounded").x
+    start = scipy.optimize.minimize_scalar(laplace_cost, bounds=(-20, 20), method="bounded").x
     if likelihood.gaussian_noise() is not None:
         return math.exp(start), 1.0
-    loss = _loss_of_draws(spectrum, mean, seen, likelihood)
+    expected_nll = _loss_of_draws(spectrum, mean, seen, likelihood)
+
+    def negative_elbo(logs: Iterable[float]) -> float:
+        alpha, beta = map(math.exp, logs)
+        return kl(alpha, beta) + expected_nll(alpha, beta)
+
+    simplex = [[start, 1], [start + 2, 1], [start, 3]]
     best = scipy.optimize.minimize(
-        lambda logs: kl(*map(math.exp, logs)) + loss(*map(math.exp, logs)),
-        [start, 1],
+        negative_elbo,
+        simplex[0],
         method="Nelder-Mead",
         bounds=[(-21, 23), (0, 10)],
-        options={
-            "initial_simplex": [[start, 1], [start + 2, 1], [start, 3]],
-            "xatol": 0.15,
-            "fatol": math.inf,
-        },
+        options={"initial_simplex": simplex, "xatol": 0.15, "fatol": math.inf},
     )
     return math.exp(best.x[0]), math.exp(best.x[1])
 
@@ -85,16 +91,19 @@ def _loss_of_draws(
 ) -> Callable[[float, float], float]:
     """The expected NLL, always from the same draws. Opposite pairs cancel its slope at the mean."""
     left, right, values = (part.to(mean) for part in spectrum)
-    standard = mean.new_empty(min(max(2**16 // mean.numel(), 1), 8), *values.shape).normal_()
+    num_draws = min(max(2**16 // mean.numel(), 1), 8)
+    standard = mean.new_empty(num_draws, *values.shape).normal_()
 
     def loss(alpha: float, beta: float) -> float:
-        offsets = (left @ (standard * (beta * values + alpha).rsqrt()) @ right.T).reshape(-1, *mean.shape)
+        spreads = (beta * values + alpha).rsqrt()
+        offsets = (left @ (standard * spreads) @ right.T).reshape(-1, *mean.shape)
         changes = torch.einsum("nf,sof->sno", seen.features, offsets)
         if seen.jacobian.numel():
             changes = torch.einsum("ndo,sno->snd", seen.jacobian, changes)
         draws = torch.cat([seen.f + changes, seen.f - changes])
         terms = torch.stack([likelihood.log_likelihood(f, seen.y) for f in draws]).double().mean(0)
-        return float(of_all_processes(-terms.nan_to_num(-1e30, neginf=-1e30) @ seen.weights.double()))
+        nll = -terms.nan_to_num(-1e30, neginf=-1e30) @ seen.weights.double()
+        return float(of_all_processes(nll))
 
     return loss
 

@@ -16,8 +16,14 @@ class FactorisedGuide(SpectralGuide):
     """An independent Gaussian for each amplitude. A step costs O(NK(Q + D)), and takes minibatches.
 
     The bound has a closed form for a Gaussian likelihood, and is sampled for any other.
-    `single_precision` computes the [N, K] features in float32, which is twice as fast; the inputs
-    are standardised first. The other arguments are `VSSGPGuide`'s.
+
+    Args:
+        model: A `SpectralGP` with any likelihood.
+        frequencies: "gaussian", "point" or "fixed", as for `VSSGPGuide`.
+        phases: "fixed" or "uniform", as for `VSSGPGuide`.
+        restarts: How many starts `fit` tries. The default is 4 for one or two inputs, and 1 for more.
+        single_precision: Compute the [N, K] features in float32, which is twice as fast. The inputs are
+            standardised first.
     """
 
     def __init__(
@@ -44,23 +50,29 @@ class FactorisedGuide(SpectralGuide):
         self.a_log_scale.fill_(-2.0)
 
     def q_amplitudes(self) -> TorchDistribution:
-        return Independent(
-            Normal(self.a_loc, self.a_log_scale.exp(), validate_args=False), 2, validate_args=False
-        )
+        q = Normal(self.a_loc, self.a_log_scale.exp(), validate_args=False)
+        return Independent(q, 2, validate_args=False)
 
     def readout(self) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
-        loc, spread = self._weights()
-        second_moment = torch.addcmul(spread, loc, loc)
-        return lambda mean, variance: (mean @ loc, (mean * mean) @ spread + variance @ second_moment)
+        loc, weight_variance = self._weights()
+        second_moment = torch.addcmul(weight_variance, loc, loc)
+
+        def moments(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+            return mean @ loc, (mean * mean) @ weight_variance + variance @ second_moment
+
+        return moments
 
     def estimate(self, x: Inputs) -> tuple[Tensor, Tensor | None]:
         if self.model.likelihood.gaussian_noise() is not None:
             return self.moments(x)
         # Given a row's own draw of the features, f is Gaussian.
-        x, (loc, spread) = self.model.standardise(x), self._weights()
+        x = self.model.standardise(x)
+        loc, weight_variance = self._weights()
         hidden = self.q_features.features(self.model, self.working_dtype).sample(x)
-        mean, std = hidden @ loc, (hidden.square() @ spread).clamp_min(1e-12).sqrt()
-        return self.model.in_target_units(x, (mean + std * torch.randn_like(std)).to(x.dtype)), None
+        mean = hidden @ loc
+        std = (hidden.square() @ weight_variance).clamp_min(1e-12).sqrt()
+        f = mean + std * torch.randn_like(std)
+        return self.model.in_target_units(x, f.to(x.dtype)), None
 
     def recipe(self) -> Recipe:
         return Recipe(lr=0.06, batch_size=512, steps=2500, min_epochs=10)
@@ -71,5 +83,6 @@ class FactorisedGuide(SpectralGuide):
     def _weights(self) -> tuple[Tensor, Tensor]:
         """The mean and variance of each feature's weight in f, [K, D]."""
         amplitude = self.model.amplitude()
-        loc, scale = self.a_loc * amplitude, self.a_log_scale.exp() * amplitude
+        loc = self.a_loc * amplitude
+        scale = self.a_log_scale.exp() * amplitude
         return loc.T.to(self.working_dtype), scale.square().T.to(self.working_dtype)

@@ -15,17 +15,20 @@ _FEW_ROWS = 200
 
 
 class GPGuide(Guide):
+    """The guide of a GP: it starts from the data, and gives the mean and variance of f in closed form."""
+
     model: GaussianProcess
     start_rows = 20_000  # for the units and the centres
 
     def __init__(self, model: GaussianProcess, restarts: int | None) -> None:
         super().__init__(model)
         checks.optional_counts(restarts=restarts)
-        self.restarts, self.started = restarts, False
+        self.restarts = restarts
+        self.started = False
         self._fitted_rows: int | None = None
 
     def starts(self, x: Inputs, y: Tensor, weights: Tensor | None = None) -> Iterator[int]:
-        """Each sets the units, and the first guess of everything, from the data."""
+        """Each start sets the units, and the first guess of every parameter, from the data."""
         candidates = self.model.starts(x, y, weights, self.restarts)
         for start in candidates:
             with torch.no_grad():
@@ -50,9 +53,12 @@ class GPGuide(Guide):
         """Under Gaussian noise, the mean and variance of f are all that a prediction needs."""
         if not self._has_closed_form(request):
             return super().predict_f(x, request)
-        return Gaussians(
-            lambda: Marginals(*(part[None] for part in self.moments(x))), self._draws(x, request)
-        )
+
+        def marginals() -> Marginals:
+            mean, variance = self.moments(x)
+            return Marginals(mean[None], variance[None])
+
+        return Gaussians(marginals, self._draws(x, request))
 
     def rows_at_once(self, x: Inputs, request: Request) -> int:
         if self._has_closed_form(request) and not request.return_samples:
@@ -60,7 +66,8 @@ class GPGuide(Guide):
         return super().rows_at_once(x, request)
 
     def at_mean(self, x: Inputs) -> Tensor:
-        return self.moments(x)[0][None]
+        mean, _ = self.moments(x)
+        return mean[None]
 
     def moments(self, x: Inputs) -> tuple[Tensor, Tensor]:
         """The mean and variance of f, each [N, D], in the units of y."""
@@ -70,6 +77,7 @@ class GPGuide(Guide):
         return request.approximation != "mean" and self.model.likelihood.gaussian_noise() is not None
 
     def get_extra_state(self) -> bool:
+        """Save whether the guide has started, so that a later `fit` keeps its values."""
         return self.started
 
     def set_extra_state(self, state: bool) -> None:

@@ -12,7 +12,7 @@ from pyrobcnn import checks, rows
 from pyrobcnn.devices import sized_for
 from pyrobcnn.footprint import Footprint
 from pyrobcnn.guides.base import Recipe
-from pyrobcnn.guides.curvature import Full, Kronecker
+from pyrobcnn.guides.curvature import Full, Kronecker, Spectrum
 from pyrobcnn.guides.evidence import Sample, Seen, tuned
 from pyrobcnn.guides.network import NetworkGuide
 from pyrobcnn.likelihoods.base import Likelihood
@@ -60,20 +60,22 @@ class LaplaceGuide(NetworkGuide):
     ) -> None:
         super().__init__(model)
         self.started = not self._noise_parameters()  # if it has some, each fit sets them anew
-        self.tune_prior, self.layer, self._is_training = tune_prior, _dense_layer(model, layer), False
-        self.names = [
-            n for n in (_of(self.layer, "weight"), _of(self.layer, "bias")) if n in model.weight_names
-        ]
-        outputs, features = (mean := self._mean()).shape
+        self.tune_prior = tune_prior
+        self.layer = _dense_layer(model, layer)
+        self._is_training = False
+        own_names = (_of(self.layer, "weight"), _of(self.layer, "bias"))
+        self.names = [name for name in own_names if name in model.weight_names]
+        mean = self._mean()
+        outputs, features = mean.shape
         if covariance is None:
             covariance = "full" if outputs * features <= _MOST_FOR_FULL else "kronecker"
         self.covariance = checks.choice("covariance", covariance, ("full", "kronecker"))
         sizes = (1, outputs * features) if covariance == "full" else (outputs, features)
         if max(sizes) > _MOST_IN_A_FACTOR:
+            fix = "covariance='kronecker'" if covariance == "full" else "MeanFieldGuide on that layer"
             raise ValueError(
                 f"The {covariance} covariance of {self.layer} needs a matrix of side {max(sizes):,}, and the "
-                f"limit is {_MOST_IN_A_FACTOR:,}. Use "
-                + ("covariance='kronecker'." if covariance == "full" else "MeanFieldGuide on that layer.")
+                f"limit is {_MOST_IN_A_FACTOR:,}. Use {fix}."
             )
         self.register_buffer("left", mean.new_zeros(sizes[0], sizes[0]))
         self.register_buffer("right", mean.new_zeros(sizes[1], sizes[1]))
@@ -97,22 +99,8 @@ class LaplaceGuide(NetworkGuide):
 
     def starts(self, x: Inputs, y: Tensor, weights: Tensor | None = None) -> Iterator[int]:
         """A trained network brings no noise level, so fit that to its residuals."""
-        if own := self._noise_parameters():
-            with torch.no_grad():
-                f = torch.cat(
-                    [self.at_mean(rows.take(x, some))[0] for some in rows.slices(len(y), _ROWS_AT_ONCE)]
-                )
-            optimizer = torch.optim.LBFGS(own, max_iter=50, line_search_fn="strong_wolfe")
-
-            def loss() -> Tensor:
-                optimizer.zero_grad()
-                terms = self.model.likelihood.log_likelihood(f, y)
-                value = -(terms if weights is None else terms * weights / weights.mean()).mean()
-                value.backward()
-                return value.detach()
-
-            optimizer.step(loss)
-            optimizer.zero_grad()
+        if self._noise_parameters():
+            self._fit_noise(x, y, weights)
         yield 1
 
     def forward(self, x: Inputs, y: Tensor | None = None, weights: Tensor | None = None) -> None:
@@ -120,7 +108,8 @@ class LaplaceGuide(NetworkGuide):
             return super().forward(x, y, weights)
         self.take_model(trains=False)
         standard = Normal(torch.zeros_like(self.spreads), 1.0).to_event(2)
-        drawn = self._layer_from(pyro.sample("laplace", standard, infer={"is_auxiliary": True}))
+        whitened = pyro.sample("laplace", standard, infer={"is_auxiliary": True})
+        drawn = self._layer_from(whitened)
         for name, mean in self.mean_weights().items():
             pyro.sample(f"net.{name}", Delta(drawn.get(name, mean), event_dim=mean.ndim))
         return None
@@ -133,22 +122,16 @@ class LaplaceGuide(NetworkGuide):
 
     @torch.no_grad()
     def finish(self, batches: Iterable[tuple[Inputs, ...]]) -> None:
+        """Measure the curvature on the training data, and set the layer's Gaussian from it.
+
+        Args:
+            batches: Tuples (x, y) or (x, y, weights), which together hold each training row once.
+        """
         self.take_model(trains=False)
         mean = self._mean()
-        outputs, features = mean.shape
-        total = (Full if self.covariance == "full" else Kronecker)(outputs, features, mean.device)
-        per_row = outputs**2 * (features if self.covariance == "full" else 1)
-        at_once, sample = (
-            max(1, min(sized_for(mean.device, _VALUES_AT_ONCE) // per_row, _ROWS_AT_ONCE)),
-            Sample(),
-        )
-        for batch in batches:
-            for some in rows.slices(rows.count(batch), at_once):
-                seen = self._seen(*(self.model.inputs(rows.take(part, some)) for part in batch))
-                total.add(seen.features, self._information(seen))
-                sample.add(seen)
-        left, right, values = spectrum = total.spectrum()
-        seen, precision = sample.joined(), self.model.prior_scale**-2
+        spectrum, seen = self._measure_curvature(mean, batches)
+        left, right, values = spectrum
+        precision = self.model.prior_scale**-2
         if not self._is_training:
             _warn_if_untrained(seen, self.model.likelihood)
         if self.tune_prior:
@@ -162,8 +145,10 @@ class LaplaceGuide(NetworkGuide):
 
     def prediction_noise(self, x: Inputs, num_draws: int, joint: bool) -> tuple[Weights, Noise]:
         """Draws come in opposite pairs, so that their mean is the network's own and its labels hold."""
-        half = self.spreads.new_empty(-(-num_draws // 2), *self.spreads.shape).normal_()
-        return self._layer_from(torch.stack([half, -half], 1).flatten(0, 1)[:num_draws]), Noise()
+        num_pairs = (num_draws + 1) // 2
+        half = self.spreads.new_empty(num_pairs, *self.spreads.shape).normal_()
+        standard = torch.stack([half, -half], 1).flatten(0, 1)[:num_draws]
+        return self._layer_from(standard), Noise()
 
     def noisy_layers(self) -> Collection[str]:
         return (self.layer,)
@@ -177,6 +162,44 @@ class LaplaceGuide(NetworkGuide):
     def _noise_parameters(self) -> list[nn.Parameter]:
         return [p for p in self.model.likelihood.parameters() if p.requires_grad]
 
+    def _fit_noise(self, x: Inputs, y: Tensor, weights: Tensor | None) -> None:
+        """Maximise the likelihood in its own parameters, with the network held fixed."""
+        with torch.no_grad():
+            chunks = rows.slices(len(y), _ROWS_AT_ONCE)
+            f = torch.cat([self.at_mean(rows.take(x, some))[0] for some in chunks])
+        optimizer = torch.optim.LBFGS(self._noise_parameters(), max_iter=50, line_search_fn="strong_wolfe")
+
+        def loss() -> Tensor:
+            optimizer.zero_grad()
+            terms = self.model.likelihood.log_likelihood(f, y)
+            if weights is not None:
+                terms = terms * weights / weights.mean()
+            nll = -terms.mean()
+            nll.backward()
+            return nll.detach()
+
+        optimizer.step(loss)
+        optimizer.zero_grad()
+
+    def _measure_curvature(
+        self, mean: Tensor, batches: Iterable[tuple[Inputs, ...]]
+    ) -> tuple[Spectrum, Seen]:
+        """The curvature over all the rows, and a sample of them on which to tune the prior."""
+        outputs, features = mean.shape
+        is_full = self.covariance == "full"
+        curvature = (Full if is_full else Kronecker)(outputs, features, mean.device)
+        per_row = outputs**2 * (features if is_full else 1)
+        affordable = sized_for(mean.device, _VALUES_AT_ONCE) // per_row
+        at_once = max(1, min(affordable, _ROWS_AT_ONCE))
+        sample = Sample()
+        for batch in batches:
+            for some in rows.slices(rows.count(batch), at_once):
+                chunk = [self.model.inputs(rows.take(part, some)) for part in batch]
+                seen = self._seen(*chunk)
+                curvature.add(seen.features, self._information(seen))
+                sample.add(seen)
+        return curvature.spectrum(), sample.joined()
+
     def _mean(self) -> Tensor:
         """The layer's weights, with any bias as a last column."""
         means = self.mean_weights()
@@ -189,7 +212,8 @@ class LaplaceGuide(NetworkGuide):
                 "This LaplaceGuide has not measured its curvature. Pass the training data to "
                 "fit(model, guide, data), or after a loop of your own to guide.finish([(x, y)])."
             )
-        mean, width = self._mean(), self.mean_weights()[self.names[0]].shape[1]
+        mean = self._mean()
+        width = self.mean_weights()[self.names[0]].shape[1]
         offsets = self.left @ (standard * self.spreads) @ self.right.T
         drawn = mean + offsets.reshape(*standard.shape[:-2], *mean.shape)
         return dict(zip(self.names, (drawn[..., :width], drawn[..., -1]), strict=False))
@@ -205,16 +229,16 @@ class LaplaceGuide(NetworkGuide):
         )
 
     def _information(self, seen: Seen) -> Tensor:
-        """Of each row, about the layer's output."""
+        """The Fisher information that each row holds about the layer's output, [N, outputs, outputs]."""
         information = self.model.likelihood.information(seen.f, seen.y) * seen.weights[:, None, None]
         return seen.jacobian.mT @ information @ seen.jacobian if seen.jacobian.numel() else information
 
 
 def _warn_if_untrained(seen: Seen, likelihood: Likelihood) -> None:
-    own, shuffled = (
-        likelihood.log_likelihood(seen.f, y) for y in (seen.y, seen.y[torch.randperm(len(seen.y))])
-    )
-    if len(gains := (own - shuffled)[own != shuffled]) >= 30 and gains.mean() < 0.05:
+    own = likelihood.log_likelihood(seen.f, seen.y)
+    shuffled = likelihood.log_likelihood(seen.f, seen.y[torch.randperm(len(seen.y))])
+    gains = (own - shuffled)[own != shuffled]
+    if len(gains) >= 30 and gains.mean() < 0.05:
         warn(
             "The network fits these targets hardly better than shuffled ones, and LaplaceGuide does not "
             "train it. Give it trained weights, such as an earlier posterior's `model`, or pass `epochs`."
@@ -228,10 +252,11 @@ def _of(layer: str, parameter: str) -> str:
 def _dense_layer(model: BayesianNetwork, layer: str | None) -> str:
     dense = [name for name in model.layer_names if isinstance(model.net.get_submodule(name), nn.Linear)]
     usable = [name for name in dense if _of(name, "weight") in model.weight_names]
-    layer = next(reversed(layer_order(model.net)), None) if layer is None else layer
+    if layer is None:
+        layer = next(reversed(layer_order(model.net)), None)
     if layer is None or layer not in usable:
+        fix = f"Name one as `layer`: {', '.join(usable[-10:])}." if usable else "Use MeanFieldGuide."
         raise ValueError(
-            f"LaplaceGuide needs a dense layer whose weight has a prior, which {layer!r} is not. "
-            + (f"Name one as `layer`: {', '.join(usable[-10:])}." if usable else "Use MeanFieldGuide.")
+            f"LaplaceGuide needs a dense layer whose weight has a prior, which {layer!r} is not. {fix}"
         )
     return layer

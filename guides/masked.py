@@ -16,6 +16,8 @@ from pyrobcnn.rows import Inputs
 
 
 class MaskedGuide(NetworkGuide):
+    """A guide that multiplies the inputs or the outputs of some layers by random masks."""
+
     def __init__(
         self,
         model: BayesianNetwork,
@@ -38,11 +40,10 @@ class MaskedGuide(NetworkGuide):
             wanted = dict.fromkeys([names] if isinstance(names, str) else names, drop_prob)
             if not wanted:
                 raise ValueError("There is no conv or dense layer to mask. Name some in `layers`.")
-        self.start_probs = {
-            name: checks.rate(f"drop_prob of {parent!r}", rate)
-            for parent, rate in wanted.items()
-            for name in select(parent, model.layer_names, "conv or dense layer")
-        }
+        self.start_probs: dict[str, float] = {}
+        for parent, rate in wanted.items():
+            for name in select(parent, model.layer_names, "conv or dense layer"):
+                self.start_probs[name] = checks.rate(f"drop_prob of {parent!r}", rate)
 
     @property
     def drop_probs(self) -> dict[str, float]:
@@ -69,17 +70,24 @@ class MaskedGuide(NetworkGuide):
         constant: float | Tensor = 0.0
         for name, drop in drop_probs.items():
             layer = self.model.net.get_submodule(name)
-            masked = (p for key, p in layer.named_parameters() if self.on == "output" or key != "bias")
             factor = drop / (1 - drop) / (2 * self.model.prior_scale**2)
-            for weight in (names[id(p)] for p in masked if id(p) in names):
-                factors[weight] = factors.get(weight, 0.0) + factor
+            for key, parameter in layer.named_parameters():
+                is_masked = self.on == "output" or key != "bias"
+                if is_masked and id(parameter) in names:
+                    weight = names[id(parameter)]
+                    factors[weight] = factors.get(weight, 0.0) + factor
             constant = constant - _units(layer, self.on) * _entropy(drop)
         return factors, constant
 
     def mask_kl(self, drop_probs: Mapping[str, float | Tensor]) -> Tensor:
-        (factors, constant), means = self.mask_terms(drop_probs), self.mean_weights()
-        flat = {name: means[name].flatten() for name in factors}
-        return sum((factors[name] * w.dot(w) for name, w in flat.items()), self.model.anchor + constant)
+        """The value of `mask_terms` at the mean weights, which is what masks at those rates add to the KL."""
+        factors, constant = self.mask_terms(drop_probs)
+        means = self.mean_weights()
+        kl = self.model.anchor + constant
+        for name, factor in factors.items():
+            w = means[name].flatten()
+            kl = kl + factor * w.dot(w)
+        return kl
 
     def noisy_layers(self) -> Collection[str]:
         return self.start_probs.keys()
@@ -92,7 +100,8 @@ class MaskedGuide(NetworkGuide):
                 "Name the layers to mask in `layers`."
             )
         called = {name for name, _ in found.calls}
-        if unused := [name for name in self.start_probs if name not in called]:
+        unused = [name for name in self.start_probs if name not in called]
+        if unused:
             raise ValueError(
                 f"The network never calls {', '.join(unused)} when it predicts, so a mask there would "
                 "do nothing. Name the layers to mask in `layers`."
@@ -103,7 +112,8 @@ class MaskedGuide(NetworkGuide):
 
     def _default_layers(self, on: str | None) -> list[str]:
         """The layers with a prior, but for those where a mask would hit the data or the output."""
-        net, order = self.model.net, layer_order(self.model.net)
+        net = self.model.net
+        order = layer_order(self.model.net)
         sampled = {id(net.get_parameter(name)) for name in self.model.weight_names}
         bayesian = [n for n in order if any(id(p) in sampled for p in net.get_submodule(n).parameters())]
         heads = last_layers(net)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from typing import cast
 
 import torch
 from pyro.distributions import Independent, Normal, TorchDistribution
@@ -33,21 +34,21 @@ class MeanFieldGuide(NetworkGuide):
         super().__init__(model)
         self.kl_weight = 0.0 if kl_weight == 0 else checks.positive("kl_weight", kl_weight)
         start = math.log(checks.positive("init_scale", init_scale))
-        self.log_scale = NamedTensors({n: torch.full_like(w, start) for n, w in self.mean_weights().items()})
-        tables = {f"{n}.weight": m for n, m in model.net.named_modules() if isinstance(m, nn.Embedding)}
-        self._padding = {
-            name: table.padding_idx
-            for name, table in tables.items()
-            if name in model.weight_names and table.padding_idx is not None
-        }
+        starts = {name: torch.full_like(w, start) for name, w in self.mean_weights().items()}
+        self.log_scale = NamedTensors(starts)
+        self._padding: dict[str, int] = {}
+        for layer, module in model.net.named_modules():
+            name = f"{layer}.weight"
+            is_padded = isinstance(module, nn.Embedding) and module.padding_idx is not None
+            if is_padded and name in model.weight_names:
+                self._padding[name] = cast(int, module.padding_idx)
 
     def scales(self) -> dict[str, Tensor]:
         """The standard deviation of each weight, under its name in the network."""
         scales = {name: log_scale.exp() for name, log_scale in self.log_scale.by_name().items()}
         for name, row in self._padding.items():  # padding must add no noise, however much of it there is
-            scales[name] = scales[name].index_fill(
-                0, scales[name].new_full((1,), row, dtype=torch.long), 1e-9
-            )
+            index = scales[name].new_full((1,), row, dtype=torch.long)
+            scales[name] = scales[name].index_fill(0, index, 1e-9)
         return scales
 
     def distributions(self) -> dict[str, TorchDistribution]:
@@ -67,7 +68,9 @@ class MeanFieldGuide(NetworkGuide):
         return (self.kl_weight - 1) * torch.stack(terms).sum()
 
     def drawn_weights(self, x: Inputs, joint: bool) -> dict[str, TorchDistribution]:
-        local = self._local_weights(x, joint)
+        if joint:
+            return self.distributions()
+        local = local_weights(self.model.survey(x), set(self.model.weight_names))
         return {name: q for name, q in self.distributions().items() if name not in local}
 
     def prediction_noise(self, x: Inputs, num_draws: int, joint: bool) -> tuple[Weights, Noise]:
@@ -87,6 +90,3 @@ class MeanFieldGuide(NetworkGuide):
 
     def _variances(self) -> dict[str, Tensor]:
         return {name: scale.square() for name, scale in self.scales().items()}
-
-    def _local_weights(self, x: Inputs, joint: bool) -> Collection[str]:
-        return () if joint else local_weights(self.model.survey(x), set(self.model.weight_names))

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pyro
 import torch
-from pyro.distributions import Categorical, Delta, TorchDistribution
+from pyro.distributions import Delta, TorchDistribution
 from torch import Tensor
 
 from pyrobcnn import checks
@@ -25,12 +25,13 @@ class MembersGuide(BernoulliGuide):
         self, model: BayesianNetwork, drop_prob: float | Mapping[str, float], *, members: int
     ) -> None:
         super().__init__(model, drop_prob)
-        self.members, self._together = checks.count("members", members), False
-        self.loc = NamedTensors(
-            {name: w.expand(members, *w.shape) for name, w in self.mean_weights().items()}
-        )
+        self.members = checks.count("members", members)
+        self._together = False
+        stacked = {name: w.expand(members, *w.shape) for name, w in self.mean_weights().items()}
+        self.loc = NamedTensors(stacked)
 
     def member(self, index: int) -> dict[str, Tensor]:
+        """One member's mean weights, under their names in the network."""
         return {name: stacked[index] for name, stacked in self.mean_weights().items()}
 
     @contextmanager
@@ -46,8 +47,7 @@ class MembersGuide(BernoulliGuide):
     def distributions(self) -> dict[str, TorchDistribution]:
         index: Tensor | tuple[slice, None] = (slice(None), None)
         if not self._together:
-            choice = Categorical(self.model.anchor.new_ones(self.members))
-            index = pyro.sample("member", choice, infer={"is_auxiliary": True})
+            index = self._sample_component("member", self.members)
         stacked = self.mean_weights()
         return {
             name: Delta(w[index], event_dim=w.ndim - 1, validate_args=False) for name, w in stacked.items()
@@ -64,18 +64,20 @@ class MembersGuide(BernoulliGuide):
         """The members take turns, so each gets its share of the draws."""
         owners = (group.first_component + torch.tensor(group.indices)) % self.members
         noise = self.noise(joint=group.joint)
-        counts = zip(*(values.tolist() for values in owners.unique(return_counts=True)), strict=True)
-        parts = [self.model.run_many(x, self.member(index), {}, noise, count) for index, count in counts]
+        members, counts = owners.unique(return_counts=True)
+        parts = [
+            self.model.run_many(x, self.member(index), {}, noise, count)
+            for index, count in zip(members.tolist(), counts.tolist(), strict=True)
+        ]
         return torch.cat(parts)[owners.argsort(stable=True).argsort()]
 
     def by_moments(self, x: Inputs) -> Tensor:
         return torch.cat([self.carry(x, self.member(index), {}) for index in range(self.members)])
 
     def at_mean(self, x: Inputs) -> Tensor:
-        """Of each member, since weights from different members cannot be averaged."""
-        return torch.stack(
-            [self.model.run(x, self.member(index), Noise())[0] for index in range(self.members)]
-        )
+        """f under each member's mean weights, since weights from different members cannot be averaged."""
+        outputs = [self.model.run(x, self.member(index), Noise())[0] for index in range(self.members)]
+        return torch.stack(outputs)
 
     def means(self) -> dict[str, Tensor]:
         return {f"net.{name}": weight for name, weight in self.member(0).items()}

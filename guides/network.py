@@ -58,12 +58,23 @@ class NetworkGuide(Guide):
         return self.loc.by_name()
 
     def distributions(self) -> dict[str, TorchDistribution]:
-        """q of each weight."""
+        """The variational distribution q of each weight that has a prior.
+
+        Returns:
+            For each name in `mean_weights`, a distribution with `rsample`, whose event is the whole weight.
+        """
         means = self.mean_weights()
         return {name: Delta(w, event_dim=w.ndim, validate_args=False) for name, w in means.items()}
 
     def noise(self, *, joint: bool) -> Noise:
-        """The part of q that acts on the activations. If `joint`, all rows share one draw of it."""
+        """The part of q that acts on the activations, as masks do.
+
+        Args:
+            joint: Whether all rows share one draw of it, so that a pass is one function.
+
+        Returns:
+            What a pass runs with. The default adds nothing.
+        """
         return Noise()
 
     def training_noise(self) -> Noise:
@@ -71,22 +82,30 @@ class NetworkGuide(Guide):
         return self.noise(joint=False)
 
     def extra_kl(self) -> Tensor | None:
-        """What the KL holds beyond that of `distributions`."""
+        """The scalar that the KL holds beyond that of `distributions`, or None if there is no more."""
         return None
 
     def drawn_weights(self, x: Inputs, joint: bool) -> dict[str, TorchDistribution]:
-        """q of the weights that prediction has to sample."""
-        if (
-            type(self).distributions is NetworkGuide.distributions
-        ):  # building them costs more than a small pass
+        """The distributions of the weights that prediction has to sample."""
+        # Building the point masses would cost more than a small pass.
+        if type(self).distributions is NetworkGuide.distributions:
             return {}
         return {name: q for name, q in self.distributions().items() if not isinstance(q, Delta)}
 
     def prediction_noise(self, x: Inputs, num_draws: int, joint: bool) -> tuple[Weights, Noise]:
-        """The weights that differ between draws, stacked, and the noise to run them with."""
-        stacked = {
-            name: q.rsample(torch.Size([num_draws])) for name, q in self.drawn_weights(x, joint).items()
-        }
+        """Draw what differs between the passes of a prediction.
+
+        Args:
+            x: The rows to predict.
+            num_draws: T.
+            joint: Whether each draw must be one function across the rows.
+
+        Returns:
+            The weights that differ between draws, each [T, *shape], and the noise to run them with. The other
+            weights stay at their means.
+        """
+        drawn = self.drawn_weights(x, joint)
+        stacked = {name: q.rsample(torch.Size([num_draws])) for name, q in drawn.items()}
         return stacked, self.noise(joint=joint)
 
     def noisy_layers(self) -> Collection[str]:
@@ -98,14 +117,12 @@ class NetworkGuide(Guide):
 
     def starts(self, x: Inputs, y: Tensor, weights: Tensor | None = None) -> Iterator[int]:
         """Move the last bias to where the likelihood wants the output to start."""
+        likelihood = self.model.likelihood
         bias = self.mean_weights().get(f"{self.model.survey(x).ending}.bias")
-        if (
-            self.model.likelihood.shifts_start
-            and bias is not None
-            and bias.shape == self.model.output_shape(x)
-        ):
+        if likelihood.shifts_start and bias is not None and bias.shape == self.model.output_shape(x):
             with torch.no_grad():
-                bias += self.model.likelihood.starting_shift(self.at_mean(self.model.inputs(x))[0], y)
+                f = self.at_mean(self.model.inputs(x))[0]
+                bias += likelihood.starting_shift(f, y)
         yield 1
 
     def forward(self, x: Inputs, y: Tensor | None = None, weights: Tensor | None = None) -> None:
@@ -115,27 +132,42 @@ class NetworkGuide(Guide):
         hint = self.training_noise()
         for name, q in self.distributions().items():
             sample_with_hint(f"net.{name}", q, hint)
-        if y is not None and (extra := self.extra_kl()) is not None:
+        extra = None if y is None else self.extra_kl()
+        if extra is not None:
             add_term("extra_kl", extra)
-        if not trains and type(noise := self.noise(joint=True)) is not Noise:  # SVI has the hint
-            self.model.offer(self, noise)
+        if not trains:  # SVI has the hint
+            noise = self.noise(joint=True)
+            if type(noise) is not Noise:
+                self.model.offer(self, noise)
 
     def draw(self, x: Inputs, group: Group) -> Tensor:
         stacked, noise = self.prediction_noise(x, len(group.indices), group.joint)
         return self.model.run_many(x, self.mean_weights(), stacked, noise, len(group.indices))
 
     def carry(self, x: Inputs, means: Weights, variances: Weights) -> Tensor:
-        """`by_moments`, for independent weights with those moments, under this family's masks."""
+        """Propagate means and variances through the network, for independent weights under `noise`.
+
+        Args:
+            x: N rows.
+            means: The mean of each weight.
+            variances: The variance of each weight that has one.
+
+        Returns:
+            What `by_moments` gives: points, [S, N, ...], that have the mean and covariance of f.
+        """
         noise = self.noise(joint=False)
-        if noise.inner_dropout and (inner := self.model.runner.inner_dropout(x)):
+        inner = noise.inner_dropout and self.model.runner.inner_dropout(x)
+        if inner:
             raise ValueError(
                 f"predict_by_moments has no rule for the dropout inside {min(inner)!r}. Use predict."
             )
-        self.model.run(x, means, carried := Carried(noise, variances, self.model.runner.output))
+        carried = Carried(noise, variances, self.model.runner.output)
+        self.model.run(x, means, carried)
         return points(carried.result)[:, : rows.count(x)]
 
     def at_mean(self, x: Inputs) -> Tensor:
-        return self.model.run(x, self.mean_weights(), Noise())[0][None]
+        f = self.model.run(x, self.mean_weights(), Noise())[0]
+        return f[None]
 
     def means(self) -> dict[str, Tensor]:
         return {f"net.{name}": mean for name, mean in self.mean_weights().items()}

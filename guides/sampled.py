@@ -6,7 +6,7 @@ from typing import Self
 
 import pyro
 import torch
-from pyro.distributions import Categorical, Delta
+from pyro.distributions import Delta
 from torch import Tensor
 
 from pyrobcnn import checks
@@ -18,6 +18,8 @@ from pyrobcnn.rows import Inputs, as_tensor
 
 
 class SiteGuide(Guide):
+    """A guide that only draws the latent sites, from which the model's `outputs` makes f."""
+
     suits = Model
 
     def __init__(self, model: Model) -> None:
@@ -28,7 +30,7 @@ class SiteGuide(Guide):
             )
 
     def values(self, group: Group) -> dict[str, Tensor]:
-        """Of each site, [T, ...]."""
+        """A group of T draws of each latent site, as [T, ...]."""
         raise NotImplementedError
 
     def draw(self, x: Inputs, group: Group) -> Tensor:
@@ -38,9 +40,8 @@ class SiteGuide(Guide):
         return self.model.outputs(x, {site: mean[None] for site, mean in self.means().items()})
 
     def footprint(self, x: Inputs, *, joint: bool) -> Footprint:
-        return self.model.footprint(x)._replace(
-            per_draw=sum(s.numel() for s in self.model.latents().values())
-        )
+        per_draw = sum(shape.numel() for shape in self.model.latents().values())
+        return self.model.footprint(x)._replace(per_draw=per_draw)
 
 
 class SampledGuide(SiteGuide):
@@ -54,8 +55,10 @@ class SampledGuide(SiteGuide):
 
     @classmethod
     def of(cls, model: Model, samples: Mapping[str, Tensor]) -> Self:
+        """A guide that holds a sampler's draws of each site, [T, ...] or [chains, T, ...]."""
         drawn = {site: _draws_of(site, shape, samples) for site, shape in model.latents().items()}
-        if len(sizes := {len(values) for values in drawn.values()}) > 1:
+        sizes = {len(values) for values in drawn.values()}
+        if len(sizes) > 1:
             raise ValueError(
                 f"The sites have different numbers of draws: {sorted(sizes)}. Give each the same."
             )
@@ -64,9 +67,7 @@ class SampledGuide(SiteGuide):
         return guide
 
     def forward(self, x: Inputs, y: Tensor | None = None, weights: Tensor | None = None) -> None:
-        index = pyro.sample(
-            "draw", Categorical(self.model.anchor.new_ones(self.size)), infer={"is_auxiliary": True}
-        )
+        index = self._sample_component("draw", self.size)
         for site, shape in self.model.latents().items():
             pyro.sample(site, Delta(self.get_buffer(_key(site))[index], event_dim=len(shape)))
 
@@ -100,7 +101,7 @@ def _without_moments(request: Request) -> Request:
 
 
 def _draws_of(site: str, shape: torch.Size, samples: Mapping[str, Tensor]) -> Tensor:
-    """As [T, *shape], with any chains end to end."""
+    """One site's draws, checked, as [T, *shape] with any chains end to end."""
     if site not in samples:
         raise ValueError(
             f"The samples lack the site {site!r}. Pass mcmc.get_samples() of a run on this model."

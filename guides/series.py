@@ -7,7 +7,7 @@ import numpy as np
 import pyro
 import torch
 from numpy.typing import NDArray
-from pyro.distributions import Categorical, Delta
+from pyro.distributions import Delta
 from torch import Tensor
 
 from pyrobcnn import rows
@@ -48,16 +48,17 @@ class SeriesGuide(Guide):
 
     def learn(self, some: NDArray, advance: Callable[[float], object] = float) -> float:
         """Draw the particles, given those of the model's rows. Returns their log evidence."""
-        count = int(np.clip(_WORK // (len(some) * self.model.num_states**2), 48, 128))
+        affordable = _WORK // (len(some) * self.model.num_states**2)
+        count = int(np.clip(affordable, 48, 128))
         prior = torch.randn(count, self.particles.shape[1], dtype=torch.float64)
         particles, log_evidence = tempered(lambda hyper: self.model.log_evidence(hyper, some), prior, advance)
-        self.particles.copy_(particles[torch.linspace(0, count - 1, _KEPT).round().long()])
+        kept = torch.linspace(0, count - 1, _KEPT).round().long()
+        self.particles.copy_(particles[kept])
         self._last = None
         return log_evidence
 
     def forward(self, x: Inputs, y: Tensor | None = None, weights: Tensor | None = None) -> None:
-        choice = Categorical(self.particles.new_ones(_KEPT))
-        index = pyro.sample("particle", choice, infer={"is_auxiliary": True})
+        index = self._sample_component("particle", _KEPT)
         pyro.sample("hyper", Delta(self.particles[index], event_dim=1))
 
     def predict_f(self, x: Inputs, request: Request) -> Latent:

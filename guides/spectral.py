@@ -19,6 +19,8 @@ _CHUNK = 2**19  # elements of an [N, K] tensor that exist at a time
 
 
 class SpectralGuide(GPGuide):
+    """q over the frequencies and phases. A subclass adds q over the amplitudes."""
+
     suits = SpectralGP
     model: SpectralGP
 
@@ -27,7 +29,7 @@ class SpectralGuide(GPGuide):
         self.q_features = FeaturePosterior(model, frequencies, phases)
 
     def q_amplitudes(self) -> TorchDistribution:
-        """q of "a", with event shape [D, K]."""
+        """The variational distribution of the site "a", with event shape [D, K]."""
         raise NotImplementedError
 
     def readout(self) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
@@ -48,28 +50,32 @@ class SpectralGuide(GPGuide):
             add_term("extra_kl", extra)
 
     def estimate(self, x: Inputs) -> tuple[Tensor, Tensor | None]:
-        """What the model runs under SVI. See `RowwiseF`."""
+        """The f that the model scores under SVI: its mean and variance, or a draw and None, each [N, D]."""
         return self.moments(x)
 
     def moments(self, x: Inputs) -> tuple[Tensor, Tensor]:
-        features, readout = self.q_features.features(self.model, self.working_dtype), self.readout()
+        features = self.q_features.features(self.model, self.working_dtype)
+        readout = self.readout()
         x = self.model.standardise(x)
 
         def moments_of(rows: Tensor) -> Tensor:
             return torch.stack(readout(*features.moments(rows)), dim=1)
 
         parameters = [*self.parameters(), *self.model.parameters()]
-        mean, variance = in_chunks(moments_of, x, self.chunk_rows, parameters).to(x.dtype).unbind(1)
+        stacked = in_chunks(moments_of, x, self.chunk_rows, parameters)
+        mean, variance = stacked.to(x.dtype).unbind(1)
         return self.model.in_target_units(x, mean), variance.clamp_min(0) * self.model.y_scale**2
 
     @property
     def chunk_rows(self) -> int:
+        """How many rows' features to hold in memory at a time."""
         return max(1, sized_for(self.model.anchor.device, _CHUNK) // self.model.num_amplitudes)
 
     def draw(self, x: Inputs, group: Group) -> Tensor:
         w = self.q_features.draw_w(len(group.indices))
         a = self.q_amplitudes().rsample(torch.Size([len(w)]))
-        return self.model.outputs(x, {"w": w, "b": self.q_features.draw_b(self.model, w), "a": a})
+        b = self.q_features.draw_b(self.model, w)
+        return self.model.outputs(x, {"w": w, "b": b, "a": a})
 
     def settings(self) -> dict[str, object]:
         return super().settings() | {

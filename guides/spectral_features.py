@@ -35,9 +35,9 @@ class Features(NamedTuple):
         return self._with_trend(mean, x), nn.functional.pad(variance, (0, self.trend.width))
 
     def _with_trend(self, values: Tensor, x: Tensor) -> Tensor:
-        return (
-            values if self.trend is None else torch.cat([values, self.trend.features(x[:, 0]).to(values)], 1)
-        )
+        if self.trend is None:
+            return values
+        return torch.cat([values, self.trend.features(x[:, 0]).to(values)], 1)
 
     def _random_moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
         mean, variance = self._preactivation(x)
@@ -45,7 +45,9 @@ class Features(NamedTuple):
             return ACTIVATIONS[self.kind](mean), mean.new_zeros(()).expand_as(mean)
         if self.kind == "cos":
             return cos_moments(mean, variance, self.half_width)
-        return (relu_moments if self.kind == "relu" else tanh_moments)(mean, variance)
+        if self.kind == "relu":
+            return relu_moments(mean, variance)
+        return tanh_moments(mean, variance)
 
     def sample(self, x: Tensor) -> Tensor:
         """The features, [N, K], with a draw of its own for each row."""
@@ -74,7 +76,8 @@ class FeaturePosterior(nn.Module):
         super().__init__()
         self.frequencies = checks.choice("frequencies", frequencies, ("gaussian", "point", "fixed"))
         self.phases = checks.choice("phases", phases, ("fixed", "uniform"))
-        self.is_cos, self.is_gaussian = model.features == "cos", frequencies == "gaussian"
+        self.is_cos = model.features == "cos"
+        self.is_gaussian = frequencies == "gaussian"
         if phases == "uniform" and not (self.is_cos and self.is_gaussian):
             raise ValueError("Uniform phases need cosine features and Gaussian frequencies.")
 
@@ -102,7 +105,10 @@ class FeaturePosterior(nn.Module):
     def reset(self, model: SpectralGP, x: Tensor) -> None:
         """Means from the prior, small spreads, and centres on rows of the standardised `x`."""
         self.w_loc.copy_(model.prior("w").sample())
-        self.b_loc.uniform_(0, 2 * math.pi) if self.is_cos else self.b_loc.normal_()
+        if self.is_cos:
+            self.b_loc.uniform_(0, 2 * math.pi)
+        else:
+            self.b_loc.normal_()
         for spread in (self.w_log_scale, self.b_spread):
             if spread is not None:
                 spread.fill_(-2.0)
@@ -110,23 +116,21 @@ class FeaturePosterior(nn.Module):
             self.centre.copy_(x[torch.randint(len(x), (len(self.centre),))])
 
     def features(self, model: SpectralGP, dtype: torch.dtype) -> Features:
+        """The features under q, as the matrices that give their moments, in that precision."""
         weights = model.input_weights(self.w_loc)
         linear = torch.cat([weights.T, self._shifted(self.b_loc, weights)[None]]).to(dtype)
         if not self.is_gaussian:
             return Features(model.features, linear, None, None, model.trend)
         v = (self.w_log_scale.exp() * model.inverse_lengthscale()).square()
         if self.centre is None:
-            cross, constant = torch.zeros_like(v), self._b_scale().square()
+            cross = torch.zeros_like(v)
+            constant = self._b_scale().square()
         else:
-            cross, constant = -2 * v * self.centre, (v * self.centre.square()).sum(1)
+            cross = -2 * v * self.centre
+            constant = (v * self.centre.square()).sum(1)
         half_width = self._b_scale().to(dtype) if self.phases == "uniform" else None
-        return Features(
-            model.features,
-            linear,
-            torch.cat([v.T, cross.T, constant[None]]).to(dtype),
-            half_width,
-            model.trend,
-        )
+        quadratic = torch.cat([v.T, cross.T, constant[None]]).to(dtype)
+        return Features(model.features, linear, quadratic, half_width, model.trend)
 
     def sample_sites(self, model: SpectralGP) -> Tensor:
         """Sample "w" and "b". Returns what their KL holds beyond what Pyro computes from the sites."""
@@ -138,13 +142,15 @@ class FeaturePosterior(nn.Module):
         return extra if self.is_gaussian else extra + model.prior("w").log_prob(w)
 
     def draw_w(self, num_draws: int) -> Tensor:
+        """Draw the frequencies, as [T, K, Q]."""
         return self._q_w().rsample(torch.Size([num_draws]))
 
     def draw_b(self, model: SpectralGP, w: Tensor) -> Tensor:
-        """b [..., K] given w [..., K, Q]."""
+        """Draw the phases, [..., K], given the frequencies `w`, [..., K, Q]."""
         b = self.b_loc.expand(w.shape[:-1])
         if self.b_spread is not None:
-            b = b + self._b_scale() * (2 * torch.rand_like(b) - 1 if self.is_cos else torch.randn_like(b))
+            standard = 2 * torch.rand_like(b) - 1 if self.is_cos else torch.randn_like(b)
+            b = b + self._b_scale() * standard
         if not self.is_cos:
             return b
         # The remainder can round up to 2π, which lies outside the prior.
@@ -153,9 +159,8 @@ class FeaturePosterior(nn.Module):
     def _q_w(self) -> TorchDistribution:
         if not self.is_gaussian:
             return Delta(self.w_loc, event_dim=2, validate_args=False)
-        return GaussianRows(
-            Normal(self.w_loc, self.w_log_scale.exp(), validate_args=False), 2, validate_args=False
-        )
+        q = Normal(self.w_loc, self.w_log_scale.exp(), validate_args=False)
+        return GaussianRows(q, 2, validate_args=False)
 
     def _shifted(self, phase: Tensor, weights: Tensor) -> Tensor:
         return phase if self.centre is None else phase - (weights * self.centre).sum(-1)

@@ -55,28 +55,34 @@ class VSSGPGuide(SpectralGuide):
     def condition(self, x: Inputs, y: Tensor, weights: Tensor | None = None) -> None:
         """Set q(a) = N(S Fᵀy, S/τ), where S = (H + I/τ)⁻¹ and H = E[ΦᵀΦ] is summed in chunks."""
         model = self.model
-        x, residual, amplitude = model.standardise(x), model.residuals(x, y), model.amplitude()
+        residual = model.residuals(x, y)
+        x = model.standardise(x)
+        amplitude = model.amplitude()
         features = self.q_features.features(model, x.dtype)
-        gram, projected = (
-            x.new_zeros(model.num_amplitudes, model.num_amplitudes),
-            torch.zeros_like(self.a_loc),
-        )
+        gram = x.new_zeros(model.num_amplitudes, model.num_amplitudes)
+        projected = torch.zeros_like(self.a_loc)
         for first in range(0, len(x), self.chunk_rows):
             rows = slice(first, first + self.chunk_rows)
-            mean, variance = weighted, _ = features.moments(x[rows])
+            mean, variance = features.moments(x[rows])
+            weighted = mean
             if weights is not None:
-                weighted, variance = (model.tensor(weights[rows, None]) * m for m in (mean, variance))
-            gram.addmm_(weighted.T, mean).diagonal().add_(variance.sum(0).clamp_min(0))
+                row_weights = model.tensor(weights[rows, None])
+                weighted = row_weights * mean
+                variance = row_weights * variance
+            gram.addmm_(weighted.T, mean)
+            gram.diagonal().add_(variance.sum(0).clamp_min(0))
             projected.addmm_(residual[rows].T, weighted)
-        tau = (model.y_scale / cast(Tensor, model.likelihood.gaussian_noise())).square()[:, None, None]
+
+        noise = cast(Tensor, model.likelihood.gaussian_noise())
+        tau = (model.y_scale / noise).square()[:, None, None]
         identity = torch.eye(model.num_amplitudes).to(x)
+        precision = identity + tau * gram * amplitude.outer(amplitude)
         # Factorising the precision back to front gives a lower-triangular root of its inverse.
-        root, failed = torch.linalg.cholesky_ex(
-            (identity + tau * gram * amplitude.outer(amplitude)).flip(1, 2)
-        )
+        root, failed = torch.linalg.cholesky_ex(precision.flip(1, 2))
         root = root.masked_fill(failed[:, None, None] > 0, torch.nan).flip(1, 2).mT
         self.a_tril = torch.linalg.solve_triangular(root, identity, upper=False).contiguous()
-        self.a_loc = (self.a_tril @ (self.a_tril.mT @ (tau * (projected * amplitude)[..., None])))[..., 0]
+        natural_mean = tau * (projected * amplitude)[..., None]
+        self.a_loc = (self.a_tril @ (self.a_tril.mT @ natural_mean))[..., 0]
 
     def reset(self, x: Inputs, y: Tensor, weights: Tensor | None) -> None:
         self.q_features.reset(self.model, self.model.standardise(x))
@@ -87,7 +93,9 @@ class VSSGPGuide(SpectralGuide):
         return _Correlated(q, 1, validate_args=False)
 
     def readout(self) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
-        amplitude, loc, tril = self.model.amplitude(), self.a_loc, self.a_tril
+        amplitude = self.model.amplitude()
+        loc = self.a_loc
+        tril = self.a_tril
         second_moment = (loc.square() + tril.square().sum(2)) * amplitude.square()
 
         def moments(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,6 +114,8 @@ class _Correlated(Independent):
 
 @register_kl(_Correlated, IsotropicNormal)
 def _kl(q: _Correlated, p: IsotropicNormal) -> Tensor:
-    loc, tril = q.base_dist.loc, q.base_dist.scale_tril
-    per_weight = (loc.square() + tril.square().sum(-1)) / p.scale**2 - 1
-    return (per_weight / 2 - (tril.diagonal(dim1=-2, dim2=-1) / p.scale).log()).sum((-2, -1))
+    loc = q.base_dist.loc
+    tril = q.base_dist.scale_tril
+    second_moment = loc.square() + tril.square().sum(-1)
+    log_scale_ratio = (tril.diagonal(dim1=-2, dim2=-1) / p.scale).log()
+    return ((second_moment / p.scale**2 - 1) / 2 - log_scale_ratio).sum((-2, -1))
