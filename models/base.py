@@ -53,14 +53,15 @@ class Model(FullPrecision):
         self._num_data = num_rows
 
     def tensor(self, values: Tensor) -> Tensor:
-        """On the model's device, and in its precision if it holds real numbers."""
+        """Move values to the model's device, and real numbers to its precision too."""
         return values.to(self.anchor) if values.is_floating_point() else values.to(self.anchor.device)
 
     def inputs(self, x: Inputs) -> Inputs:
+        """Apply `tensor` to each tensor in `x`."""
         return rows.each(self.tensor, x)
 
     def output_shape(self, x: Inputs) -> torch.Size:
-        """Of one row of f. Raises if the model cannot take rows like those of `x`."""
+        """The shape of one row of f. It raises if the model cannot take rows like those of `x`."""
         raise NotImplementedError
 
     def example_output(self, x: Inputs) -> Tensor:
@@ -68,7 +69,7 @@ class Model(FullPrecision):
         return self.anchor.new_full((1, *self.output_shape(x)), 0.5)
 
     def compared_columns(self, x: Tensor) -> Tensor:
-        """Those of [N, Q] by which `novelty` judges a row."""
+        """The columns of `x`, [N, Q], by which `novelty` judges a row."""
         return x
 
     def check_size(self, num_rows: int) -> None:
@@ -82,11 +83,11 @@ class Model(FullPrecision):
         return {}
 
     def outputs(self, x: Inputs, values: Mapping[str, Tensor]) -> Tensor:
-        """f, [T, N, ...], for T values of each latent site."""
+        """Compute f, [T, N, ...], from T values of each latent site."""
         raise NotImplementedError
 
     def footprint(self, x: Inputs) -> Footprint:
-        """Of `outputs`."""
+        """The memory that a row like those of `x`, and a draw, each take in `outputs`."""
         raise NotImplementedError
 
     def starting_values(self) -> dict[str, nn.Parameter]:
@@ -94,6 +95,7 @@ class Model(FullPrecision):
         return {}
 
     def network_with(self, values: Mapping[str, Tensor]) -> nn.Module:
+        """A plain copy of the wrapped network, with those values of the latent sites as its weights."""
         raise ValueError(f"A {type(self).__name__} wraps no network. Use predict_at_mean for its mean.")
 
     def point_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
@@ -104,9 +106,8 @@ class Model(FullPrecision):
     def own_state(self) -> StateDict:
         """The state dictionary, without the weights that a guide holds."""
         sampled = {id(p) for p in self.starting_values().values()}
-        return {
-            key: value for key, value in self.state_dict(keep_vars=True).items() if id(value) not in sampled
-        }
+        state = self.state_dict(keep_vars=True)
+        return {key: value for key, value in state.items() if id(value) not in sampled}
 
     def learned_state(self) -> StateDict:
         """What training changes in the model itself."""
@@ -114,6 +115,7 @@ class Model(FullPrecision):
         return {k: v for k, v in state.items() if not isinstance(v, nn.Parameter) or v.requires_grad}
 
     def load_learned_state(self, state: Mapping[str, object]) -> None:
+        """Load part of a state dictionary, and leave the rest as it is."""
         self.load_state_dict(self.state_dict() | dict(state))
 
     def settings(self) -> dict[str, object]:
@@ -151,8 +153,10 @@ class Model(FullPrecision):
         """Inside `rows`, record f, and observe or sample y."""
         batch_dims = len(outer_plates()) + 1
         f = record("f", f, event_dim=f.ndim - batch_dims)
-        y, weights = (None if values is None else self.tensor(values) for values in (y, weights))
+        y = None if y is None else self.tensor(y)
+        weights = None if weights is None else self.tensor(weights)
         for index, head in enumerate([f, *companions]):
             name = f"y.companion{index - 1}" if index else "y"
-            pyro.sample(name, Observation(self.likelihood, head, head.shape[:batch_dims], y, weights), obs=y)
+            observation = Observation(self.likelihood, head, head.shape[:batch_dims], y, weights)
+            pyro.sample(name, observation, obs=y)
         return f

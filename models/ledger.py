@@ -15,9 +15,13 @@ StateDict = dict[str, object]
 
 
 class Learner(Protocol):
-    def learned_state(self) -> StateDict: ...
+    """What the ledger needs of a model."""
 
-    def load_learned_state(self, state: Mapping[str, object]) -> None: ...
+    def learned_state(self) -> StateDict:
+        """The values that training changes in the model itself."""
+
+    def load_learned_state(self, state: Mapping[str, object]) -> None:
+        """Take some of those values back."""
 
 
 @dataclass(eq=False)
@@ -29,6 +33,8 @@ class Claim:
 
 @dataclass(eq=False)
 class Ledger:
+    """Records which guide's values a model holds, and what they were before any training."""
+
     untrained: StateDict | None = None
     holder: Claim | None = None
     sums: dict[str, float] | None = None  # of the values as `fit` left them, which shows later edits
@@ -48,16 +54,20 @@ class Ledger:
 
     def _hand_over(self, model: Learner, claim: Claim) -> None:
         if self.holder is not None and self.untrained is not None:
-            self.holder.state = current = _snapshot(model)
+            current = _snapshot(model)
+            self.holder.state = current
             if self.sums is not None:
                 edited = [key for key, total in _sums(current).items() if total != self.sums.get(key)]
                 self.untrained |= {key: current[key] for key in edited}
             wanted = self.untrained if claim.state is None else claim.state
             model.load_learned_state({key: value for key, value in wanted.items() if key in current})
-        self.holder, claim.state, self.sums = claim, None, None
+        self.holder = claim
+        claim.state = None
+        self.sums = None
 
 
 def copied(value: object) -> object:
+    """A detached copy of a tensor, or any other value as it is."""
     return value.detach().clone() if isinstance(value, Tensor) else value
 
 

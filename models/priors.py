@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from pyro.distributions import Independent, Normal
 from torch import Tensor
+from torch.distributions import Distribution
 
 
 class IsotropicNormal(Independent):
@@ -17,21 +18,23 @@ class IsotropicNormal(Independent):
     """
 
     def __init__(self, scale: float, like: Tensor, batch_shape: Sequence[int] = ()) -> None:
-        self.scale, self.like, self.reinterpreted_batch_ndims = scale, like, like.ndim
-        torch.distributions.Distribution.__init__(
-            self, torch.Size(batch_shape), like.shape, validate_args=False
-        )
+        self.scale = scale
+        self.like = like
+        self.reinterpreted_batch_ndims = like.ndim
+        Distribution.__init__(self, torch.Size(batch_shape), like.shape, validate_args=False)
 
     @cached_property
     def base_dist(self) -> Normal:  # type: ignore[override]
         shape = self.batch_shape + self.event_shape
-        loc, scale = (self.like.new_full((), value).expand(shape) for value in (0, self.scale))
+        loc = self.like.new_zeros(()).expand(shape)
+        scale = self.like.new_full((), self.scale).expand(shape)
         return Normal(loc, scale, validate_args=False)
 
     def expand(self, batch_shape: Sequence[int], _instance: object = None) -> "IsotropicNormal":
         return IsotropicNormal(self.scale, self.like, batch_shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        squares = (value * value).reshape(*value.shape[: value.ndim - self.like.ndim], -1).sum(-1)
+        batch_shape = value.shape[: value.ndim - self.like.ndim]
+        squares = (value * value).reshape(*batch_shape, -1).sum(-1)
         normaliser = self.like.numel() * math.log(self.scale * math.sqrt(2 * math.pi))
         return torch.rsub(squares, -normaliser, alpha=0.5 / self.scale**2)

@@ -5,9 +5,10 @@ from torch import Tensor
 
 
 def mean_and_scale(values: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Of each column of [N, Q], with a weight for each row. A constant column gets a scale of 1."""
+    """The weighted mean and standard deviation of each column of [N, Q]. A constant one has scale 1."""
     if weights is None:
-        mean, spread = values.mean(0), values.std(0, correction=0)
+        mean = values.mean(0)
+        spread = values.std(0, correction=0)
     else:
         shares = weights.to(values) / weights.sum()
         mean = shares @ values

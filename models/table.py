@@ -29,9 +29,11 @@ class TableNet(nn.Module):
         self, num_inputs: int, num_outputs: int, *, numeric: Sequence[int], widths: Sequence[int]
     ) -> None:
         super().__init__()
-        self.numeric, self.widths = list(numeric), [checks.count("each width", width) for width in widths]
+        self.numeric = list(numeric)
+        self.widths = [checks.count("each width", width) for width in widths]
         self.scale = nn.Parameter(torch.ones(num_inputs))
-        self.slopes, self.offsets = (nn.Parameter(torch.zeros(len(numeric), _STEPS)) for _ in range(2))
+        self.slopes = nn.Parameter(torch.zeros(len(numeric), _STEPS))
+        self.offsets = nn.Parameter(torch.zeros(len(numeric), _STEPS))
         self.mixing = nn.Parameter((2 * torch.rand(len(numeric), _STEPS, _MIXED) - 1) / math.sqrt(_STEPS))
         sizes = [num_inputs + _MIXED * len(numeric), *self.widths]
         self.hidden = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(sizes))
@@ -48,9 +50,9 @@ class TableNet(nn.Module):
         self.out.bias.copy_(output)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.apply_with(
-            x, [self.scale, self.slopes, self.offsets, self.mixing], [*self.hidden, self.out]
-        )
+        """Map standardised rows, [N, Q], to f, [N, num_outputs]."""
+        embedding = [self.scale, self.slopes, self.offsets, self.mixing]
+        return self.apply_with(x, embedding, [*self.hidden, self.out])
 
     def apply_with(
         self, x: Tensor, embedding: Sequence[Tensor], layers: Sequence[Callable[[Tensor], Tensor]]
@@ -58,7 +60,7 @@ class TableNet(nn.Module):
         """The network's function, on other parameters. They may have a leading dimension of members.
 
         Args:
-            x: [N, Q].
+            x: Standardised inputs, [N, Q].
             embedding: What stands for `scale`, `slopes`, `offsets` and `mixing`.
             layers: What stands for each dense layer, in order.
         """
@@ -77,6 +79,7 @@ class TableNet(nn.Module):
         return torch.cat([torch.arange(len(self.scale)), numeric])
 
     def settings(self) -> dict[str, object]:
+        """The arguments that rebuild this network."""
         sizes = {"num_inputs": len(self.scale), "num_outputs": self.out.out_features}
         return sizes | {"numeric": self.numeric, "widths": self.widths}
 
@@ -88,6 +91,7 @@ class TableModel(BayesianNetwork):
 
     @property
     def sparse_weight(self) -> str:
+        """The name of the first layer's weight, which has the group-lasso prior."""
         return "hidden.0.weight" if self.net.widths else "out.weight"
 
     def prior(self, name: str) -> TorchDistribution:
@@ -106,7 +110,9 @@ class GroupLasso(TorchDistribution):
     def __init__(
         self, like: Tensor, groups: Tensor, num_groups: int, batch_shape: Sequence[int] = ()
     ) -> None:
-        self.like, self.groups, self.num_groups = like, groups, num_groups
+        self.like = like
+        self.groups = groups
+        self.num_groups = num_groups
         super().__init__(torch.Size(batch_shape), like.shape, validate_args=False)
 
     def expand(self, batch_shape: Sequence[int], _instance: object = None) -> "GroupLasso":
@@ -115,7 +121,8 @@ class GroupLasso(TorchDistribution):
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """A uniform direction for each group, times a Gamma length."""
         direction = self.like.new_empty(self.shape(torch.Size(sample_shape))).normal_()
-        norms, sizes = self._norms(direction), self.groups.bincount().to(self.like) * len(self.like)
+        norms = self._norms(direction)
+        sizes = self.groups.bincount().to(self.like) * len(self.like)
         lengths = torch.distributions.Gamma(sizes.expand_as(norms), SPARSITY).sample()
         return direction * (lengths / norms)[..., None, self.groups]
 
@@ -124,9 +131,8 @@ class GroupLasso(TorchDistribution):
 
     def _norms(self, value: Tensor) -> Tensor:
         squares = value.square().sum(-2)
-        return (
-            squares.new_full((*squares.shape[:-1], self.num_groups), 1e-8).index_add(-1, self.groups, squares)
-        ).sqrt()
+        floor = squares.new_full((*squares.shape[:-1], self.num_groups), 1e-8)
+        return floor.index_add(-1, self.groups, squares).sqrt()
 
 
 def _clipped(x: Tensor) -> Tensor:

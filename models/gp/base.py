@@ -59,13 +59,13 @@ class GaussianProcess(Model):
         self.unscaled = () if likelihood.is_additive else ("y",)
         self.num_inputs = checks.count("num_inputs", num_inputs)
         self.num_outputs = checks.count("num_outputs", num_outputs)
-        self.kernel, self.is_mixture = kernel, kernel == "spectral_mixture"
+        self.kernel = kernel
+        self.is_mixture = kernel == "spectral_mixture"
         if num_components not in (None, 1) and not self.is_mixture:
             raise ValueError("Only kernel='spectral_mixture' has several components.")
-        default = 3 if self.is_mixture else 1
-        self.num_components = checks.count(
-            "num_components", default if num_components is None else num_components
-        )
+        if num_components is None:
+            num_components = 3 if self.is_mixture else 1
+        self.num_components = checks.count("num_components", num_components)
         self.given_noise = None if noise is None else checks.positive("noise", noise)
         self.given_lengthscale = None
         if lengthscale is not None:
@@ -73,14 +73,16 @@ class GaussianProcess(Model):
             if len(values) not in (1, num_inputs):
                 raise ValueError(f"lengthscale must be one number, or {num_inputs}: one for each input.")
             self.given_lengthscale = [checks.positive("lengthscale", value) for value in values]
-        for name, size in (("x", num_inputs), ("y", num_outputs)):
-            self.register_buffer(f"{name}_mean", torch.zeros(size))
-            self.register_buffer(f"{name}_scale", torch.ones(size))
+        self.register_buffer("x_mean", torch.zeros(num_inputs))
+        self.register_buffer("x_scale", torch.ones(num_inputs))
+        self.register_buffer("y_mean", torch.zeros(num_outputs))
+        self.register_buffer("y_scale", torch.ones(num_outputs))
         self.linear_mean = linear_mean
         self.slope = nn.Parameter(torch.zeros(num_inputs, num_outputs), requires_grad=linear_mean)
         self.intercept = nn.Parameter(torch.zeros(num_outputs), requires_grad=linear_mean)
 
     def tensor(self, values: Tensor) -> Tensor:
+        """Move values to the model's device and precision, even if they are whole numbers."""
         return values.to(self.anchor)
 
     def output_shape(self, x: Inputs) -> torch.Size:
@@ -88,7 +90,7 @@ class GaussianProcess(Model):
         return torch.Size([self.num_outputs])
 
     def standardise(self, x: Inputs) -> Tensor:
-        """`x` as [N, Q], in the model's own units."""
+        """The inputs as [N, Q], in the model's own units."""
         x = rows.single(x, "A GP")
         if x.shape[1:] != (self.num_inputs,) and not (x.ndim == 1 and self.num_inputs == 1):
             raise ValueError(
@@ -98,6 +100,7 @@ class GaussianProcess(Model):
         return (self.tensor(x).reshape(-1, self.num_inputs) - self.x_mean) / self.x_scale
 
     def standard_targets(self, y: Tensor) -> Tensor:
+        """The targets as [N, D], in the model's own units."""
         return (shaped(self.tensor(y), [self.num_outputs]) - self.y_mean) / self.y_scale
 
     def residuals(self, x: Inputs, y: Tensor) -> Tensor:
@@ -105,8 +108,9 @@ class GaussianProcess(Model):
         return self.standard_targets(y) - (self.standardise(x) @ self.slope + self.intercept)
 
     def in_target_units(self, x: Tensor, f: Tensor) -> Tensor:
-        """Adds the mean function at the standardised `x` to `f`, and returns to the units of y."""
-        f = f + x @ self.slope + self.intercept if self.linear_mean else f
+        """Add the mean function at the standardised `x` to `f`, and return to the units of y."""
+        if self.linear_mean:
+            f = f + x @ self.slope + self.intercept
         return torch.addcmul(self.y_mean, self.y_scale, f)
 
     def observe_moments(self, mean: Tensor, variance: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:
@@ -118,6 +122,7 @@ class GaussianProcess(Model):
         return self.observe(mean.expand(*outer_plates(), *mean.shape), y, weights)
 
     def require_all_rows(self, x: Inputs, name: str) -> None:
+        """Raise if `x` is only a minibatch, which the method called `name` cannot train on."""
         if self.num_data is not None and rows.count(x) != self.num_data:
             raise ValueError(
                 f"{name} needs all {self.num_data} rows in each step, but got {rows.count(x)}. "
@@ -129,9 +134,11 @@ class GaussianProcess(Model):
 
     def starts(self, x: Inputs, y: Tensor, weights: Tensor | None, count: int | None) -> list[Start]:
         """Take the units from the data, and propose up to `count` starts, the likeliest first."""
-        _measure(self.tensor(rows.single(x, "A GP")).reshape(len(y), -1), weights, self.x_mean, self.x_scale)
+        inputs = self.tensor(rows.single(x, "A GP")).reshape(len(y), -1)
+        _measure(inputs, weights, self.x_mean, self.x_scale)
         if self.likelihood.is_additive:
-            _measure(shaped(self.tensor(y), [self.num_outputs]), weights, self.y_mean, self.y_scale)
+            targets = shaped(self.tensor(y), [self.num_outputs])
+            _measure(targets, weights, self.y_mean, self.y_scale)
         start = self.default_start()
         if (self.is_mixture or self.kernel == "periodic") and self.likelihood.is_additive:
             counted = slice(None) if weights is None else weights > 0
@@ -144,19 +151,20 @@ class GaussianProcess(Model):
         return [start._replace(lengthscale=start.lengthscale * factor) for factor in factors.tolist()]
 
     def default_start(self) -> Start:
+        """The user's length-scales and noise, or else ones that suit standardised data."""
         ones = self.anchor.new_ones(self.num_components, self.num_inputs)
         lengthscale = math.sqrt(self.num_inputs) * ones * (5 if self.is_mixture else 1)
         if self.given_lengthscale is not None:
             lengthscale = ones * ones.new_tensor(self.given_lengthscale) / self.x_scale
-        noise = (
-            torch.full_like(self.y_scale, 0.2)
-            if self.given_noise is None
-            else self.given_noise / self.y_scale
-        )
-        return Start(lengthscale, 0 * ones, ones[:, 0] / self.num_components, noise)
+        noise = torch.full_like(self.y_scale, 0.2)
+        if self.given_noise is not None:
+            noise = self.given_noise / self.y_scale
+        variance = ones[:, 0] / self.num_components
+        return Start(lengthscale, torch.zeros_like(ones), variance, noise)
 
     @torch.no_grad()
     def apply_start(self, start: Start) -> None:
+        """Set the hyperparameters to a start, and the mean function to zero."""
         self.slope.zero_()
         self.intercept.zero_()
 
@@ -177,13 +185,16 @@ class GaussianProcess(Model):
         some = torch.randperm(len(x))[:_PERIODOGRAM_ROWS]
         first = int(self.num_components > 1 and not self.has_trend)
         peaks = find_peaks(x[some].cpu().numpy(), y[some, 0].cpu().numpy(), self.num_components - first)
-        frequency, variance = start.frequency.clone(), start.variance.clone()
+        frequency = start.frequency.clone()
+        variance = start.variance.clone()
         variance[0] = max(0.01, 1 - sum(peak.variance for peak in peaks))
         for component, peak in enumerate(peaks, first):
-            frequency[component, peak.input], variance[component] = peak.frequency, max(peak.variance, 1e-6)
+            frequency[component, peak.input] = peak.frequency
+            variance[component] = max(peak.variance, 1e-6)
         return start._replace(frequency=frequency, variance=variance)
 
 
 def _measure(values: Tensor, weights: Tensor | None, mean: Tensor, scale: Tensor) -> None:
-    for buffer, value in zip((mean, scale), mean_and_scale(values, weights), strict=True):
-        buffer.copy_(value)
+    measured_mean, measured_scale = mean_and_scale(values, weights)
+    mean.copy_(measured_mean)
+    scale.copy_(measured_scale)

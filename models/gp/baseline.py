@@ -34,9 +34,7 @@ def _exact_settings() -> Iterator[None]:
     """Left alone, GPyTorch turns to randomised solvers above 800 rows."""
     settings = gpytorch.settings
     with (
-        warnings.catch_warnings(
-            action="ignore", category=NumericalWarning
-        ),  # of jitter, added as it should be
+        warnings.catch_warnings(action="ignore", category=NumericalWarning),  # of added jitter
         settings.max_cholesky_size(2**62),
         settings.max_eager_kernel_size(0),  # keeps a far row's distance from itself at exactly 0
         settings.fast_pred_var(),  # with Cholesky this is exact, and only caches the factor
@@ -94,36 +92,38 @@ class Baseline(GaussianProcess):
             noise=noise,
             linear_mean=linear_mean,
         )
-        # As it was given, and outside the module's own parameters.
-        vars(self)["own_kernel"] = (
-            _checked(kernel, num_inputs, lengthscale) if isinstance(kernel, Kernel) else None
-        )
-        self.kernels = nn.ModuleList(
-            make_kernel(kernel, num_inputs, self.num_components)
-            if isinstance(kernel, str)
-            else copy.deepcopy(kernel)
-            for _ in range(num_outputs)
-        )
+
+        own_kernel = _checked(kernel, num_inputs, lengthscale) if isinstance(kernel, Kernel) else None
+        vars(self)["own_kernel"] = own_kernel  # as it was given, and outside the module's own parameters
+        self.kernels = nn.ModuleList()
+        for _ in range(num_outputs):
+            if isinstance(kernel, str):
+                self.kernels.append(make_kernel(kernel, num_inputs, self.num_components))
+            else:
+                self.kernels.append(copy.deepcopy(kernel))
         self.gps = nn.ModuleList()  # for a subclass to fill
 
     @property
     def processes(self) -> list[gpytorch.models.GP]:
+        """The GPyTorch model of each output."""
         return list(self.gps)
 
     def kernel_inputs(self, x: Inputs) -> Tensor:
-        """A user's kernel keeps the user's units, in which its periods and priors are written."""
+        """The rows as the kernel takes them, [N, Q].
+
+        A user's kernel keeps the user's units, in which its periods and priors are written.
+        """
         standard = self.standardise(x)
-        return (
-            standard
-            if self.own_kernel is None
-            else self.tensor(rows.single(x, "A GP")).reshape(standard.shape)
-        )
+        if self.own_kernel is None:
+            return standard
+        return self.tensor(rows.single(x, "A GP")).reshape(standard.shape)
 
     def inducing_rows(self, x: Inputs, count: int) -> Tensor:
         """Distinct rows of `x`. If there are too few, the rest are random points."""
         distinct = self.standardise(x).unique(dim=0)
         chosen = distinct[torch.randperm(len(distinct))[:count]]
-        points = torch.cat([chosen, torch.randn(count - len(chosen), self.num_inputs).to(chosen)])
+        padding = torch.randn(count - len(chosen), self.num_inputs).to(chosen)
+        points = torch.cat([chosen, padding])
         return points if self.own_kernel is None else self.x_mean + self.x_scale * points
 
     def starts(self, x: Inputs, y: Tensor, weights: Tensor | None, count: int | None) -> list[Start]:
@@ -141,6 +141,7 @@ class Baseline(GaussianProcess):
         raise NotImplementedError
 
     def kl(self) -> Tensor | None:
+        """The KL term of the objective, or None if `score` holds all of it."""
         return None
 
     def reset(self, x: Inputs, y: Tensor, weights: Tensor | None) -> None:
@@ -150,9 +151,10 @@ class Baseline(GaussianProcess):
         """Bring the posterior up to date after a step on these rows."""
 
     def finish(self) -> None:
-        """After the last step."""
+        """Make any last correction, once training is over."""
 
     def forward(self, x: Inputs, y: Tensor | None = None, weights: Tensor | None = None) -> None:
+        """Given y, add the objective to the Pyro trace. Otherwise sample "f" and "y" from the posterior."""
         expose("model", self.point_parameters())
         x = rows.single(x, "A GP")
         if y is not None:
@@ -177,6 +179,7 @@ class Baseline(GaussianProcess):
         return self.in_target_units(self.standardise(x), torch.stack(draws, -1))
 
     def moments(self, x: Inputs) -> tuple[Tensor, Tensor]:
+        """The posterior mean and variance of f, each [N, D], in the units of y, for any number of rows."""
         x = rows.single(x, "A GP")
         if len(x) == 1 or is_recording():  # an exported graph takes one row, or its imputations
             with self._exact_solves(training=False):
@@ -188,14 +191,15 @@ class Baseline(GaussianProcess):
         with self._exact_solves(training=False):
             parts = [self.marginals(x[some]) for group in groups for some in group.split(_ROWS_AT_ONCE)]
         order = torch.cat(groups).argsort()
-        mean, variance = (torch.cat(column)[order] for column in zip(*parts, strict=True))
-        return mean, variance
+        means, variances = zip(*parts, strict=True)
+        return torch.cat(means)[order], torch.cat(variances)[order]
 
     def posteriors(self, x: Tensor) -> list[MultivariateNormal]:
-        """Of each output, in standardised units."""
+        """The posterior of each output over the rows of `x`, in standardised units."""
         return [gp(self.kernel_inputs(x)) for gp in self.gps]
 
     def marginals(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """What `moments` gives, from one batch and in GPyTorch's current mode."""
         posteriors = self.posteriors(x)
         mean = torch.stack([p.mean for p in posteriors], -1)
         variance = torch.stack([p.lazy_covariance_matrix.diagonal() for p in posteriors], -1)
@@ -239,7 +243,7 @@ class Baseline(GaussianProcess):
 
 
 def _checked(kernel: Kernel, num_inputs: int, lengthscale: object) -> Kernel:
-    """A copy, in float64."""
+    """A copy of a user's kernel in float64, once it has shown that it can take the model's rows."""
     if lengthscale is not None:
         raise ValueError(
             "A kernel object has its own length-scales. Set them on it, and leave out `lengthscale`."

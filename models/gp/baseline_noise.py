@@ -19,9 +19,8 @@ class NoiseLevel(gpytorch.likelihoods.GaussianLikelihood):
     row_weights: Tensor | None
 
     def __init__(self) -> None:
-        super().__init__(
-            noise_constraint=gpytorch.constraints.GreaterThan(NOISE_FLOOR**2, torch.exp, torch.log)
-        )
+        above_floor = gpytorch.constraints.GreaterThan(NOISE_FLOOR**2, torch.exp, torch.log)
+        super().__init__(noise_constraint=above_floor)
         self.register_buffer("row_weights", None, persistent=False)
 
     def _shaped_noise_covar(self, base_shape: torch.Size, *args: object, **kwargs: object) -> LinearOperator:
@@ -31,7 +30,7 @@ class NoiseLevel(gpytorch.likelihoods.GaussianLikelihood):
 
 
 class BaselineNoise(Likelihood):
-    """In the units of y."""
+    """Gaussian noise in the units of y, from a `NoiseLevel` for each output."""
 
     is_additive = True
     scale: Tensor
@@ -43,6 +42,7 @@ class BaselineNoise(Likelihood):
 
     @property
     def levels(self) -> list[NoiseLevel]:
+        """The GPyTorch likelihood of each output."""
         return cast(list[NoiseLevel], list(self.parts))
 
     @property

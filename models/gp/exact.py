@@ -18,36 +18,44 @@ from pyrobcnn.models.gp.factor import Factor
 from pyrobcnn.rows import Inputs
 from pyrobcnn.sites import add_term
 
-_TO_LEARN, _TO_PREDICT = 8, 3  # the N × N matrices held at the peak of each
+_TO_LEARN = 8  # N × N matrices held at the peak of training
+_TO_PREDICT = 3  # and at the peak of prediction
 _PRIOR_ROWS = 20  # the weight of the belief that the variance is right as it is
 _LEAST_WEIGHT = 1e-12  # stands in for 0, whose noise would be infinite
 
 
 class _Conditioned(Baseline):
+    """A baseline that keeps its training rows, and conditions on them to predict."""
+
     holds_rows = True
 
-    def build(self, kernels: Iterable[gpytorch.kernels.Kernel]) -> None:
+    def _build(self, kernels: Iterable[gpytorch.kernels.Kernel]) -> None:
         self.gps.extend(map(_Regression, kernels, self.likelihood.levels))
         self.double().apply_start(self.default_start()._replace(as_given=True))
 
-    def fitted_rows(self, num_rows: int) -> slice | Tensor:
+    def _fitted_rows(self, num_rows: int) -> slice | Tensor:
         return slice(None)
 
     def score(self, x: Tensor, y: Tensor, weights: Tensor | None) -> None:
         if torch.is_grad_enabled():
             self.require_all_rows(x, type(self).__name__)
             self.condition(x, y, weights)
-        rows = self.fitted_rows(len(x))
-        inputs, targets = self.kernel_inputs(x)[rows], self.residuals(x, y)[rows]
-        own = None if weights is None else self.tensor(weights).clamp_min(_LEAST_WEIGHT)[rows]
-        per_row = -self.y_scale.log().sum() * (1 if own is None else own.mean())
+        rows = self._fitted_rows(len(x))
+        inputs = self.kernel_inputs(x)[rows]
+        targets = self.residuals(x, y)[rows]
+        per_row = -self.y_scale.log().sum()
+        if weights is not None:
+            weights = self.tensor(weights).clamp_min(_LEAST_WEIGHT)[rows]
+            per_row = per_row * weights.mean()
         for gp, column in zip(self.processes, targets.T, strict=True):
-            per_row = per_row + _evidence(gp, inputs, column, own)
+            per_row = per_row + _evidence(gp, inputs, column, weights)
         add_term("y", len(x) * per_row)
 
     def condition(self, x: Inputs, y: Tensor, weights: Tensor | None) -> None:
-        own = {} if weights is None else {"weights": self.tensor(weights).clamp_min(_LEAST_WEIGHT)}
-        self.set_extra_state({"x": self.kernel_inputs(x), "y": self.residuals(x, y).detach(), **own})
+        state = {"x": self.kernel_inputs(x), "y": self.residuals(x, y).detach()}
+        if weights is not None:
+            state["weights"] = self.tensor(weights).clamp_min(_LEAST_WEIGHT)
+        self.set_extra_state(state)
 
     def reset(self, x: Inputs, y: Tensor, weights: Tensor | None) -> None:
         self.condition(x, y, weights)
@@ -56,19 +64,28 @@ class _Conditioned(Baseline):
         first = self.processes[0]
         if first.train_inputs is None:
             return {}
-        own = {} if first.likelihood.row_weights is None else {"weights": first.likelihood.row_weights}
         targets = torch.stack([gp.train_targets for gp in self.processes], 1)
-        return {"x": first.train_inputs[0], "y": targets, **own}
+        state = {"x": first.train_inputs[0], "y": targets}
+        if first.likelihood.row_weights is not None:
+            state["weights"] = first.likelihood.row_weights
+        return state
 
     def set_extra_state(self, state: dict[str, Tensor]) -> None:
-        for gp, column in zip(self.processes, state["y"].T, strict=True) if state else ():
+        if not state:
+            return
+        for gp, column in zip(self.processes, state["y"].T, strict=True):
             gp.set_train_data(self.tensor(state["x"]), self.tensor(column).contiguous(), strict=False)
-            gp.likelihood.row_weights, gp.factor = state.get("weights"), None
+            gp.likelihood.row_weights = state.get("weights")
+            gp.factor = None
 
 
 def _evidence(gp: gpytorch.models.GP, x: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:
-    """Per row. N(y | f, σ²)ʷ is N(y | f, σ²/w) times a constant, which depends on σ."""
-    kept, gp.likelihood.row_weights = gp.likelihood.row_weights, weights
+    """The log marginal likelihood, divided by the number of rows.
+
+    With a weight w, N(y | f, σ²)ʷ is N(y | f, σ²/w) times a constant, which depends on σ.
+    """
+    kept = gp.likelihood.row_weights
+    gp.likelihood.row_weights = weights
     try:
         evidence = gpytorch.mlls.ExactMarginalLogLikelihood(gp.likelihood, gp)(gp(x), y)
     except (NanError, NotPSDError):  # a line search went too far, and will step back
@@ -77,16 +94,22 @@ def _evidence(gp: gpytorch.models.GP, x: Tensor, y: Tensor, weights: Tensor | No
         gp.likelihood.row_weights = kept
     if weights is None:
         return evidence
-    return evidence + ((1 - weights) * (2 * math.pi * gp.likelihood.noise).log() - weights.log()).mean() / 2
+    log_constants = (1 - weights) * (2 * math.pi * gp.likelihood.noise).log() - weights.log()
+    return evidence + log_constants.mean() / 2
 
 
 class ExactGP(_Conditioned):
     """GPyTorch's exact GP, in float64 and by Cholesky, at O(N³) time and O(N²) memory.
 
-    `kernel` is a GPyTorch kernel, which is copied, or one of "squared_exponential", "matern12", "matern32",
-    "matern52", "rational_quadratic", "periodic", "linear", "spectral_mixture" and "arc_cosine". With
-    `max_fit_rows`, the hyperparameters are learned on that many rows. Predictions still use them all, and
-    `fit` scales their variance to the errors on the other rows. The other arguments are `SpectralGP`'s.
+    Args:
+        num_inputs: Q, the number of columns of x.
+        num_outputs: D, the number of targets. Each has a GP of its own.
+        max_fit_rows: Learn the hyperparameters on only that many rows. Predictions still use them all, and
+            `fit` scales their variance to the errors on the other rows.
+        options: `kernel` is a GPyTorch kernel, which is copied, or one of "squared_exponential", "matern12",
+            "matern32", "matern52", "rational_quadratic", "periodic", "linear", "spectral_mixture" and
+            "arc_cosine". `num_components`, `linear_mean`, `lengthscale`, `noise` and `num_data` are as for
+            `SpectralGP`.
     """
 
     def __init__(
@@ -100,7 +123,7 @@ class ExactGP(_Conditioned):
         super().__init__(num_inputs, num_outputs, **options)
         checks.optional_counts(max_fit_rows=max_fit_rows)
         self.max_fit_rows = max_fit_rows
-        self.build(self.kernels)
+        self._build(self.kernels)
 
     def check_size(self, num_rows: int) -> None:
         free = total_memory(self.anchor.device)
@@ -115,7 +138,7 @@ class ExactGP(_Conditioned):
                 "or SVGP (method 'svgp')."
             )
 
-    def fitted_rows(self, num_rows: int) -> Tensor:
+    def _fitted_rows(self, num_rows: int) -> Tensor:
         return _shuffled(num_rows)[: self.max_fit_rows]
 
     def posteriors(self, x: Tensor) -> list[MultivariateNormal]:
@@ -131,15 +154,16 @@ class ExactGP(_Conditioned):
         the targets' units, which works for any kernel.
         """
         state = self.get_extra_state()
-        if self.max_fit_rows is None or not state or (num_rows := len(state["x"])) <= self.max_fit_rows:
+        num_rows = len(state["x"]) if state else 0
+        if self.max_fit_rows is None or num_rows <= self.max_fit_rows:
             return
         first = max(self.max_fit_rows, 3 * num_rows // 4)
         with self._exact_solves(training=False):
             factors = torch.stack([gp.misjudgement(_shuffled(num_rows), first) for gp in self.processes])
-        for grows in (self.y_scale, self.likelihood.scale):
-            grows.mul_(factors)
-        for shrinks in (self.slope, self.intercept):
-            shrinks.div_(factors)
+        self.y_scale.mul_(factors)
+        self.likelihood.scale.mul_(factors)
+        self.slope.div_(factors)
+        self.intercept.div_(factors)
         self.set_extra_state(state | {"y": state["y"] / factors})
 
     def settings(self) -> dict[str, object]:
@@ -152,14 +176,21 @@ def _shuffled(num_rows: int) -> Tensor:
 
 
 class SGPR(_Conditioned):
-    """GPyTorch's sparse pseudo-input GP, with `num_inducing` learned points. It takes `ExactGP`'s kernels."""
+    """Titsias's sparse GP, which trains on all the rows at O(NM²) a step.
+
+    Args:
+        num_inputs: Q, the number of columns of x.
+        num_outputs: D, the number of targets. Each has a GP of its own.
+        num_inducing: M, the number of learned inducing points.
+        options: The kernel and its starting values, as for `ExactGP`.
+    """
 
     def __init__(
         self, num_inputs: int, num_outputs: int = 1, *, num_inducing: int = 100, **options: Unpack[Options]
     ) -> None:
         super().__init__(num_inputs, num_outputs, **options)
         self.num_inducing = checks.count("num_inducing", num_inducing)
-        self.build(
+        self._build(
             gpytorch.kernels.InducingPointKernel(kernel, torch.randn(num_inducing, num_inputs), noise)
             for kernel, noise in zip(self.kernels, self.likelihood.levels, strict=True)
         )
@@ -170,11 +201,15 @@ class SGPR(_Conditioned):
         super().reset(x, y, weights)
 
     def posteriors(self, x: Tensor) -> list[MultivariateNormal]:
-        """Titsias's predictions. GPyTorch's own switch for the term K − Q would add it to the
-        training rows as well, which is FITC, so it stays off and the term is added here."""
+        """Titsias's predictions for each output.
+
+        GPyTorch's own switch for the term K − Q would add it to the training rows as well, which is FITC. So
+        that stays off, and the term is added here.
+        """
         # GPyTorch fails when asked about exactly the training rows, so then ask about one row more.
         asked = torch.cat([x, x[:1]]) if len(x) == len(self.processes[0].train_targets) else x
-        inputs, results = self.kernel_inputs(x), []
+        inputs = self.kernel_inputs(x)
+        results = []
         for gp, posterior in zip(self.processes, super().posteriors(asked), strict=True):
             unexplained = gp.kernel.base_kernel(inputs).to_dense() - gp.kernel(inputs).to_dense()
             covariance = posterior.covariance_matrix[: len(x), : len(x)] + unexplained
@@ -197,9 +232,8 @@ class _Regression(gpytorch.models.ExactGP):
     def posterior(self, x: Tensor) -> MultivariateNormal:
         (known,) = self.train_inputs
         if self.factor is None:
-            self.factor = Factor.of(
-                self.kernel, known, self.train_targets, self.likelihood.noise / self._weights()
-            )
+            noise = self.likelihood.noise / self._weights()
+            self.factor = Factor.of(self.kernel, known, self.train_targets, noise)
         return self.factor.posterior(self.kernel, known, x)
 
     def misjudgement(self, order: Tensor, first: int) -> Tensor:
@@ -207,13 +241,15 @@ class _Regression(gpytorch.models.ExactGP):
 
         Each is predicted from the rows before it in `order`.
         """
-        weights, noise = self._weights()[order], self.likelihood.noise
-        factor = Factor.of(
-            self.kernel, self.train_inputs[0][order], self.train_targets[order], noise / weights
-        )
+        weights = self._weights()[order]
+        noise = self.likelihood.noise
+        (known,) = self.train_inputs
+        factor = Factor.of(self.kernel, known[order], self.train_targets[order], noise / weights)
         spread = factor.root.diagonal()
         variance = (spread**2 - noise / weights).clamp_min(0) + noise  # of a new target, whose weight is 1
-        squares, counts = ((factor.whitened * spread) ** 2 / variance)[first:], weights[first:]
+        errors = factor.whitened * spread
+        squares = (errors**2 / variance)[first:]
+        counts = weights[first:]
         return ((counts @ squares + _PRIOR_ROWS) / (counts.sum() + _PRIOR_ROWS)).sqrt()
 
     def _weights(self) -> Tensor:

@@ -15,13 +15,15 @@ _BLOCK = 2**21  # elements of the kernel's matrix computed at a time
 
 
 class Factor(NamedTuple):
+    """The training rows of an exact GP, factorised."""
+
     root: Tensor  # L, where LLᵀ is the covariance of the targets
     whitened: Tensor  # L⁻¹y: each target's error given the rows before it, in standard deviations
 
     @classmethod
     @torch.no_grad()
     def of(cls, kernel: Kernel, x: Tensor, y: Tensor, noise: Tensor) -> "Factor":
-        """`noise` is a variance, for all rows or for each."""
+        """Factorise K(x, x) + noise, where `noise` is a variance for all the rows or for each."""
         lower = x.new_zeros(len(x), len(x))
         for some in rows.slices(len(x), max(1, _BLOCK // len(x))):
             lower[some, : some.stop] = kernel(x[some], x[: some.stop]).to_dense()
@@ -30,6 +32,8 @@ class Factor(NamedTuple):
         return cls(root, torch.linalg.solve_triangular(root, y[:, None], upper=False)[:, 0])
 
     def posterior(self, kernel: Kernel, known: Tensor, x: Tensor) -> MultivariateNormal:
-        """Of f at `x`, where `known` are the rows that were factorised."""
+        """The posterior of f at `x`, where `known` are the rows that were factorised."""
         shared = torch.linalg.solve_triangular(self.root, kernel(known, x).to_dense(), upper=False)
-        return MultivariateNormal(self.whitened @ shared, kernel(x) + MatmulLinearOperator(-shared.T, shared))
+        mean = self.whitened @ shared
+        covariance = kernel(x) + MatmulLinearOperator(-shared.T, shared)
+        return MultivariateNormal(mean, covariance)

@@ -28,7 +28,8 @@ class DotProductKernel(Kernel):
         return False
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: object) -> Tensor:
-        x1, x2 = x1 / self.lengthscale, x2 / self.lengthscale
+        x1 = x1 / self.lengthscale
+        x2 = x2 / self.lengthscale
         return 1 + ((x1 * x2).sum(-1) if diag else x1 @ x2.mT)
 
 
@@ -37,7 +38,8 @@ class ArcCosineKernel(DotProductKernel):
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: object) -> Tensor:
         dot = super().forward(x1, x2, diag)
-        norm1, norm2 = (((x / self.lengthscale).square().sum(-1) + 1).sqrt() for x in (x1, x2))
+        norm1 = ((x1 / self.lengthscale).square().sum(-1) + 1).sqrt()
+        norm2 = ((x2 / self.lengthscale).square().sum(-1) + 1).sqrt()
         norms = norm1 * norm2 if diag else norm1[..., None] * norm2[..., None, :]
         angle = (dot / norms).clamp(-1 + 1e-12, 1 - 1e-12).acos()
         return (norms * angle.sin() + (math.pi - angle) * dot) / math.pi
@@ -47,7 +49,7 @@ _BASES: dict[str, Callable[..., Kernel]] = {
     "squared_exponential": kernels.RBFKernel,
     **{f"matern{df}2": partial(kernels.MaternKernel, nu=df / 2) for df in (1, 3, 5)},
     "rational_quadratic": kernels.RQKernel,
-    "periodic": lambda **options: kernels.PeriodicKernel(period_length_constraint=in_logs(), **options),
+    "periodic": lambda **options: kernels.PeriodicKernel(period_length_constraint=_in_logs(), **options),
     "linear": DotProductKernel,
     "arc_cosine": ArcCosineKernel,
 }
@@ -55,22 +57,26 @@ KERNELS = (*_BASES, "spectral_mixture")
 
 
 def make_kernel(name: str, num_inputs: int, num_components: int) -> Kernel:
-    """Scales are learned as logarithms, which suits L-BFGS when they must cross orders of magnitude."""
+    """Build one of `KERNELS`.
+
+    Its scales are learned as logarithms, which suits L-BFGS when they must cross orders of magnitude.
+    """
     if name == "spectral_mixture":
-        logarithmic = {f"mixture_{part}_constraint": in_logs() for part in ("scales", "weights")}
+        logarithmic = {f"mixture_{part}_constraint": _in_logs() for part in ("scales", "weights")}
         return kernels.SpectralMixtureKernel(num_components, ard_num_dims=num_inputs, **logarithmic)
-    base = _BASES[name](ard_num_dims=num_inputs, lengthscale_constraint=in_logs())
-    return kernels.ScaleKernel(base, outputscale_constraint=in_logs())
+    base = _BASES[name](ard_num_dims=num_inputs, lengthscale_constraint=_in_logs())
+    return kernels.ScaleKernel(base, outputscale_constraint=_in_logs())
 
 
 def start_kernel(kernel: Kernel, start: Start) -> None:
-    """Of one from `make_kernel`."""
+    """Set the hyperparameters of a kernel from `make_kernel` to a start."""
     if isinstance(kernel, kernels.SpectralMixtureKernel):
         kernel.mixture_weights = start.variance
         kernel.mixture_means = (start.frequency / (2 * math.pi)).clamp_min(1e-3)[:, None]
         kernel.mixture_scales = 1 / (2 * math.pi * start.lengthscale[:, None])
         return
-    kernel.base_kernel.lengthscale, kernel.outputscale = start.lengthscale, start.variance[0]
+    kernel.base_kernel.lengthscale = start.lengthscale
+    kernel.outputscale = start.variance[0]
     if isinstance(kernel.base_kernel, kernels.PeriodicKernel):
         kernel.base_kernel.period_length = 2 * math.pi / start.frequency.clamp_min(_LEAST_FREQUENCY)
 
@@ -79,16 +85,15 @@ def suit_to_data(kernel: Kernel, start: Start, x_mean: Tensor, x_scale: Tensor) 
     """Move a user's kernel's learned length-scales and slopes to the size of x, in whose units it works."""
 
     def visit(part: nn.Module, lengthscale: Tensor, size: Tensor) -> None:
+        columns = getattr(part, "active_dims", None)
         passes_on = isinstance(part, kernels.ScaleKernel) and part.base_kernel.active_dims is not None
-        if (columns := getattr(part, "active_dims", None)) is not None and not passes_on:
-            lengthscale, size = lengthscale[columns], size[columns]
+        if columns is not None and not passes_on:
+            lengthscale = lengthscale[columns]
+            size = size[columns]
+        is_stationary = getattr(part, "is_stationary", False)
         if isinstance(part, kernels.LinearKernel):
             _move(part, "variance", 1 / size.sum())
-        elif (
-            getattr(part, "is_stationary", False)
-            and part.has_lengthscale
-            and not hasattr(part, "period_length")
-        ):
+        elif is_stationary and part.has_lengthscale and not hasattr(part, "period_length"):
             _move(part, "lengthscale", lengthscale if part.ard_num_dims else lengthscale.mean())
         for child in part.children():
             visit(child, lengthscale, size)
@@ -97,19 +102,24 @@ def suit_to_data(kernel: Kernel, start: Start, x_mean: Tensor, x_scale: Tensor) 
 
 
 def structure(kernel: Kernel) -> str:
-    """What tells it from a kernel of another kind whose parameters have the same names."""
-    parts = (part for part in kernel.modules() if isinstance(part, Kernel))
-    details = ("nu", "power")
-    return " ".join(
-        type(p).__name__ + "".join(f"({vars(p)[d]})" for d in details if d in vars(p)) for p in parts
-    )
+    """A description that tells a kernel from one of another kind whose parameters have the same names."""
+    names = []
+    for part in kernel.modules():
+        if isinstance(part, Kernel):
+            details = [f"({vars(part)[key]})" for key in ("nu", "power") if key in vars(part)]
+            names.append(type(part).__name__ + "".join(details))
+    return " ".join(names)
 
 
 def _move(kernel: nn.Module, name: str, value: Tensor) -> None:
-    raw, constraint = kernel.get_parameter(f"raw_{name}"), kernel.get_submodule(f"raw_{name}_constraint")
-    if raw.requires_grad and (moved := constraint.inverse_transform(value.to(raw))).isfinite().all():  # type: ignore[operator]
+    raw = kernel.get_parameter(f"raw_{name}")
+    constraint = kernel.get_submodule(f"raw_{name}_constraint")
+    if not raw.requires_grad:
+        return
+    moved = constraint.inverse_transform(value.to(raw))  # type: ignore[operator]
+    if moved.isfinite().all():
         raw.detach().copy_(moved)
 
 
-def in_logs() -> Positive:
+def _in_logs() -> Positive:
     return Positive(transform=torch.exp, inv_transform=torch.log)

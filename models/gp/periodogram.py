@@ -12,6 +12,8 @@ _MOST_FREQUENCIES = 40_000
 
 
 class Peak(NamedTuple):
+    """A sinusoid along one input."""
+
     input: int
     frequency: float  # in radians per unit of that input
     variance: float  # that its sinusoid explains
@@ -30,7 +32,8 @@ def find_peaks(x: NDArray, y: NDArray, count: int) -> list[Peak]:
         _, column, frequency = max(_strongest(x[:, q], residual, q) for q in range(x.shape[1]))
         angle = frequency * x[:, column]
         known = np.column_stack([known, np.cos(angle), np.sin(angle)])
-        peaks.append(Peak(column, frequency, float(residual.var() - _residual(known, y).var())))
+        explained = residual.var() - _residual(known, y).var()
+        peaks.append(Peak(column, frequency, float(explained)))
     return peaks
 
 
@@ -39,14 +42,19 @@ def _residual(known: NDArray, y: NDArray) -> NDArray:
 
 
 def _strongest(t: NDArray, y: NDArray, column: int) -> tuple[float, int, float]:
-    """From one cycle in the span up to the Nyquist frequency of the median spacing."""
+    """The power, column and frequency of the highest peak.
+
+    The search runs from one cycle in the span up to the Nyquist frequency of the median spacing.
+    """
     times = np.unique(t)
     if len(times) < 4:
         return 0.0, column, 0.0
-    lowest, highest = 2 * math.pi / np.ptp(times), math.pi / np.median(np.diff(times))
+    lowest = 2 * math.pi / np.ptp(times)
+    highest = math.pi / np.median(np.diff(times))
     step = lowest / _OVERSAMPLING
-    grid = lowest + step * np.arange(np.clip((highest - lowest) // step, 1, _MOST_FREQUENCIES))
-    grid = grid[_power(t, y, grid).argmax()] + np.linspace(-step, step, 41)
+    count = np.clip((highest - lowest) // step, 1, _MOST_FREQUENCIES)
+    coarse = lowest + step * np.arange(count)
+    grid = coarse[_power(t, y, coarse).argmax()] + np.linspace(-step, step, 41)
     power = _power(t, y, grid)
     return float(power.max()), column, float(grid[power.argmax()])
 

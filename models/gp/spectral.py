@@ -87,7 +87,8 @@ class SpectralGP(GaussianProcess):
         self.features = checks.choice("features", features, ACTIVATIONS)
         if kernel != "squared_exponential" and features != "cos":
             raise ValueError(f"The {kernel} kernel is made of cosines. Use features='cos'.")
-        self.has_trend, self.trend = trend, Trend() if trend else None
+        self.has_trend = trend
+        self.trend = Trend() if trend else None
         shape = (self.num_components, num_inputs)
         self.log_lengthscale = nn.Parameter(torch.zeros(shape))
         self.frequency = nn.Parameter(torch.zeros(shape), requires_grad=self.is_mixture)
@@ -96,12 +97,12 @@ class SpectralGP(GaussianProcess):
 
     @property
     def lengthscale(self) -> Tensor:
-        """[components, Q], in the units of x."""
+        """The length-scales, [components, Q], in the units of x."""
         return (self.log_lengthscale.exp() * self.x_scale).detach()
 
     @property
     def period(self) -> Tensor:
-        """[components, Q], in the units of x. It is infinite for the squared exponential."""
+        """The periods, [components, Q], in the units of x. They are infinite but for a spectral mixture."""
         return (2 * math.pi * self.x_scale / self.frequency.abs()).detach()
 
     @property
@@ -111,12 +112,22 @@ class SpectralGP(GaussianProcess):
 
     @property
     def num_amplitudes(self) -> int:
-        """Those of the features, and then those of any trend."""
+        """The number of amplitudes for each output: one for each feature, and then those of any trend."""
         return self.width + (0 if self.trend is None else self.trend.width)
 
     def forward(
         self, x: Inputs | None, y: Tensor | None = None, weights: Tensor | None = None
     ) -> Tensor | None:
+        """The Pyro model.
+
+        Args:
+            x: The inputs, [N, Q], or None to sample only "w", "b" and "a".
+            y: The targets to observe. Without them, "y" is sampled.
+            weights: How much each row counts, [N].
+
+        Returns:
+            f, [N, D], in the units of y and after the dimensions of any outer plates.
+        """
         with Received(RowwiseF) as received:
             drawn = {site: pyro.sample(site, self.prior(site)) for site in "wba"}
         if x is None:
@@ -125,9 +136,8 @@ class SpectralGP(GaussianProcess):
         outer = outer_plates()
         with self.rows(x, y, whole=received.conditioned):
             if received.hint is None or y is None:
-                values = {
-                    site: _with_batch(drawn[site], shape, outer) for site, shape in self.latents().items()
-                }
+                shapes = self.latents()
+                values = {site: _with_batch(drawn[site], shapes[site], outer) for site in shapes}
                 return self.observe(self.outputs(x, values), y, weights)
             f, variance = received.hint.estimate(x)
             if variance is None:
@@ -143,34 +153,32 @@ class SpectralGP(GaussianProcess):
         return {site: torch.Size(shape) for site, shape in shapes.items()}
 
     def prior(self, site: str) -> TorchDistribution:
+        """The prior of the frequencies "w", the phases "b" or the amplitudes "a"."""
         zeros = self.anchor.expand(self.latents()[site])
         if site == "b" and self.features == "cos":
-            return Independent(
-                Uniform(zeros, zeros + 2 * math.pi, validate_args=False), 1, validate_args=False
-            )
+            phases = Uniform(zeros, zeros + 2 * math.pi, validate_args=False)
+            return Independent(phases, 1, validate_args=False)
         if site == "w" and self.kernel in _MATERN:
             return StudentRows(_MATERN[self.kernel], zeros)
         return IsotropicNormal(1.0, zeros)
 
     def outputs(self, x: Inputs, values: Mapping[str, Tensor]) -> Tensor:
-        """f [..., N, D] for w [..., K, Q], b [..., K] and a [..., D, K]."""
+        """Compute f, [..., N, D], from w [..., K, Q], b [..., K] and a [..., D, K]."""
         x = self.standardise(x)
-        hidden = ACTIVATIONS[self.features](
-            x @ self.input_weights(values["w"]).mT + values["b"][..., None, :]
-        )
+        preactivation = x @ self.input_weights(values["w"]).mT + values["b"][..., None, :]
+        hidden = ACTIVATIONS[self.features](preactivation)
         if self.trend is not None:
-            hidden = torch.cat([hidden, self.trend.features(x[:, 0]).expand(*hidden.shape[:-1], -1)], -1)
-        return self.in_target_units(x, hidden @ (values["a"] * self.amplitude()).mT)
+            trend = self.trend.features(x[:, 0]).expand(*hidden.shape[:-1], -1)
+            hidden = torch.cat([hidden, trend], -1)
+        weights = values["a"] * self.amplitude()
+        return self.in_target_units(x, hidden @ weights.mT)
 
     def footprint(self, x: Inputs) -> Footprint:
-        return Footprint(
-            self.num_amplitudes,
-            self.num_amplitudes,
-            self.num_amplitudes * (self.num_inputs + self.num_outputs),
-        )
+        size = self.num_amplitudes
+        return Footprint(size, size, per_draw=size * (self.num_inputs + self.num_outputs))
 
     def inverse_lengthscale(self) -> Tensor:
-        """[K, Q]."""
+        """1/ℓ for each feature and input, [K, Q], in standardised units."""
         return self._per_feature((-self.log_lengthscale).exp())
 
     def input_weights(self, w: Tensor) -> Tensor:
@@ -197,12 +205,17 @@ class SpectralGP(GaussianProcess):
         super().apply_start(start)
         if self.trend is not None:
             self.trend.restart()
-        noise, floor = start.noise * self.y_scale, NOISE_FLOOR * self.y_scale
+        noise = start.noise * self.y_scale
+        floor = NOISE_FLOOR * self.y_scale
         self.likelihood.start_noise(noise, floor, given=self.given_noise is not None)
 
     def settings(self) -> dict[str, object]:
-        own = ("num_features", "features", "likelihood")
-        return super().settings() | {name: getattr(self, name) for name in own} | {"trend": self.has_trend}
+        return super().settings() | {
+            "num_features": self.num_features,
+            "features": self.features,
+            "likelihood": self.likelihood,
+            "trend": self.has_trend,
+        }
 
     def _per_feature(self, per_component: Tensor) -> Tensor:
         return per_component.repeat_interleave(self.num_features, dim=0, output_size=self.width)

@@ -8,7 +8,10 @@ from pyro.distributions import Chi2, Independent, Normal, TorchDistribution, con
 from torch import Tensor
 from torch.distributions import register_kl
 
-_LOWEST, _HIGHEST, _NODES = -24.0, 3.0, 37  # of the quadrature in log s
+# The range and the size of the quadrature in log s.
+_LOWEST = -24.0
+_HIGHEST = 3.0
+_NODES = 37
 
 
 class StudentRows(TorchDistribution):
@@ -18,7 +21,8 @@ class StudentRows(TorchDistribution):
     support = constraints.independent(constraints.real, 2)
 
     def __init__(self, df: int, like: Tensor, batch_shape: Sequence[int] = ()) -> None:
-        self.df, self.like = df, like
+        self.df = df
+        self.like = like
         super().__init__(torch.Size(batch_shape), like.shape, validate_args=False)
 
     def expand(self, batch_shape: Sequence[int], _instance: object = None) -> "StudentRows":
@@ -33,13 +37,19 @@ class StudentRows(TorchDistribution):
         return self._from_logs((value.square().sum(-1) / self.df).log1p())
 
     def expected_log_prob(self, loc: Tensor, scale: Tensor) -> Tensor:
-        """Under independent Gaussians. log(1 + u) = ∫ e⁻ˢ (1 − e⁻ˢᵘ) ds/s, and E e⁻ˢᵘ has a closed form."""
+        """The mean of `log_prob` under independent Gaussians, by quadrature.
+
+        It uses log(1 + u) = ∫ e⁻ˢ (1 − e⁻ˢᵘ) ds/s, in which E e⁻ˢᵘ has a closed form.
+        """
         s = torch.linspace(_LOWEST, _HIGHEST, _NODES, dtype=loc.dtype, device=loc.device).exp()
-        loc, variance, rate = loc[..., None], scale.square()[..., None], s / self.df
-        exponent = (rate * loc.square() / (1 + 2 * rate * variance) + (2 * rate * variance).log1p() / 2).sum(
-            -2
-        )
-        return self._from_logs(-(-exponent).expm1() @ (-s).exp() * (_HIGHEST - _LOWEST) / (_NODES - 1))
+        loc = loc[..., None]
+        variance = scale.square()[..., None]
+        rate = s / self.df
+        quadratic = rate * loc.square() / (1 + 2 * rate * variance)
+        log_determinant = (2 * rate * variance).log1p()
+        exponent = (quadratic + log_determinant / 2).sum(-2)  # −log E e⁻ˢᵘ
+        total = -(-exponent).expm1() @ (-s).exp()
+        return self._from_logs(total * (_HIGHEST - _LOWEST) / (_NODES - 1))
 
     def _from_logs(self, logs: Tensor) -> Tensor:
         size = self.like.shape[1]

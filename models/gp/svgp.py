@@ -1,12 +1,9 @@
 """The stochastic variational GP of Hensman and others, from GPyTorch."""
 
-from collections.abc import Callable, Iterator
 from typing import Unpack
 
 import gpytorch
 import torch
-from gpytorch.kernels import Kernel
-from gpytorch.priors import Prior
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
@@ -32,9 +29,8 @@ class SVGP(Baseline):
     ) -> None:
         super().__init__(num_inputs, num_outputs, **options)
         self.num_inducing = checks.count("num_inducing", num_inducing)
-        self.gps.extend(
-            _Variational(kernel, torch.randn(num_inducing, num_inputs)) for kernel in self.kernels
-        )
+        for kernel in self.kernels:
+            self.gps.append(_Variational(kernel, torch.randn(num_inducing, num_inputs)))
         self.double().apply_start(self.default_start()._replace(as_given=True))
 
     def score(self, x: Tensor, y: Tensor, weights: Tensor | None) -> None:
@@ -48,11 +44,10 @@ class SVGP(Baseline):
             torch.distributions.kl_divergence(gp.q(), gp.variational_strategy.prior_distribution)
             for gp in self.processes
         ]
-        terms += [-prior.log_prob(value(owner)).sum() for _, owner, prior, value, _ in self._priors()]
+        for gp in self.processes:
+            for _, owner, prior, value, _ in gp.kernel.named_priors():
+                terms.append(-prior.log_prob(value(owner)).sum())
         return torch.stack(terms).sum()
-
-    def _priors(self) -> Iterator[tuple[str, Kernel, Prior, Callable[[Kernel], Tensor], object]]:
-        return (prior for gp in self.processes for prior in gp.kernel.named_priors())
 
     def reset(self, x: Inputs, y: Tensor, weights: Tensor | None) -> None:
         """Put the inducing points on rows of `x`, and q(u) at the prior."""
@@ -101,9 +96,8 @@ class SVGP(Baseline):
 class _Variational(gpytorch.models.ApproximateGP):
     def __init__(self, kernel: gpytorch.kernels.Kernel, points: Tensor) -> None:
         q = gpytorch.variational.CholeskyVariationalDistribution(len(points))
-        super().__init__(
-            gpytorch.variational.VariationalStrategy(self, points, q, learn_inducing_locations=True)
-        )
+        strategy = gpytorch.variational.VariationalStrategy(self, points, q, learn_inducing_locations=True)
+        super().__init__(strategy)
         self.variational_strategy.variational_params_initialized.fill_(1)  # or the first call would reset q
         self.kernel = kernel
 

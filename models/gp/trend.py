@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-_INSIDE, _OUTSIDE, _GROWTH = 48, 20, 1.3  # stretches of time within the data, and on each side of it
+_INSIDE = 48  # stretches of time within the data
+_OUTSIDE = 20  # and on each side of it
+_GROWTH = 1.3  # from each outside stretch to the next
 _START = (1.0, 0.01, 0.1)  # the variances of the line, the level and the slope
 
 
@@ -24,25 +26,33 @@ class Trend(nn.Module):
 
     @torch.no_grad()
     def start(self, time: Tensor) -> None:
-        """From the standardised times of the training rows."""
-        self.knots.copy_(_knots(min(float(time.min()), -1), max(float(time.max()), 1)))
+        """Spread the knots over the standardised times of the training rows."""
+        first = min(float(time.min()), -1)
+        last = max(float(time.max()), 1)
+        self.knots.copy_(_knots(first, last))
 
     @torch.no_grad()
     def restart(self) -> None:
+        """Put the variances back at their starting values."""
         self.log_variance.copy_(torch.tensor(_START).log())
 
     def amplitude(self) -> Tensor:
+        """The prior standard deviation of each feature's weight, [width]."""
         line, level, slope = (0.5 * self.log_variance).exp()
         roots = self.knots.diff().sqrt()
         return torch.cat([line.expand(2), level * roots, slope * roots])
 
     def features(self, time: Tensor) -> Tensor:
-        """[N, width]. Each stretch acts away from the middle knot, on the times beyond its near end."""
-        knots, half = self.knots.to(time), len(self.knots) // 2
+        """The features at N standardised times, [N, width].
+
+        Each stretch acts away from the middle knot, on the times beyond its near end.
+        """
+        knots = self.knots.to(time)
+        half = len(self.knots) // 2
         lengths = knots.diff()
-        past = torch.cat([knots[1 : half + 1] - time[:, None], time[:, None] - knots[half:-1]], 1).clamp_min(
-            0
-        )
+        backwards = knots[1 : half + 1] - time[:, None]
+        forwards = time[:, None] - knots[half:-1]
+        past = torch.cat([backwards, forwards], 1).clamp_min(0)
         share = (past / lengths).clamp_max(1)
         line = torch.stack([torch.ones_like(time), time], 1)
         return torch.cat([line, share, share * (past - share * lengths / 2)], 1)

@@ -8,10 +8,15 @@ from pyrobcnn import checks
 
 
 class Backbone(nn.Module):
-    """`body`, such as "timm/resnet18.a1_in1k", and a dense `head`. It needs the `backbones` extra.
+    """A timm `body` and a new dense `head`, from images to logits. It needs the `backbones` extra.
 
-    For a Bayesian head, use `BayesianNetwork(Backbone(...), layers=["head"])`. With `pretrained`,
-    timm downloads the body's weights from huggingface.co. A saved model holds them itself.
+    For a Bayesian head, use `BayesianNetwork(Backbone(...), layers=["head"])`.
+
+    Args:
+        name: The body, such as "timm/resnet18.a1_in1k".
+        num_classes: The width of the head.
+        pretrained: Have timm download the body's weights from huggingface.co. A saved model holds them
+            itself.
     """
 
     def __init__(self, name: str, num_classes: int, *, pretrained: bool = True) -> None:
@@ -31,7 +36,9 @@ class Backbone(nn.Module):
         self.head = nn.Linear(width, checks.count("num_classes", num_classes))
 
     def forward(self, x: Tensor) -> Tensor:
+        """Map images, [N, channels, H, W], to logits, [N, num_classes]."""
         return self.head(self.body(x))
 
     def settings(self) -> dict[str, object]:
+        """The arguments that rebuild this network, without a download."""
         return {"name": self.name, "num_classes": self.head.out_features, "pretrained": False}

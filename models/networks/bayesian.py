@@ -70,6 +70,16 @@ class BayesianNetwork(Model):
     def forward(
         self, x: Inputs | None, y: Tensor | None = None, weights: Tensor | None = None
     ) -> Tensor | None:
+        """The Pyro model.
+
+        Args:
+            x: N rows, or None to sample only the weights.
+            y: The targets to observe. Without them, "y" is sampled.
+            weights: How much each row counts, [N].
+
+        Returns:
+            f, [N, ...], after the dimensions of any outer plates.
+        """
         with Received(Noise) as received:
             drawn = {name: pyro.sample(f"net.{name}", self.prior(name)) for name in self.weight_names}
         if x is None:
@@ -78,11 +88,13 @@ class BayesianNetwork(Model):
         x = self.inputs(rows.as_inputs(x, detach=False))
         # Only a training step may move BatchNorm's statistics: not Predictive, nor evaluate_loss.
         train = self.training and y is not None and torch.is_grad_enabled()
-        f, *companions = self._run_particles(x, drawn, received.hint or self._offered_noise(), train)
+        noise = received.hint or self._offered_noise()
+        f, *companions = self._run_particles(x, drawn, noise, train)
         with self.rows(x, y, whole=received.conditioned):
             return self.observe(f, y, weights, companions)
 
     def prior(self, name: str) -> TorchDistribution:
+        """The prior of the weight that has this name in the network."""
         return IsotropicNormal(self.prior_scale, self.net.get_parameter(name))
 
     def run(self, x: Inputs, weights: Weights, noise: Noise, *, train: bool = False) -> tuple[Tensor, ...]:
@@ -90,10 +102,11 @@ class BayesianNetwork(Model):
         return tuple(head.to(self.anchor.dtype) for head in self.runner.run(x, weights, noise, train=train))
 
     def run_many(self, x: Inputs, fixed: Weights, stacked: Weights, noise: Noise, num_draws: int) -> Tensor:
-        """f, [T, N, ...]. `stacked` holds the weights that differ between the draws."""
+        """Run T passes, for f as [T, N, ...]. `stacked` holds the weights that differ between them."""
         return self.runner.run_many(x, fixed, stacked, noise, num_draws)[0].to(self.anchor.dtype)
 
     def survey(self, x: Inputs) -> Survey:
+        """What trial passes on rows like those of `x` show of the network."""
         return self.runner.survey(x)
 
     def offer(self, guide: nn.Module, noise: Noise) -> None:
@@ -120,8 +133,11 @@ class BayesianNetwork(Model):
         found = self.survey(x)
         noisy = self.layers_of(self.weight_names) if noisy is None else noisy
         sizes = [size for _, size in found.calls]
-        first = next((index for index, (name, _) in enumerate(found.calls) if name in noisy), len(sizes))
-        return Footprint(max([rows.row_size(x), *sizes]), max([found.output_shape.numel(), *sizes[first:]]))
+        is_noisy = [name in noisy for name, _ in found.calls]
+        after_noise = sizes[is_noisy.index(True) :] if any(is_noisy) else []
+        widest = max([rows.row_size(x), *sizes])
+        widest_after_noise = max([found.output_shape.numel(), *after_noise])
+        return Footprint(widest, widest_after_noise)
 
     def layers_of(self, weight_names: Iterable[str]) -> Collection[str]:
         """The conv and dense layers that own these weights, or all of them if some belong elsewhere."""
@@ -174,7 +190,8 @@ class BayesianNetwork(Model):
 
     def _run_particles(self, x: Inputs, weights: Weights, noise: Noise, train: bool) -> tuple[Tensor, ...]:
         """A pass for each index of the outer plates, as heads of shape [*outer, N, ...]."""
-        shapes, outer = {name: p.shape for name, p in self.net.named_parameters()}, outer_plates()
+        shapes = {name: p.shape for name, p in self.net.named_parameters()}
+        outer = outer_plates()
         if not outer:
             single = {n: w if w.shape == shapes[n] else w.reshape(shapes[n]) for n, w in weights.items()}
             return self.run(x, single, noise, train=train)
@@ -201,6 +218,6 @@ def _with_prior(net: nn.Module, layers: str | Iterable[str] | None) -> list[str]
 
 
 def _last_width(net: nn.Module) -> int:
-    """Of the network's one head. With several, 1, which a likelihood shares between the outputs."""
+    """The width of the network's one head. With several it is 1, which a likelihood shares out."""
     head, *others = last_layers(net) or [""]
     return 1 if others else getattr(net.get_submodule(head), "out_features", 1)

@@ -23,6 +23,7 @@ class ConvNet(nn.Module):
         self.widths = [checks.count("each width", width) for width in widths]
 
     def require_size(self, minimum: int, fix: str = "Enlarge the images.") -> None:
+        """Raise if the images are fewer than `minimum` pixels high or wide."""
         _, height, width = self.input_shape
         if min(height, width) < minimum:
             raise ValueError(
@@ -31,4 +32,5 @@ class ConvNet(nn.Module):
             )
 
     def settings(self) -> dict[str, object]:
+        """The arguments that rebuild this network."""
         return {"input_shape": self.input_shape, "num_classes": self.num_classes, "widths": self.widths}

@@ -17,6 +17,11 @@ class FastNet(ConvNet):
     """A fixed whitening of 2 × 2 patches, three `blocks` of two convolutions, and a dense `head`.
 
     Call `whiten` before training, and train with `pyrobcnn.Muon`.
+
+    Args:
+        input_shape: An image's (channels, height, width), of at least 8 × 8 pixels.
+        num_classes: The number of logits.
+        widths: The channels of each block.
     """
 
     whitening: Tensor
@@ -37,15 +42,24 @@ class FastNet(ConvNet):
         nn.init.normal_(self.head.weight, std=1 / widths[-1])
 
     def whiten(self, images: Tensor) -> Self:
-        """Fit the first layer to standardised training images. A few thousand are plenty."""
+        """Fit the first layer to standardised training images.
+
+        Args:
+            images: A few thousand are plenty, as [N, channels, height, width].
+
+        Returns:
+            This network.
+        """
         if list(images.shape[1:2]) != self.input_shape[:1] or images.ndim != 4:
             raise ValueError(f"images must have shape [rows, *{self.input_shape}], not {list(images.shape)}.")
         patches = F.unfold(images.to(self.whitening), 2).transpose(0, 1).flatten(1)
         variances, directions = torch.linalg.eigh(patches @ patches.T / patches.shape[1])
-        self.whitening.copy_(_with_negatives((directions / (variances.clamp_min(0) + _RIDGE).sqrt()).T))
+        filters = (directions / (variances.clamp_min(0) + _RIDGE).sqrt()).T
+        self.whitening.copy_(_with_negatives(filters))
         return self
 
     def forward(self, x: Tensor) -> Tensor:
+        """Map images, [N, *input_shape], to logits, [N, num_classes]."""
         # Below 16 pixels, three poolings would leave nothing of the 2 × 2 convolution's smaller output.
         h = F.conv2d(x, self.whitening, padding=int(min(self.input_shape[1:]) < 16))
         return self.head(self.blocks(F.gelu(h)).amax((2, 3)))
@@ -57,7 +71,8 @@ def _with_negatives(filters: Tensor) -> Tensor:
 
 
 def _block(inputs: int, outputs: int) -> nn.Sequential:
-    first, second = _conv(inputs, outputs), _conv(outputs, outputs)
+    first = _conv(inputs, outputs)
+    second = _conv(outputs, outputs)
     return nn.Sequential(first, nn.MaxPool2d(2), _norm(outputs), nn.GELU(), second, _norm(outputs), nn.GELU())
 
 

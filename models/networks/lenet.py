@@ -13,6 +13,12 @@ class LeNet(ConvNet):
     """`conv1`, pool, `conv2`, pool, `fc1`, ReLU, `fc2`. The defaults are the MNIST network.
 
     As in the talk, no non-linearity follows the convolutions but the pooling.
+
+    Args:
+        input_shape: An image's (channels, height, width).
+        num_classes: The number of logits.
+        widths: The channels of the two convolutions, and the units of `fc1`.
+        padding: On each side of each 5 × 5 convolution. With 2, they keep the image's size.
     """
 
     def __init__(
@@ -42,6 +48,7 @@ class LeNet(ConvNet):
         return cls((3, 32, 32), widths=(192, 192, 1000), padding=2)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Map images, [N, *input_shape], to logits, [N, num_classes]."""
         h = F.max_pool2d(self.conv1(x), 2)
         h = F.max_pool2d(self.conv2(h), 2)
         return self.fc2(F.relu(self.fc1(h.flatten(1))))

@@ -13,7 +13,11 @@ from pyrobcnn.passes.activations import ACTIVATIONS
 class MLP(nn.Module):
     """Dense layers `hidden.0`, `hidden.1`, … and `out`, on flattened rows.
 
-    `num_outputs` is the number of classes or of targets. `activation` is "relu", "tanh" or "cos".
+    Args:
+        input_shape: The number of inputs, or the shape of a row.
+        num_outputs: The width of f: the number of classes or of targets.
+        widths: The units of each hidden layer.
+        activation: "relu", "tanh" or "cos".
     """
 
     def __init__(
@@ -38,12 +42,14 @@ class MLP(nn.Module):
                 nn.init.uniform_(layer.bias, -math.pi, math.pi)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Map rows, [N, *input_shape], to f, [N, num_outputs]."""
         h = x.reshape(x.shape[0], -1)
         for layer in self.hidden:
             h = ACTIVATIONS[self.activation](layer(h))
         return self.out(h)
 
     def settings(self) -> dict[str, object]:
+        """The arguments that rebuild this network."""
         return {
             "input_shape": self.input_shape,
             "num_outputs": self.out.out_features,

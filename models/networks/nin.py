@@ -22,16 +22,26 @@ class _Trunk(ConvNet):
         self.conv2, self.mlp2 = _block(sizes[3:7], 5)
         self.conv3, self.mlp3 = _block(sizes[6:10], 3)
 
-    def trunk(self, x: Tensor, second_pool: Callable[..., Tensor]) -> tuple[Tensor, tuple[Tensor, ...]]:
+    def _trunk(self, x: Tensor, second_pool: Callable[..., Tensor]) -> tuple[Tensor, tuple[Tensor, ...]]:
         """A map of scores for each class, and the output of each block's first convolution."""
         first = self.conv1(x)
-        second = self.conv2(F.max_pool2d(F.relu(self.mlp1(first)), 3, 2, ceil_mode=True))
-        third = self.conv3(second_pool(F.relu(self.mlp2(second)), 3, 2, ceil_mode=True))
+        h = F.max_pool2d(F.relu(self.mlp1(first)), 3, 2, ceil_mode=True)
+        second = self.conv2(h)
+        h = second_pool(F.relu(self.mlp2(second)), 3, 2, ceil_mode=True)
+        third = self.conv3(h)
         return self.mlp3(third), (first, second, third)
 
 
 class NIN(_Trunk):
-    """The talk masks it with `BernoulliGuide(model, layers=["conv2", "conv3"], on="input")`."""
+    """Three blocks of a convolution and two 1 × 1 convolutions, averaged over the image into logits.
+
+    The talk masks it with `BernoulliGuide(model, layers=["conv2", "conv3"], on="input")`.
+
+    Args:
+        input_shape: An image's (channels, height, width).
+        num_classes: The channels of the last convolution.
+        widths: The channels of the eight convolutions before it.
+    """
 
     def __init__(
         self,
@@ -44,13 +54,20 @@ class NIN(_Trunk):
         nn.init.ones_(self.mlp3[-1].get_parameter("bias"))  # so that the last ReLU silences no class
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.relu(self.trunk(x, F.avg_pool2d)[0]).mean((2, 3))
+        """Map images, [N, *input_shape], to logits, [N, num_classes]."""
+        maps, _ = self._trunk(x, F.avg_pool2d)
+        return F.relu(maps).mean((2, 3))
 
 
 class DSN(_Trunk):
     """NIN's trunk with three linear companion `heads`, for `likelihood="hinge"`. Mask it as NIN.
 
     In training mode it returns the heads' scores too, for as long as `supervise` is true.
+
+    Args:
+        input_shape: An image's (channels, height, width).
+        num_classes: The channels of the last convolution, and the width of each head.
+        widths: The channels of the eight convolutions before it.
     """
 
     def __init__(
@@ -72,7 +89,8 @@ class DSN(_Trunk):
             nn.init.constant_(head.get_parameter("bias"), guess)
 
     def forward(self, x: Tensor) -> Tensor | WithCompanions:
-        maps, taps = self.trunk(x, F.max_pool2d)
+        """Map images, [N, *input_shape], to scores, [N, num_classes], and in training the heads' too."""
+        maps, taps = self._trunk(x, F.max_pool2d)
         scores = maps.mean((2, 3))
         if not (self.training and self.supervise):
             return scores
@@ -82,7 +100,8 @@ class DSN(_Trunk):
 
 def _block(sizes: Sequence[int], kernel: int) -> tuple[nn.Conv2d, nn.Sequential]:
     first = nn.Conv2d(sizes[0], sizes[1], kernel, padding=kernel // 2)
-    second, third = nn.Conv2d(sizes[1], sizes[2], 1), nn.Conv2d(sizes[2], sizes[3], 1)
+    second = nn.Conv2d(sizes[1], sizes[2], 1)
+    third = nn.Conv2d(sizes[2], sizes[3], 1)
     for conv in (first, second, third):
         # The talk's N(0, 0.05²) lets the signal die away, and a short run never recovers it.
         nn.init.kaiming_normal_(conv.weight, nonlinearity="relu")

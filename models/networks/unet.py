@@ -13,9 +13,13 @@ from pyrobcnn import checks
 class UNet(nn.Module):
     """Maps images [N, channels, H, W] of any size to logits [N, classes, H, W].
 
-    Each of `widths` is a level at half the resolution of the one before. `down.<i>` and `up.<i>` are the
-    two convolutions of level i, and `head` is a 1 × 1 convolution. Bayesian SegNet found masks on the
-    middle levels best: `BernoulliGuide(model, 0.3, layers=net.middle, on="input")`.
+    `down.<i>` and `up.<i>` are the two convolutions of level i, and `head` is a 1 × 1 convolution. Bayesian
+    SegNet found masks on the middle levels best: `BernoulliGuide(model, 0.3, layers=net.middle, on="input")`.
+
+    Args:
+        num_channels: The channels of an image.
+        num_classes: The logits at each pixel.
+        widths: The channels of each level, which has half the resolution of the one before.
     """
 
     def __init__(
@@ -34,8 +38,9 @@ class UNet(nn.Module):
     def middle(self) -> list[str]:
         """The first convolution of each block in the coarser half of the levels."""
         first = len(self.widths) // 2
-        down, up = range(first, len(self.down)), range(first - 1, len(self.up))
-        return [*(f"down.{level}.0" for level in down), *(f"up.{level}.0" for level in up)]
+        down = [f"down.{level}.0" for level in range(first, len(self.down))]
+        up = [f"up.{level}.0" for level in range(first - 1, len(self.up))]
+        return down + up
 
     def forward(self, x: Tensor) -> Tensor:
         skips = [self.down[0](x)]
@@ -48,8 +53,12 @@ class UNet(nn.Module):
         return self.head(h)
 
     def settings(self) -> dict[str, object]:
-        sizes = {"num_channels": self.num_channels, "num_classes": self.head.out_channels}
-        return sizes | {"widths": self.widths}
+        """The arguments that rebuild this network."""
+        return {
+            "num_channels": self.num_channels,
+            "num_classes": self.head.out_channels,
+            "widths": self.widths,
+        }
 
 
 def _block(inputs: int, outputs: int) -> nn.Sequential:

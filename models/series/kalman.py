@@ -15,7 +15,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-LEVEL, SLOPE = 0, 1
+LEVEL = 0
+SLOPE = 1
 
 
 class Observations(NamedTuple):
@@ -102,7 +103,7 @@ class Dynamics(NamedTuple):
 
 
 class _Step(NamedTuple):
-    """Of f at one row, given the rows before it."""
+    """The distribution of f at one row, given the rows before it."""
 
     mean: NDArray  # [B]
     variance: NDArray  # [B]
@@ -145,7 +146,9 @@ def smoothed(dynamics: Dynamics, rows: Observations) -> tuple[NDArray, NDArray]:
     steps = list(_filter(dynamics, rows, dynamics.initial_state()))
     is_asked = np.isnan(rows.y[:, 0])
     backwards = dynamics.transitions(-rows.time[::-1], -rows.time[-1])
-    adjoint, information = (np.zeros_like(part) for part in dynamics.initial_state())
+    prior = dynamics.initial_state()
+    adjoint = np.zeros_like(prior.mean)
+    information = np.zeros_like(prior.covariance)
     found = []
     for row, transition in zip(range(len(steps) - 1, is_asked.argmax() - 1, -1), backwards, strict=False):
         transition.apply(adjoint, transposed=True)
@@ -192,7 +195,7 @@ def simulate_smoothed(dynamics: Dynamics, rows: Observations, rng: np.random.Gen
 
 
 def _filter(dynamics: Dynamics, rows: Observations, state: State) -> Iterator[_Step]:
-    """Updates `state` in place."""
+    """Run the Kalman filter over the rows. It updates `state` in place."""
     mean, covariance = state
     size = len(mean)
     for transition, h, y, noise in zip(dynamics.transitions(rows.time, rows.time[0]), *rows[1:], strict=True):

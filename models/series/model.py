@@ -39,30 +39,33 @@ class SeriesGP(Model):
         self, num_inputs: int, *, time: int, step: float, seasons: Sequence[tuple[float, list[int]]]
     ) -> None:
         super().__init__(InferredNoiseLikelihood(), None)
-        self.num_inputs, self.time = checks.count("num_inputs", num_inputs), time
-        self.step, self.seasons = checks.positive("step", step), [Season(*season) for season in seasons]
+        self.num_inputs = checks.count("num_inputs", num_inputs)
+        self.time = time
+        self.step = checks.positive("step", step)
+        self.seasons = [Season(*season) for season in seasons]
         self.num_states = 2 + num_inputs + 2 * sum(len(season.harmonics) for season in self.seasons)
         self.expects_novelty = num_inputs == 1
         self.double()
 
     def start(self, x: Inputs, y: Tensor, weights: Tensor | None = None) -> None:
         """Keep the training rows, on which every prediction rests."""
-        x, y = rows.single(x, "A series"), y.flatten()
-        order, weights = (
-            x[:, self.time].argsort(stable=True),
-            torch.ones_like(y) if weights is None else weights,
-        )
+        x = rows.single(x, "A series")
+        y = y.flatten()
+        order = x[:, self.time].argsort(stable=True)
+        if weights is None:
+            weights = torch.ones_like(y)
         self.set_extra_state({"x": x[order], "y": y[order], "weights": weights[order]})
 
     def get_extra_state(self) -> dict[str, Tensor]:
-        return {
-            name: torch.from_numpy(getattr(self, name))
-            for name in ("x", "y", "weights")
-            if hasattr(self, name)
-        }
+        """The training rows, which are saved with the model."""
+        if not hasattr(self, "x"):
+            return {}
+        return {name: torch.from_numpy(getattr(self, name)) for name in ("x", "y", "weights")}
 
     def set_extra_state(self, state: dict[str, Tensor]) -> None:
-        self.x, self.y, self.weights = (state[name].double().cpu().numpy() for name in ("x", "y", "weights"))
+        self.x = state["x"].double().cpu().numpy()
+        self.y = state["y"].double().cpu().numpy()
+        self.weights = state["weights"].double().cpu().numpy()
         self.ends = self._time(self.x[[0, -1]])
 
     def forward(self, x: Inputs, y: Tensor | None = None, weights: Tensor | None = None) -> None:
@@ -93,7 +96,7 @@ class SeriesGP(Model):
         return Footprint(self.num_states, 1)
 
     def log_evidence(self, hyper: Tensor, some: NDArray | slice = slice(None)) -> Tensor:
-        """Of those training rows, for each row of `hyper`."""
+        """The log marginal likelihood of `some` training rows, under each of B rows of `hyper`, [B]."""
         values = hyper.cpu().numpy().T
         observed = self._rows(values, self.x[some], self.y[some], self.weights[some])
         return torch.from_numpy(kalman.log_evidence(self._dynamics(values), observed)).to(hyper)
@@ -101,8 +104,9 @@ class SeriesGP(Model):
     def edge(self, hyper: Tensor, direction: int) -> kalman.State:
         """The state at the last row or, with a direction of −1 and time reversed, at the first."""
         values = hyper.cpu().numpy().T
-        observed = self._rows(values, *(part[::direction] for part in (self.x, self.y, self.weights)))
-        return kalman.last_state(self._dynamics(values), observed._replace(time=direction * observed.time))
+        observed = self._rows(values, self.x[::direction], self.y[::direction], self.weights[::direction])
+        observed = observed._replace(time=direction * observed.time)
+        return kalman.last_state(self._dynamics(values), observed)
 
     def marginals(self, x: Inputs, hyper: Tensor, last: kalman.State | None = None) -> Marginals:
         """The posterior of f at each row of `x`, under each of P rows of `hyper`, as [P, N, 1].
@@ -114,19 +118,21 @@ class SeriesGP(Model):
         asked = self._asked(values, x)
         found = np.empty((2, *asked.noise.shape))
         for direction, ahead in self._distances_beyond(asked).items():
-            if (beyond := ahead > 0).any():
+            beyond = ahead > 0
+            if beyond.any():
                 state = last if last and direction == 1 else self.edge(hyper, direction)
                 found[:, beyond] = kalman.forecast(dynamics, state, ahead[beyond], asked.design[beyond])
         inside = _in_order(asked.time, (asked.time >= self.ends[0]) & (asked.time <= self.ends[1]))
         if len(inside):
             found[:, inside] = kalman.smoothed(dynamics, self._among_training(values, asked, inside))
-        return Marginals(
-            *(_by_set(part, hyper) for part in (found[0], found[1].clip(0), np.sqrt(asked.noise)))
-        )
+        mean = _by_set(found[0], hyper)
+        variance = _by_set(found[1].clip(0), hyper)
+        return Marginals(mean, variance, noise=_by_set(np.sqrt(asked.noise), hyper))
 
     def noise(self, x: Inputs, hyper: Tensor) -> Tensor:
         """The noise's standard deviation at each row, under each of P rows of `hyper`, as [P, N, 1]."""
-        return _by_set(np.sqrt(self._asked(hyper.cpu().numpy().T, x).noise), hyper)
+        asked = self._asked(hyper.cpu().numpy().T, x)
+        return _by_set(np.sqrt(asked.noise), hyper)
 
     def sample_f(self, x: Inputs, hyper: Tensor, last: kalman.State | None = None) -> Tensor:
         """One path of f across the rows of `x` for each of T rows of `hyper`, as [T, N, 1].
@@ -141,12 +147,12 @@ class SeriesGP(Model):
         distances = self._distances_beyond(asked)
         since_start = _in_order(asked.time, asked.time >= self.ends[0])
         if (asked.time[since_start] <= self.ends[1]).any():  # then one path runs through the data and on
-            paths[since_start] = kalman.simulate_smoothed(
-                dynamics, self._among_training(values, asked, since_start), rng
-            )
+            together = self._among_training(values, asked, since_start)
+            paths[since_start] = kalman.simulate_smoothed(dynamics, together, rng)
             del distances[1]
         for direction, ahead in distances.items():
-            if len(beyond := _in_order(ahead, ahead > 0)):
+            beyond = _in_order(ahead, ahead > 0)
+            if len(beyond):
                 state = last if last and direction == 1 else self.edge(hyper, direction)
                 paths[beyond] = kalman.simulate(dynamics, state, ahead[beyond], asked.design[beyond], rng)
         return _by_set(paths, hyper)
@@ -181,28 +187,39 @@ class SeriesGP(Model):
 
     def _rows(self, hyper: NDArray, x: NDArray, y: NDArray, weights: NDArray) -> kalman.Observations:
         time = self._time(x)
-        trend, waves = np.tile([1.0, 0.0, 1.0], (len(x), 1)), [season.waves(time) for season in self.seasons]
+        trend = np.tile([1.0, 0.0, 1.0], (len(x), 1))
+        waves = [season.waves(time) for season in self.seasons]
         # Going back from the last row, the noise's logarithm changes by one tilt in each part of the span.
         back = (self.ends[1] - time[:, None]) / np.ptp(self.ends) * _TILTS - np.arange(_TILTS)
         noise = 0.3 * self._jump() * np.exp(1.5 * hyper[0] + 0.5 * back.clip(0, 1) @ hyper[6:_SHARED])
         design = np.hstack([trend, *waves, np.delete(x, self.time, 1)])
-        return kalman.Observations(time, design, y[:, None], (noise**2 + NOISE_FLOOR**2) / weights[:, None])
+        variance = (noise**2 + NOISE_FLOOR**2) / weights[:, None]
+        return kalman.Observations(time, design, y[:, None], variance)
 
     def _dynamics(self, hyper: NDArray) -> kalman.Dynamics:
-        """Each scale has a log-normal prior."""
-        jump, span, ones = self._jump(), np.ptp(self.ends), np.ones(hyper.shape[1])
-        level, slope = 0.2 * jump * np.exp(1.5 * hyper[1]), 0.5 * span**-1.5 * np.exp(2 * hyper[2])
-        scales, rates = [3 * ones, 3 / span * ones, 0.3 * jump * np.exp(1.5 * hyper[3])], [0 * ones, 0 * ones]
-        rates.append(np.exp(-1.5 * hyper[4]) / 5)
-        for season, (size, smoothness, drift) in zip(
-            self.seasons, hyper[_SHARED:].reshape(-1, 3, len(ones)), strict=True
-        ):
+        """The prior over the state under B sets of hyperparameters, [H, B]. Each scale is log-normal."""
+        jump = self._jump()
+        span = np.ptp(self.ends)
+        ones = np.ones(hyper.shape[1])
+        zeros = np.zeros_like(ones)
+        level_drift = 0.2 * jump * np.exp(1.5 * hyper[1])
+        slope_drift = 0.5 * span**-1.5 * np.exp(2 * hyper[2])
+        memory_scale = 0.3 * jump * np.exp(1.5 * hyper[3])
+        memory_rate = np.exp(-1.5 * hyper[4]) / 5
+
+        # The state holds the level, the slope, the memory, two waves for each harmonic, and the other inputs.
+        scales = [3 * ones, 3 / span * ones, memory_scale]
+        rates = [zeros, zeros, memory_rate]
+        by_season = hyper[_SHARED:].reshape(-1, 3, len(ones))
+        for season, (size, smoothness, drift) in zip(self.seasons, by_season, strict=True):
+            amplitude = 0.5 * jump**0.5 * np.exp(1.5 * size)
+            rate = np.exp(-2 * drift) / (300 * season.period)
             for harmonic in season.harmonics:
-                scales += 2 * [0.5 * jump**0.5 * np.exp(1.5 * size) * harmonic ** -(1 + 0.7 * smoothness)]
-                rates += 2 * [np.exp(-2 * drift) / (300 * season.period)]
+                scales += 2 * [amplitude * harmonic ** -(1 + 0.7 * smoothness)]
+                rates += 2 * [rate]
         scales += (self.num_inputs - 1) * [0.3 * np.exp(hyper[5])]
-        rates += (self.num_inputs - 1) * [0 * ones]
-        return kalman.Dynamics(np.square(scales), np.array(rates), level**2, slope**2)
+        rates += (self.num_inputs - 1) * [zeros]
+        return kalman.Dynamics(np.square(scales), np.array(rates), level_drift**2, slope_drift**2)
 
 
 def _in_order(time: NDArray, chosen: NDArray) -> NDArray:

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 
 from pyrobcnn.models.gp.periodogram import find_peaks
 
-_MOST_SEASONS, _MOST_HARMONICS, _MOST_IN_ALL = 3, 12, 20
+_MOST_SEASONS = 3
+_MOST_HARMONICS = 12
+_MOST_IN_ALL = 20
 # How much of a residual is left a step later, and how much of that a moving average takes back.
 _MEMORIES = ((0.0, 0.0), (0.6, 0.0), (0.9, 0.0), (0.999, 0.0), (0.999, 0.4), (0.999, 0.7), (0.999, 0.9))
 _WANDERING = slice(3, 6)
@@ -19,6 +21,8 @@ _SEARCHED_ROWS = 1000
 
 
 class Season(NamedTuple):
+    """A period, and the harmonics of it that the model has."""
+
     period: float
     harmonics: list[int]
 
@@ -31,7 +35,9 @@ class Season(NamedTuple):
 def usual_step(time: NDArray) -> float:
     """The mean of the gaps near the lower quartile, so that months count as a twelfth of a year."""
     gaps = np.diff(np.unique(time))
-    return float(gaps[np.abs(gaps / np.quantile(gaps, 0.25, method="lower") - 1) < 0.2].mean())
+    quartile = np.quantile(gaps, 0.25, method="lower")
+    is_usual = np.abs(gaps / quartile - 1) < 0.2
+    return float(gaps[is_usual].mean())
 
 
 def find_seasons(time: NDArray, y: NDArray, others: NDArray, calendar: Sequence[float]) -> list[Season]:
@@ -40,44 +46,61 @@ def find_seasons(time: NDArray, y: NDArray, others: NDArray, calendar: Sequence[
     That regression has a polynomial trend, the `others` columns, and residuals with a memory, so that a
     wandering level does not pass for a long season. `time` is in order. `calendar` has periods to expect.
     """
-    trend = np.polynomial.legendre.legvander(
-        2 * (time - time[0]) / np.ptp(time) - 1, min(len(y) // 15 + 1, 6)
-    )
-    known, seasons = np.column_stack([trend, others]), list[Season]()
+    degree = min(len(y) // 15 + 1, 6)
+    trend = np.polynomial.legendre.legvander(2 * (time - time[0]) / np.ptp(time) - 1, degree)
+    known = np.column_stack([trend, others])
+    seasons: list[Season] = []
     while len(seasons) < _MOST_SEASONS:
-        regressions = [_Regression(time, y, known, *memory) for memory in _MEMORIES]
-        without, most, best = np.array([r.costs(np.empty((len(y), 0))) for r in regressions]), 0.0, None
-        residual = y - known @ np.linalg.lstsq(known, y, rcond=None)[0]
-        for period, penalty in _candidates(time, residual, calendar, 12 if seasons else 3.5):
-            season = _beside(seasons, period, np.ptp(time), room=(len(y) - known.shape[1]) // 3)
-            waves = season.waves(time) if season.harmonics else np.empty((len(y), 0))
-            costs = np.array([r.costs(waves) for r in regressions])
-            # Waves can stand in for a wandering level, so they must also help where the level may wander.
-            gains = np.min(
-                [without[some].min() - costs[some].min(0) for some in (slice(None), _WANDERING)], 0
-            )
-            if (count := int(gains.argmax())) and gains[count] - penalty > most:
-                spare = max(count + 2, 6 * (period < 13))  # the model can shrink those that it does not need
-                most, best = gains[count] - penalty, Season(period, season.harmonics[:spare])
-        if best is None:
+        season = _next_season(time, y, known, seasons, calendar)
+        if season is None:
             break
-        known, seasons = np.column_stack([known, best.waves(time)]), [*seasons, best]
+        seasons.append(season)
+        known = np.column_stack([known, season.waves(time)])
     return seasons
 
 
+def _next_season(
+    time: NDArray, y: NDArray, known: NDArray, seasons: Sequence[Season], calendar: Sequence[float]
+) -> Season | None:
+    """The season that most improves the BIC beside the `known` columns, if any does."""
+    regressions = [_Regression(time, y, known, *memory) for memory in _MEMORIES]
+    no_waves = np.empty((len(y), 0))
+    without = np.array([regression.costs(no_waves) for regression in regressions])
+    residual = y - known @ np.linalg.lstsq(known, y, rcond=None)[0]
+    room = (len(y) - known.shape[1]) // 3
+    best = None
+    best_gain = 0.0
+    for period, penalty in _candidates(time, residual, calendar, cycles=12 if seasons else 3.5):
+        season = _beside(seasons, period, np.ptp(time), room)
+        waves = season.waves(time) if season.harmonics else no_waves
+        costs = np.array([regression.costs(waves) for regression in regressions])
+        # Waves can stand in for a wandering level, so they must also help where the level may wander.
+        overall = without.min() - costs.min(0)
+        if_wandering = without[_WANDERING].min() - costs[_WANDERING].min(0)
+        gains = np.minimum(overall, if_wandering)
+        count = int(gains.argmax())
+        if count and gains[count] - penalty > best_gain:
+            spare = max(count + 2, 6 * (period < 13))  # the model can shrink those that it does not need
+            best = Season(period, season.harmonics[:spare])
+            best_gain = gains[count] - penalty
+    return best
+
+
 class _Regression:
+    """Least squares on the `known` columns, with ARMA(1, 1) residuals."""
+
     def __init__(self, time: NDArray, y: NDArray, known: NDArray, memory: float, smoothing: float) -> None:
         self.smoothing = smoothing
         self.kept = memory ** np.maximum(np.diff(time), 0.05)[:, None]
         self.scale = np.sqrt((1 - self.kept**2) / (1 - memory**2))
-        self.basis = scipy.linalg.orth(
-            np.column_stack([self._whitened(known), smoothing ** np.arange(len(y) - 1)])
-        )
+        transient = smoothing ** np.arange(len(y) - 1)
+        self.basis = scipy.linalg.orth(np.column_stack([self._whitened(known), transient]))
         self.residual = self._beyond_known(y[:, None])[:, 0]
 
     def costs(self, waves: NDArray) -> NDArray:
         """The BIC with none of these harmonics, with the first, with two, and so on."""
-        waves, count = self._beyond_known(waves), len(self.residual)
+        waves = self._beyond_known(waves)
+        count = len(self.residual)
         root = scipy.linalg.cholesky(waves.T @ waves + 1e-6 * count * np.eye(waves.shape[1]), lower=True)
         explained = scipy.linalg.solve_triangular(root, waves.T @ self.residual, lower=True) ** 2
         left = self.residual @ self.residual - np.append(0, explained.cumsum()[1::2])
@@ -85,9 +108,8 @@ class _Regression:
         return fit + 2 * math.log(count) * np.arange(len(left))
 
     def _whitened(self, columns: NDArray) -> NDArray:
-        return scipy.signal.lfilter(
-            [1], [1, -self.smoothing], (columns[1:] - self.kept * columns[:-1]) / self.scale, 0
-        )
+        innovations = (columns[1:] - self.kept * columns[:-1]) / self.scale
+        return scipy.signal.lfilter([1], [1, -self.smoothing], innovations, 0)
 
     def _beyond_known(self, columns: NDArray) -> NDArray:
         columns = self._whitened(columns)
@@ -98,21 +120,21 @@ def _candidates(
     time: NDArray, residual: NDArray, calendar: Sequence[float], cycles: float
 ) -> Iterator[tuple[float, float]]:
     """Each period to try, with what it pays for having been searched for. Those must fit `cycles` times."""
-    span, search = np.ptp(time), math.log(len(time))
+    span = np.ptp(time)
+    search = math.log(len(time))
     expected = [period for period in calendar if 1.9 < period <= (span + 1) / 1.5]
     # A few long cycles are easily mistaken for a trend, and so need stronger evidence.
     yield from ((period, 2 * search * (period > max(span / 4, 13))) for period in expected)
     found: dict[float, float] = dict.fromkeys(_COMMON, search)
     # The strongest peak may be a harmonic. Differences show a short season under a strong trend.
-    latest, spread = (
-        slice(-_SEARCHED_ROWS, None),
-        np.random.default_rng(0).permutation(len(time))[:_SEARCHED_ROWS],
-    )
+    latest = slice(-_SEARCHED_ROWS, None)
+    spread = np.random.default_rng(0).permutation(len(time))[:_SEARCHED_ROWS]
     for times, values in ((time[spread], residual[spread]), (time[1:][latest], np.diff(residual)[latest])):
         (peak,) = find_peaks(times[:, None], values, 1)
-        for period in (
-            2 * math.pi * multiple / peak.frequency for multiple in (1, 2, 3, 4) if peak.frequency
-        ):
+        if not peak.frequency:
+            continue
+        for multiple in (1, 2, 3, 4):
+            period = 2 * math.pi * multiple / peak.frequency
             found = {round(period): 2 * search, period: 4 * search} | found
     for period, penalty in found.items():
         if 1.9 < period <= span / cycles and all(abs(period / other - 1) > 0.01 for other in expected):
@@ -120,7 +142,7 @@ def _candidates(
 
 
 def _beside(seasons: Sequence[Season], period: float, span: float, room: int) -> Season:
-    """With the harmonics that the sampling can show, and that those seasons don't already have."""
+    """A season of that period, with the harmonics that the sampling can show and `seasons` lack."""
     taken = [harmonic / season.period for season in seasons for harmonic in season.harmonics]
     new = [
         harmonic
