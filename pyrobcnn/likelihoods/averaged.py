@@ -12,7 +12,7 @@ from torch.special import ndtr, ndtri
 
 from pyrobcnn.likelihoods import marginals
 from pyrobcnn.likelihoods.belief import Belief, Moments, Rescaled
-from pyrobcnn.likelihoods.inversion import atoms, cell_edges
+from pyrobcnn.likelihoods.inversion import atoms, cell_edges, mean_and_variance
 from pyrobcnn.torch_internals import is_recording
 
 _RESOLVED = 1e-12  # the smallest tail that a cdf in float64 can tell from none
@@ -20,6 +20,8 @@ _RESOLVED = 1e-12  # the smallest tail that a cdf in float64 can tell from none
 
 @dataclass(frozen=True, eq=False)
 class Averaged(Belief):
+    """The equal mixture, over T draws of f, of the likelihood's distribution."""
+
     likelihood: nn.Module  # in float64
     draws: Tensor  # of f, [T, N, ...]
 
@@ -29,19 +31,22 @@ class Averaged(Belief):
 
     @cached_property
     def moments(self) -> Moments:
-        means, variances = map(self._by_draw, marginals.moments(self._distribution, self.draws.double()))
+        means, variances = marginals.moments(self._distribution, self.draws.double())
+        means = self._by_draw(means)
+        variances = self._by_draw(variances)
         between = means.var(0, correction=0)
         return Moments(means.mean(0), between + variances.mean(0), between)
 
     def sample(self) -> Tensor:
-        """Given the first draw of f."""
+        """One draw of each row's targets, given the first draw of f."""
         d = self.likelihood(self.draws[0].double())
         values = d.rsample() if d.has_rsample else d.sample()
         return values.reshape(len(values), *(values.shape[1:] or (1,)))
 
     def means(self) -> Tensor:
-        """Of each draw, [T, N, ...]."""
-        return self._by_draw(marginals.moments(self._distribution, self.draws.double())[0])
+        """The expected targets under each draw of f, [T, N, ...]."""
+        means, _ = marginals.moments(self._distribution, self.draws.double())
+        return self._by_draw(means)
 
     def log_prob(self, y: Tensor) -> Tensor:
         d = self._distribution
@@ -49,7 +54,6 @@ class Averaged(Belief):
         return by_draw.flatten(2).sum(2).logsumexp(0) - math.log(len(self.draws))
 
     def log_prob_of_each(self, y: Tensor) -> Tensor:
-        """Of each target alone."""
         d = marginals.elementwise(self._distribution)
         if d.event_shape.numel() > 1:
             raise ValueError(
@@ -85,7 +89,7 @@ def centre_of(belief: Belief) -> Tensor:
 
 
 def stretched(belief: Belief, factor: float, centre: Tensor) -> Belief:
-    """That many times as wide, about `centre`."""
+    """The belief made `factor` times as wide about `centre`."""
     return Rescaled(belief, (1 - factor) * centre, centre.new_tensor(factor))
 
 
@@ -106,19 +110,21 @@ class Widened(Belief):
     @cached_property
     def moments(self) -> Moments:
         points, masses = atoms(self.cdf, self.quantile, discrete=self.is_discrete)
-        mean = (masses * points).sum(0)
-        variance = (masses * (points - mean).square()).sum(0)
+        mean, variance = mean_and_variance(points, masses)
         _, before, epistemic = self.base.moments
         return Moments(mean, variance, variance * (epistemic / before).nan_to_num(0))
 
     def log_prob(self, y: Tensor) -> Tensor:
-        log_prob, upper = self.base.log_prob_of_each(y), self.base.cdf(y)
+        log_prob = self.base.log_prob_of_each(y)
+        upper = self.base.cdf(y)
         lower = self.base.cdf(y - 1) if self.is_discrete else upper
         resolved = (upper > _RESOLVED) & (lower < 1 - _RESOLVED)
         # Beyond what the cdf resolves, the tail holds about the density times a standard deviation.
-        depth = -(log_prob + self.base.moments.variance.log().nan_to_num(0, 0, 0) / 2).clamp(-1e300, -1)
+        log_std = self.base.moments.variance.log().nan_to_num(0, 0, 0) / 2
+        depth = -(log_prob + log_std).clamp(-1e300, -1)
         far = (2 * depth - (4 * math.pi * depth).log()).clamp_min(NormalDist().inv_cdf(_RESOLVED) ** 2)
-        squares = torch.where(resolved, ndtri(upper.clamp(_RESOLVED, 1 - _RESOLVED)) ** 2, far)
+        normal_scores = ndtri(upper.clamp(_RESOLVED, 1 - _RESOLVED))
+        squares = torch.where(resolved, normal_scores**2, far)
         widened = log_prob + squares * (1 - self.factor**-2) / 2 - math.log(self.factor)
         if self.is_discrete:
             mass = (self._spread(upper) - self._spread(lower)).clamp_min(1e-300)
@@ -134,14 +140,15 @@ class Widened(Belief):
 
     def carry_targets(self, y: Tensor) -> Tensor:
         """Turn draws of `base`, [T, N, ...], into draws of this belief, each at the same rank."""
-        edges = cell_edges((self if self.factor > 1 else self.base).quantile, discrete=self.is_discrete)
-        before = torch.stack([self.base.cdf(edge) for edge in edges])
-        edges, before, y = (values.movedim(0, -1).contiguous() for values in (edges, before, y))
+        wider = self if self.factor > 1 else self.base
+        edges = cell_edges(wider.quantile, discrete=self.is_discrete)
+        before = torch.stack([self.base.cdf(edge) for edge in edges], -1)
+        edges = edges.movedim(0, -1).contiguous()
+        y = y.movedim(0, -1).contiguous()
         rank, _ = _within_cells(edges, before, y, at_random=True)
         values, lower_edge = _within_cells(self._spread(before), edges, rank, at_random=False)
-        values = (
-            values.ceil().maximum(lower_edge + 1).minimum(edges[..., -1:]) if self.is_discrete else values
-        )
+        if self.is_discrete:
+            values = values.ceil().maximum(lower_edge + 1).minimum(edges[..., -1:])
         return values.movedim(-1, 0)
 
     def carry_means(self, means: Tensor) -> Tensor:
@@ -149,7 +156,8 @@ class Widened(Belief):
         before = self.base.moments
         stretch = (self.moments.variance / before.variance).sqrt()
         moved = self.moments.mean + stretch * (means - before.mean)
-        return moved.clamp(*marginals.bounds(self.base.likelihood(self.base.draws[0].double()), moved))
+        given_first = self.base.likelihood(self.base.draws[0].double())
+        return moved.clamp(*marginals.bounds(given_first, moved))
 
     def _spread(self, levels: Tensor) -> Tensor:
         inner = ndtr(ndtri(levels.clamp(1e-300, 1 - 1e-16)) / self.factor)
@@ -159,7 +167,8 @@ class Widened(Belief):
 def _within_cells(keys: Tensor, values: Tensor, points: Tensor, *, at_random: bool) -> tuple[Tensor, Tensor]:
     """Interpolate `values` at `points` along the last dimension, and give the value at each cell's start."""
     upper = torch.searchsorted(keys, points).clamp(1, keys.shape[-1] - 1)
-    first_key, last_key = keys.gather(-1, upper - 1), keys.gather(-1, upper)
+    first_key = keys.gather(-1, upper - 1)
+    last_key = keys.gather(-1, upper)
     share = torch.rand_like(points) if at_random else (points - first_key) / (last_key - first_key)
     start = values.gather(-1, upper - 1)
     return torch.lerp(start, values.gather(-1, upper), share.nan_to_num(1).clamp(0, 1)), start

@@ -30,11 +30,20 @@ class Likelihood(RemembersArguments):
     shifts_start = False  # whether f can lie too far from 0 for training to get there
 
     def forward(self, f: Tensor) -> Distribution:
-        """The distribution of the targets, given f of shape [rows, ...]."""
+        """The distribution of the targets given f.
+
+        Args:
+            f: The model's output, [N, ...]. In prediction it is float64, and N counts every draw of every
+                row.
+
+        Returns:
+            Any Pyro or torch distribution whose first batch dimension is the rows. A `Categorical` gives a
+            `ClassPrediction`, and anything else a `RegressionPrediction`.
+        """
         raise NotImplementedError(f"{type(self).__name__} needs a forward(f) that returns a distribution.")
 
     def distribution(self, f: Tensor) -> Distribution:
-        """`forward`, checked."""
+        """Call `forward`, and check that it gives a distribution with the rows first."""
         d = self(f)
         if not isinstance(d, Distribution):
             raise TypeError(
@@ -48,7 +57,7 @@ class Likelihood(RemembersArguments):
         return d
 
     def log_likelihood(self, f: Tensor, y: Tensor) -> Tensor:
-        """What training maximises, for each row. It reads no values back to the host."""
+        """What training maximises: log p(y | f) of each row, [N]. It reads no values back to the host."""
         d = self.distribution(f)
         return sum_by_row(d.log_prob(targets_of(d, y).to(f.dtype)))
 
@@ -57,7 +66,8 @@ class Likelihood(RemembersArguments):
 
         By default it is the mean square of the score, over targets drawn from `forward`.
         """
-        if (noise := self.gaussian_noise()) is not None:
+        noise = self.gaussian_noise()
+        if noise is not None:
             return torch.diag_embed(noise.expand_as(f) ** -2)
         with torch.enable_grad():
             repeated = f.detach().repeat(_INFORMATION_DRAWS, 1).requires_grad_()
@@ -70,17 +80,20 @@ class Likelihood(RemembersArguments):
         """Raise if the targets cannot be scored. `f` is one made-up row."""
         d = self.distribution(f)
         y = targets_of(d, y)
-        if isinstance(core := marginals.elementwise(d), Categorical):
-            return check_labels(y, core.param_shape[-1])
-        depends_on_f = any(isinstance(bound, Tensor) for bound in vars(marginals.support(d)).values())
-        if not depends_on_f and not (inside := marginals.support(d).check(y.double())).all():
-            support = marginals.support(d)
+        core = marginals.elementwise(d)
+        if isinstance(core, Categorical):
+            check_labels(y, core.param_shape[-1])
+            return
+        support = marginals.support(d)
+        if any(isinstance(bound, Tensor) for bound in vars(support).values()):  # then it depends on f
+            return
+        inside = support.check(y.double())
+        if not inside.all():
             allowed = "whole numbers from 0" if support is constraints.nonnegative_integer else support
             raise ValueError(
                 f"y holds {y[~inside].flatten()[0].item():g}, outside the support of a "
                 f"{type(core).__name__}: {allowed}. Correct y, or choose another likelihood."
             )
-        return None
 
     def check_network(self, last: nn.Module | str | None, f: Tensor) -> None:
         """Raise if a network that ends in that layer, or in "<softmax>" or "<sigmoid>", cannot be meant."""
@@ -94,14 +107,21 @@ class Likelihood(RemembersArguments):
         return NumberSummary(self, calibration, is_unbounded, self.gaussian_noise(), f.dtype)
 
     def predict(self, draws: Array) -> Prediction:
-        """The prediction that draws of f from any model give. They have shape [T, N, ...]."""
+        """The prediction that draws of f from any model give.
+
+        Args:
+            draws: T draws of f at N rows, [T, N, ...].
+
+        Returns:
+            A `ClassPrediction` or a `RegressionPrediction`, averaged over the draws and not calibrated.
+        """
         f = as_tensor("draws", draws, detach=False)
         if f.ndim < 3:
             raise ValueError(f"draws must have shape [draws, rows, outputs], but have {list(f.shape)}.")
         return self.summary(f[0, :1].detach(), 1.0).predict(Points(f))
 
     def class_logits(self, f: Tensor) -> Tensor:
-        """Of a likelihood whose distribution is categorical, with the classes last."""
+        """The logits of a likelihood whose distribution is categorical, with the classes last."""
         d = marginals.elementwise(self.distribution(f))
         assert isinstance(d, Categorical)
         return d.logits
@@ -115,7 +135,13 @@ class Likelihood(RemembersArguments):
         raise NotImplementedError
 
     def start_noise(self, noise: Tensor, floor: Tensor, *, given: bool) -> None:
-        """A GP's first guess at additive noise, and its lower limit. `given` says that the user chose it."""
+        """Take a GP's first guess at additive noise.
+
+        Args:
+            noise: Its standard deviation on each output, [D].
+            floor: The least that it may become, [D].
+            given: Whether the user chose `noise`, which then replaces even a level that is not learned.
+        """
 
     def settings(self) -> dict[str, object]:
         """The constructor's arguments, for saving."""
@@ -123,12 +149,13 @@ class Likelihood(RemembersArguments):
 
 
 def targets_of(d: Distribution, y: Tensor) -> Tensor:
-    """`y` in the shape that `d` scores."""
+    """Reshape `y` to the shape that `d` scores."""
     shape = (d.batch_shape + d.event_shape)[1:]
     return shaped(y, shape, LABEL_FIX) if isinstance(d, Categorical) else shaped(y, shape)
 
 
 def sum_by_row(values: Tensor) -> Tensor:
+    """Sum [N, ...] to [N]."""
     return values if values.ndim == 1 else values.flatten(1).sum(1)
 
 
@@ -138,11 +165,13 @@ def with_zero(logits: Tensor) -> Tensor:
 
 
 def refuse_squashed(last: nn.Module | str | None, *squashes: str) -> None:
+    """Raise if the network ends in one of `squashes`, such as "softmax", and so gives no logits."""
     for name in squashes:
         if last == f"<{name}>":
+            alternative = ", or make it a log-softmax" if name == "softmax" else ""
             raise ValueError(
                 f"The network ends in a {name}, but the likelihood takes logits and applies its own. "
-                f"Remove the {name}" + (", or make it a log-softmax." if name == "softmax" else ".")
+                f"Remove the {name}{alternative}."
             )
 
 

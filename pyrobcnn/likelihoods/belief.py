@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from statistics import NormalDist
-from typing import NamedTuple, Self, cast
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,8 @@ from pyrobcnn.likelihoods.inversion import atoms, invert, search
 
 
 class Moments(NamedTuple):
+    """The mean and the variances of each target, each [N, ...]."""
+
     mean: Tensor
     variance: Tensor  # of a new observation
     epistemic_variance: Tensor  # of its mean, over the draws
@@ -26,6 +28,7 @@ class Belief:
 
     @property
     def is_discrete(self) -> bool:
+        """Whether the targets are whole numbers."""
         return False
 
     @property
@@ -35,17 +38,19 @@ class Belief:
 
     @cached_property
     def moments(self) -> Moments:
+        """The mean, the variance and the epistemic variance of each target."""
         raise NotImplementedError
 
     def log_prob(self, y: Tensor) -> Tensor:
-        """Of all of a row's targets together, [N]."""
+        """The log density of all of a row's targets together, [N]."""
         return self.log_prob_of_each(y).flatten(1).sum(1)
 
     def log_prob_of_each(self, y: Tensor) -> Tensor:
+        """The log density of each target alone, [N, ...]."""
         raise NotImplementedError
 
     def cdf(self, y: Tensor) -> Tensor:
-        """Of each target alone."""
+        """The probability that each target is at most `y`, [N, ...]."""
         raise NotImplementedError
 
     def sample(self) -> Tensor:
@@ -53,6 +58,7 @@ class Belief:
         raise NotImplementedError
 
     def quantile(self, level: float) -> Tensor:
+        """The least value of each target at which its cdf reaches `level`, [N, ...]."""
         mean, variance, _ = self.moments
         return invert(self.cdf, level, mean, variance.sqrt(), discrete=self.is_discrete, floor=self.floor)
 
@@ -61,22 +67,25 @@ class Belief:
         return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
 
     def interval_in_fixed_steps(self, level: float) -> tuple[Tensor, Tensor]:
-        """The same for an exported graph, which cannot loop until it is done."""
+        """The central interval for an exported graph, which cannot loop until it is done."""
         mean, variance, _ = self.moments
         return search(self.cdf, level, mean, variance.sqrt(), discrete=self.is_discrete, floor=self.floor)
 
     def crps(self, y: Tensor) -> Tensor:
-        """Of each target."""
-        return crps_of(*atoms(self.cdf, self.quantile, discrete=self.is_discrete), y)
+        """The continuous ranked probability score of each target, [N, ...]."""
+        points, masses = atoms(self.cdf, self.quantile, discrete=self.is_discrete)
+        return _crps_of(points, masses, y)
 
     def to(self, device: torch.device | str) -> Self:
-        return replace(
-            self, **{field.name: _moved(getattr(self, field.name), device) for field in fields(self)}
-        )
+        """The same belief on another device."""
+        moved = {field.name: _moved(getattr(self, field.name), device) for field in fields(self)}
+        return replace(self, **moved)
 
 
 @dataclass(frozen=True, eq=False)
 class Gaussian(Belief):
+    """An independent Gaussian for each target."""
+
     mean: Tensor
     std: Tensor
     epistemic_std: Tensor
@@ -106,7 +115,7 @@ class Gaussian(Belief):
 
 @dataclass(frozen=True, eq=False)
 class Rescaled(Belief):
-    """Of shift + scale · Y, where Y is continuous and the scale positive."""
+    """The distribution of shift + scale · Y, where Y is continuous and the scale positive."""
 
     base: Belief
     shift: Tensor
@@ -141,6 +150,8 @@ class Rescaled(Belief):
 
 @dataclass(frozen=True, eq=False)
 class Several(Belief):
+    """A belief that is made of others, all about targets of one kind."""
+
     parts: list[Belief]
 
     @property
@@ -149,12 +160,10 @@ class Several(Belief):
 
     @property
     def floor(self) -> Tensor | None:
-        floors = [part.floor for part in self.parts]
-        return (
-            None
-            if any(floor is None for floor in floors)
-            else torch.stack(cast(list[Tensor], floors)).amin(0)
-        )
+        floors = [part.floor for part in self.parts if part.floor is not None]
+        if len(floors) < len(self.parts):
+            return None
+        return torch.stack(floors).amin(0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,12 +177,12 @@ class Blend(Several):
         mean = self._average(lambda part: part.moments.mean)
         between = self._average(lambda part: (part.moments.mean - mean).square())
         variance = self._average(lambda part: part.moments.variance)
-        return Moments(
-            mean, between + variance, between + self._average(lambda p: p.moments.epistemic_variance)
-        )
+        epistemic = self._average(lambda part: part.moments.epistemic_variance)
+        return Moments(mean, between + variance, between + epistemic)
 
     def log_prob(self, y: Tensor) -> Tensor:
-        return (torch.stack([part.log_prob(y) for part in self.parts], -1) + self.weights.log()).logsumexp(-1)
+        of_each = torch.stack([part.log_prob(y) for part in self.parts], -1)
+        return (of_each + self.weights.log()).logsumexp(-1)
 
     def cdf(self, y: Tensor) -> Tensor:
         return self._average(lambda part: part.cdf(y))
@@ -188,7 +197,8 @@ class Joined(Several):
 
     @cached_property
     def moments(self) -> Moments:
-        return Moments(*map(torch.cat, zip(*(part.moments for part in self.parts), strict=True)))
+        means, variances, epistemic = zip(*(part.moments for part in self.parts), strict=True)
+        return Moments(torch.cat(means), torch.cat(variances), torch.cat(epistemic))
 
     def log_prob(self, y: Tensor) -> Tensor:
         return torch.cat([part.log_prob(rows) for part, rows in self._with_rows(y)])
@@ -203,7 +213,8 @@ class Joined(Several):
         return torch.cat([part.crps(rows) for part, rows in self._with_rows(y)])
 
     def _with_rows(self, y: Tensor) -> list[tuple[Belief, Tensor]]:
-        return list(zip(self.parts, y.split([len(part.moments.mean) for part in self.parts]), strict=True))
+        sizes = [len(part.moments.mean) for part in self.parts]
+        return list(zip(self.parts, y.split(sizes), strict=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -253,9 +264,9 @@ class Empirical(Belief):
 
     @cached_property
     def moments(self) -> Moments:
-        mean, variance = (
-            v.expand(self.num_rows, *v.shape) for v in torch.var_mean(self.values, 0, correction=0)[::-1]
-        )
+        variance, mean = torch.var_mean(self.values, 0, correction=0)
+        mean = mean.expand(self.num_rows, *mean.shape)
+        variance = variance.expand_as(mean)
         return Moments(mean, variance, 0 * variance)
 
     def log_prob(self, y: Tensor) -> Tensor:
@@ -270,7 +281,8 @@ class Empirical(Belief):
         return self.values[math.ceil(level * len(self.values)) - 1].expand_as(self.moments.mean)
 
     def crps(self, y: Tensor) -> Tensor:
-        return crps_of(self.values[:, None], torch.full_like(self.values[:, None], 1 / len(self.values)), y)
+        points = self.values[:, None]
+        return _crps_of(points, torch.full_like(points, 1 / len(points)), y)
 
 
 def owners(entries: Tensor) -> Tensor:
@@ -280,7 +292,7 @@ def owners(entries: Tensor) -> Tensor:
     return found
 
 
-def crps_of(points: Tensor, masses: Tensor, y: Tensor) -> Tensor:
+def _crps_of(points: Tensor, masses: Tensor, y: Tensor) -> Tensor:
     """E|Y − y| − ½ E|Y − Y′|, for sorted points."""
     balance = 2 * masses.cumsum(0) - masses - 1  # the mass below a point, less that above it
     return (masses * ((points - y).abs() - balance * (points - points[0]))).sum(0)

@@ -17,13 +17,12 @@ class Search(NamedTuple):
     """How a kind of prediction chooses its factor."""
 
     reach: float  # the largest log-factor, either way
-    prior_scale: (
-        float  # of the log-factor. It keeps a few rows that are all right from making a model certain
-    )
+    # The prior on the log-factor keeps a few rows that are all right from making a model certain.
+    prior_scale: float
     scales_spread: bool  # whether the factor multiplies the width of the intervals
 
     def grid(self) -> list[float]:
-        """Log-factors, in order."""
+        """The log-factors to try first, in order."""
         count = round(self.reach / _STEP)
         return [_STEP * index for index in range(-count, count + 1)]
 
@@ -34,15 +33,20 @@ WIDENING = Search(reach=1.0, prior_scale=0.5, scales_spread=True)
 
 
 class HeldOut(NamedTuple):
+    """How probable some held-out targets are, as a function of the calibration's factor."""
+
     log_probs: Callable[[float], Tensor]  # of each held-out row, pixel or token, under a factor
     search: Search
 
     @staticmethod
     def join(parts: Sequence["HeldOut"]) -> "HeldOut":
+        """The held-out rows of several blocks, as one."""
         return HeldOut(lambda factor: torch.cat([part.log_probs(factor) for part in parts]), parts[0].search)
 
     @staticmethod
     def mix(parts: Sequence["HeldOut"], weights: Tensor) -> "HeldOut":
+        """The weighted mixture of several models, on the same held-out rows."""
+
         def log_probs(factor: float) -> Tensor:
             of_each = torch.stack([part.log_probs(factor).cpu() for part in parts], -1)
             return (of_each + weights.log()).logsumexp(-1)
@@ -50,7 +54,7 @@ class HeldOut(NamedTuple):
         return HeldOut(log_probs, min(part.search for part in parts))
 
     def pooled(self, entries: Tensor) -> "HeldOut":
-        """Of N rows, each the equal mixture of the K of these that `entries`, [K, N], names."""
+        """Pool these rows into N, each the equal mixture of the K that `entries`, [K, N], names."""
 
         def log_probs(factor: float) -> Tensor:
             of_each = self.log_probs(factor)
@@ -64,9 +68,8 @@ class HeldOut(NamedTuple):
 
         if not self.log_probs(1.0).isfinite().all():
             raise ValueError(
-                "Some held-out targets are impossible under the model, as a negative or a "
-                "fraction is for counts. "
-                "Correct them, or fit with another likelihood."
+                "Some held-out targets are impossible under the model, as a negative or a fraction is for "
+                "counts. Correct them, or fit with another likelihood."
             )
 
         def cost(log_factor: float) -> float:
@@ -76,7 +79,8 @@ class HeldOut(NamedTuple):
         # A mixture can have several minima, so a grid finds the basin. Ties go to the factor nearest 1.
         coarse = min(sorted(self.search.grid(), key=abs), key=cost)
         basin = max(coarse - _STEP, -reach), min(coarse + _STEP, reach)
-        best = min(coarse, scipy.optimize.minimize_scalar(cost, bounds=basin, method="bounded").x, key=cost)
+        refined = scipy.optimize.minimize_scalar(cost, bounds=basin, method="bounded").x
+        best = min(coarse, refined, key=cost)
         if warn and best > reach - 0.01:
             warn_caller(
                 f"Calibration stopped at its limit, a factor of {math.exp(reach):.3g}, so the model is still "

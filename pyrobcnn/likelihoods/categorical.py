@@ -14,6 +14,8 @@ from pyrobcnn.likelihoods.prediction import shaped
 from pyrobcnn.likelihoods.summary import Summary
 from pyrobcnn.rows import Array, as_tensor
 
+_LEAST_LABEL = -(2**63)  # that an int64 can hold
+
 
 class CategoricalLikelihood(Likelihood):
     """f holds a logit for each class. A single logit is that of the second of two classes.
@@ -41,27 +43,36 @@ class CategoricalLikelihood(Likelihood):
         super().__init__()
         if class_dim not in (None, 1, -1):
             raise ValueError(f"class_dim must be 1 or -1, but is {class_dim!r}.")
-        self.label_smoothing, self.class_dim = checks.rate("label_smoothing", label_smoothing), class_dim
-        self.ignore_index = (
-            None if ignore_index is None else checks.count("ignore_index", ignore_index, -(2**63))
-        )
+        self.label_smoothing = checks.rate("label_smoothing", label_smoothing)
+        self.class_dim = class_dim
+        if ignore_index is not None:
+            ignore_index = checks.count("ignore_index", ignore_index, _LEAST_LABEL)
+        self.ignore_index = ignore_index
         weights = None if class_weights is None else as_tensor("class_weights", class_weights).float()
         if weights is not None and (weights.ndim != 1 or not (weights.isfinite() & (weights >= 0)).all()):
             raise ValueError("class_weights must hold one number for each class, and none below 0.")
         self.register_buffer("class_weights", weights, persistent=False)
 
     def logits(self, f: Tensor) -> Tensor:
-        """From f with the classes last."""
+        """Turn f, or draws of it, into logits.
+
+        Args:
+            f: The model's output, with the classes last.
+
+        Returns:
+            The logits, [..., C]. A single output becomes the logits of two classes.
+        """
         return with_zero(f[..., 0]) if f.shape[-1] == 1 else f
 
     def forward(self, f: Tensor) -> Distribution:
-        """`f` has the classes last."""
+        """The distribution of the labels, given f with the classes last."""
         return Categorical(logits=self.logits(f), validate_args=False)
 
     def distribution(self, f: Tensor) -> Distribution:
         return super().distribution(self.classes_last(f))
 
     def classes_last(self, f: Tensor) -> Tensor:
+        """Move the classes of f from `class_dim` to the last dimension."""
         return f if f.ndim == 2 else f.movedim(self.class_dim or 1, -1)
 
     def class_logits(self, f: Tensor) -> Tensor:
@@ -76,7 +87,7 @@ class CategoricalLikelihood(Likelihood):
             logits.movedim(-1, 1),
             labels,
             self.class_weights,
-            ignore_index=-(2**63) if self.ignore_index is None else self.ignore_index,
+            ignore_index=_LEAST_LABEL if self.ignore_index is None else self.ignore_index,
             reduction="none",
             label_smoothing=self.label_smoothing,
         )
@@ -95,18 +106,20 @@ class CategoricalLikelihood(Likelihood):
         return information * counts[:, None, None]
 
     def check(self, f: Tensor, y: Tensor) -> None:
-        num_classes, y = self.class_logits(f).shape[-1], targets_of(self.distribution(f), y)
-        check_labels(y if self.ignore_index is None else y[y.long() != self.ignore_index], num_classes)
+        num_classes = self.class_logits(f).shape[-1]
+        y = targets_of(self.distribution(f), y)
+        if self.ignore_index is not None:
+            y = y[y.long() != self.ignore_index]
+        check_labels(y, num_classes)
         if self.class_weights is not None and len(self.class_weights) != num_classes:
             raise ValueError(f"There are {len(self.class_weights)} class_weights, but {num_classes} classes.")
 
     def check_network(self, last: nn.Module | str | None, f: Tensor) -> None:
-        refuse_squashed(last, "softmax", *["sigmoid"] * (self.classes_last(f).shape[-1] == 1))
-        if (
-            self.class_dim is None
-            and isinstance(last, nn.Linear)
-            and f.shape[1] != f.shape[-1] == last.out_features
-        ):
+        refuse_squashed(last, "softmax")
+        if self.classes_last(f).shape[-1] == 1:
+            refuse_squashed(last, "sigmoid")
+        classes_seem_last = isinstance(last, nn.Linear) and f.shape[1] != f.shape[-1] == last.out_features
+        if self.class_dim is None and classes_seem_last:
             raise ValueError(
                 f"The network returns rows of shape {list(f.shape[1:])} from a dense layer, so its "
                 "classes seem to come last, and not second. Pass CategoricalLikelihood(class_dim=-1)."

@@ -11,6 +11,7 @@ from pyrobcnn.likelihoods.mixture import MixtureLikelihood
 
 _FARTHEST = 200.0  # standard deviations
 _NARROW = 0.01  # a range this many standard deviations wide is as good as a point
+_LOG_ROOT_TWO_PI = 0.9189385
 
 
 class CensoredMixtureLikelihood(MixtureLikelihood):
@@ -25,31 +26,38 @@ class CensoredMixtureLikelihood(MixtureLikelihood):
         self, num_targets: int = 1, *, least_spread: float = 0.0, span: Sequence[float] | None = None
     ) -> None:
         super().__init__(num_targets)
-        self.least_spread, self.span = least_spread, span
+        self.least_spread = least_spread
+        self.span = span
 
     def components(self, f: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         logits, means, spreads = super().components(f)
         if self.span is not None:
             least, greatest = self.span
             half = max((greatest - least) / 2, 1.0)
-            means, spreads = means.clamp(least - half, greatest + half), spreads.clamp_max(half)
+            means = means.clamp(least - half, greatest + half)
+            spreads = spreads.clamp_max(half)
         return logits, means, spreads + self.least_spread
 
     def log_likelihood(self, f: Tensor, y: Tensor) -> Tensor:
         if y.ndim < 3:
             return super().log_likelihood(f, y)
         logits, means, spreads = self.components(f)
-        lower, upper = (((end[..., None].clamp_min(-1e6) - means) / spreads) for end in y.unbind(-1))
+        lower = (y[..., :1].clamp_min(-1e6) - means) / spreads
+        upper = (y[..., 1:].clamp_min(-1e6) - means) / spreads
         is_point = upper - lower < _NARROW
         log_width = (y[..., 1:] - y[..., :1]).log().nan_to_num(0, 0, 0)  # a density, where the ends are equal
-        point = -((lower + upper) / 2).clamp_min(-1e4).square() / 2 - spreads.log() - 0.9189385 + log_width
-        terms = torch.where(is_point, point, _log_mass(torch.where(is_point, upper - 1, lower), upper))
+        z = ((lower + upper) / 2).clamp_min(-1e4)
+        of_point = -z.square() / 2 - spreads.log() - _LOG_ROOT_TWO_PI + log_width
+        of_range = _log_mass(torch.where(is_point, upper - 1, lower), upper)
+        terms = torch.where(is_point, of_point, of_range)
         return sum_by_row((logits.log_softmax(-1) + terms).logsumexp(-1))
 
 
 def _log_mass(lower: Tensor, upper: Tensor) -> Tensor:
     """log(Φ(upper) − Φ(lower)), in whichever tail keeps its precision."""
     mirrored = lower + upper > 0
-    near, far = torch.where(mirrored, -lower, upper), torch.where(mirrored, -upper, lower)
-    log_near, log_far = log_ndtr(near.clamp_min(1 - _FARTHEST)), log_ndtr(far.clamp_min(-_FARTHEST))
+    near = torch.where(mirrored, -lower, upper)
+    far = torch.where(mirrored, -upper, lower)
+    log_near = log_ndtr(near.clamp_min(1 - _FARTHEST))
+    log_far = log_ndtr(far.clamp_min(-_FARTHEST))
     return log_near + (-(log_far - log_near).clamp_max(-1e-6).expm1()).log()

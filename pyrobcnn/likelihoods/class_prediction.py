@@ -19,12 +19,19 @@ LABEL_FIX = (
 
 @dataclass(frozen=True, kw_only=True)
 class ClassPrediction(Prediction):
-    """Class probabilities for each row, and how unsure they are."""
+    """Class probabilities for each row, and how unsure they are.
 
-    probs: Tensor  # [N, C], the mean of the draws' probabilities
-    entropy: Tensor  # [N], in nats: all of the uncertainty
-    mutual_information: Tensor  # [N], the part of it on which the draws disagree
-    num_samples: Tensor  # [N], the draws that each row got
+    Attributes:
+        probs: The mean of the draws' probabilities, [N, C].
+        entropy: All of the uncertainty, in nats, [N].
+        mutual_information: The part of it on which the draws disagree, [N].
+        num_samples: The draws that each row got, [N].
+    """
+
+    probs: Tensor
+    entropy: Tensor
+    mutual_information: Tensor
+    num_samples: Tensor
 
     score_names = ("error", "nll", "brier", "calibration_error")
     reliability_axes = ("confidence", "accuracy")
@@ -33,7 +40,14 @@ class ClassPrediction(Prediction):
 
     @staticmethod
     def from_probs(probs: Array) -> "ClassPrediction":
-        """From another model's probabilities: [N, C], or [N] for the second of two classes."""
+        """Wrap another model's probabilities, so that the scores and plots take them.
+
+        Args:
+            probs: A probability for each class, [N, C], or for the second of two classes, [N].
+
+        Returns:
+            A prediction of one draw, and so with no mutual information.
+        """
         values = as_tensor("probs", probs).double()
         values = torch.stack([1 - values, values], 1) if values.ndim == 1 else values
         if not ((values >= 0).all() and ((values.sum(1) - 1).abs() < 0.01).all()):
@@ -51,10 +65,12 @@ class ClassPrediction(Prediction):
 
     @property
     def labels(self) -> Tensor:
+        """The most probable class of each row, [N]."""
         return self.by_class.argmax(-1)
 
     @property
     def confidence(self) -> Tensor:
+        """The probability of that class, [N]."""
         return self.by_class.amax(-1)
 
     def targets(self, y: Array) -> Tensor:
@@ -65,11 +81,13 @@ class ClassPrediction(Prediction):
     def labelled(self, y: Array) -> tuple[Tensor, Tensor]:
         """The probabilities [M, C] and the labels [M] of the rows, pixels or tokens that have a label."""
         labels = self.targets(y)
-        return self.by_class[self._counts(labels)], labels[self._counts(labels)]
+        counted = self._counts(labels)
+        return self.by_class[counted], labels[counted]
 
     def log_scores(self, y: Array) -> Tensor:
         probs, labels = self.labelled(y)
-        return probs.gather(1, labels[:, None])[:, 0].clamp_min(torch.finfo(probs.dtype).tiny).log()
+        of_labels = probs.gather(1, labels[:, None])[:, 0]
+        return of_labels.clamp_min(torch.finfo(probs.dtype).tiny).log()
 
     def log_prob(self, y: Array) -> Tensor:
         """The log predictive probability of each row's label, or its sum over a row's labels, [N]."""
@@ -89,7 +107,8 @@ class ClassPrediction(Prediction):
         return {"label": labels, **{name: rounded(values.double(), 7) for name, values in numbers.items()}}
 
     def nonconformity(self, y: Array) -> Tensor:
-        counted = self._counts(labels := self.targets(y))
+        labels = self.targets(y)
+        counted = self._counts(labels)
         probs = self.by_class.double().gather(-1, (labels * counted)[..., None])[..., 0]
         return 1 - probs.masked_fill(~counted, 1).reshape(len(probs), -1).amin(1)
 
@@ -110,15 +129,19 @@ class ClassPrediction(Prediction):
 
     def reliability(self, y: Array, bins: int) -> Reliability:
         wrong, doubt, _ = self.errors(y)
-        confidence, right = -doubt.double().cpu(), 1 - wrong.cpu()
+        confidence = -doubt.double().cpu()
+        right = 1 - wrong.cpu()
         index = confidence_bins(confidence, bins)
         counts = index.bincount()
-        claimed, observed = ((index.bincount(values) / counts)[counts > 0] for values in (confidence, right))
-        return Reliability(claimed, observed, counts[counts > 0].double() / len(index))
+        filled = counts > 0
+        claimed = index.bincount(confidence) / counts
+        observed = index.bincount(right) / counts
+        return Reliability(claimed[filled], observed[filled], counts[filled].double() / len(index))
 
     def errors(self, y: Array) -> Errors:
         probs, labels = self.labelled(y)
-        return Errors((probs.argmax(1) != labels).double(), -probs.amax(1), self._counts(self.targets(y)))
+        wrong = (probs.argmax(1) != labels).double()
+        return Errors(wrong, -probs.amax(1), self._counts(self.targets(y)))
 
     @classmethod
     def mix(cls, parts: Sequence[Self], weights: Tensor) -> Self:
@@ -181,24 +204,24 @@ class LabelPrediction(ClassPrediction):
 
 
 def check_labels(labels: Tensor, num_classes: int) -> None:
+    """Raise unless each label is a whole number from 0 to `num_classes` − 1."""
     wrong = (labels < 0) | (labels.long() >= num_classes) | (labels != labels.long())
     if wrong.any():
         label = labels[wrong][0].item()
+        fix = "For regression, pass likelihood='gaussian'."
+        if label % 1 == 0:
+            fix = f"If it means no label, pass CategoricalLikelihood(ignore_index={int(label)})."
         raise ValueError(
             f"Label {label} is out of range. For this model each label must be a whole number from 0 to "
-            f"{num_classes - 1}. "
-            + (
-                f"If it means no label, pass CategoricalLikelihood(ignore_index={int(label)})."
-                if label % 1 == 0
-                else "For regression, pass likelihood='gaussian'."
-            )
+            f"{num_classes - 1}. {fix}"
         )
 
 
 def confidence_bins(confidence: Tensor, bins: int) -> Tensor:
+    """Which of that many equal bins over (0, 1] each confidence falls in."""
     return ((confidence * bins).ceil().long() - 1).clamp(0, bins - 1)
 
 
 def entropy(probs: Tensor) -> Tensor:
-    """Over the last dimension."""
+    """The entropy of the probabilities along the last dimension, in nats."""
     return -(probs * probs.clamp_min(torch.finfo(probs.dtype).tiny).log()).sum(-1)

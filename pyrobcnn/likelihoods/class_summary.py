@@ -22,6 +22,8 @@ _STANDARD_ERRORS = 5.0
 
 @dataclass
 class ClassSummary(Summary):
+    """Averages the class probabilities of the draws, at one temperature."""
+
     logits: Callable[[Tensor], Tensor]  # from rows of f to their logits, with the classes last
     temperature: float
     dtype: torch.dtype
@@ -29,7 +31,8 @@ class ClassSummary(Summary):
     ignore_index: int | None = None
 
     def describe(self, f: Tensor) -> str:
-        return f"probabilities of shape {list(self._prediction(self._sums(Points(f[None]))).probs.shape[1:])}"
+        prediction = self._prediction(self._sums(Points(f[None])))
+        return f"probabilities of shape {list(prediction.probs.shape[1:])}"
 
     def predict(self, latent: Latent) -> Prediction:
         return self._prediction(self._sums(latent))
@@ -38,14 +41,18 @@ class ClassSummary(Summary):
         """Draw in rounds that double, for only the rows whose label is still in doubt."""
         done = min(_FIRST_ROUND, most_draws)
         sums = torch.cat([self._sums(latent) for latent in redraw(rows, range(done))])
-        while done < most_draws and len(rows := rows[~_settled(sums[rows], done)]):
+        while done < most_draws:
+            rows = rows[~_settled(sums[rows], done)]
+            if not len(rows):
+                break
             more = range(done, min(2 * done, most_draws))
-            sums = sums.index_add(0, rows, torch.cat([self._sums(latent) for latent in redraw(rows, more)]))
+            further = torch.cat([self._sums(latent) for latent in redraw(rows, more)])
+            sums = sums.index_add(0, rows, further)
             done = more.stop
         return self._prediction(sums)
 
     def sample(self, latent: Latent, num_samples: int, *, noise: bool) -> Tensor:
-        """Labels, or without `noise` their probabilities, laid out as a prediction's are."""
+        """Draw labels, or without `noise` their probabilities, laid out as a prediction's are."""
         probs = self._logits(latent.rsample(num_samples)).softmax(-1)
         if noise:
             return torch.multinomial(probs.flatten(0, -2), 1).view(probs.shape[:-1])
@@ -62,17 +69,23 @@ class ClassSummary(Summary):
         return logits.softmax(-1)
 
     def held_out(self, latent: Latent, y: Tensor) -> HeldOut:
-        """Scores a grid of temperatures as the draws pass, and interpolates between them."""
-        grid, table, count = TEMPERATURE.grid(), torch.tensor(-math.inf, device=y.device), 0
+        """Score a grid of temperatures as the draws pass, and interpolate between them."""
+        grid = TEMPERATURE.grid()
+        table = torch.tensor(-math.inf, device=y.device)
+        count = 0
         for f, _, _ in latent.marginals():
             logits = self._logits(f).flatten(1, -2)
             labels = y.flatten().long()
             if self.ignore_index is not None:
-                logits, labels = logits[:, labels != self.ignore_index], labels[labels != self.ignore_index]
+                counted = labels != self.ignore_index
+                logits = logits[:, counted]
+                labels = labels[counted]
             gaps = logits - logits.gather(2, labels.expand(len(f), -1)[..., None])
             terms = torch.stack([(-(gaps / math.exp(s)).logsumexp(2)).logsumexp(0) for s in grid])
-            table, count = torch.logaddexp(table, terms.double()), count + len(f)
-        log_probs, spline = table - math.log(count), scipy.interpolate.CubicSpline(grid, np.eye(len(grid)))
+            table = torch.logaddexp(table, terms.double())
+            count = count + len(f)
+        log_probs = table - math.log(count)
+        spline = scipy.interpolate.CubicSpline(grid, np.eye(len(grid)))
         return HeldOut(lambda factor: log_probs.new_tensor(spline(math.log(factor))) @ log_probs, TEMPERATURE)
 
     def _logits(self, f: Tensor) -> Tensor:
@@ -85,9 +98,8 @@ class ClassSummary(Summary):
             # Over a last dimension of under 16 classes, a CPU's softmax is ten times slower.
             probs = self._logits(f).movedim(-1, 0).softmax(0).movedim(0, -1)
             doubt = entropy(probs).sum(0)[..., None]
-            return torch.cat(
-                [probs.sum(0), probs.square().sum(0), doubt, torch.full_like(doubt, len(f))], -1
-            ).double()
+            count = torch.full_like(doubt, len(f))
+            return torch.cat([probs.sum(0), probs.square().sum(0), doubt, count], -1).double()
 
         return reduce(torch.add, (of_chunk(group.mean) for group in latent.marginals()))
 
@@ -105,9 +117,8 @@ class ClassSummary(Summary):
         probs = probs.movedim(-1, self.class_dim).to(self.dtype).contiguous()
         if probs.ndim == 2 and self.ignore_index is None:
             return ClassPrediction(probs=probs, **doubts)
-        return DensePrediction(
-            probs=probs, class_dim=self.class_dim, ignore_index=self.ignore_index, **doubts
-        )
+        class_dim = self.class_dim
+        return DensePrediction(probs=probs, class_dim=class_dim, ignore_index=self.ignore_index, **doubts)
 
 
 def _settled(sums: Tensor, count: int) -> Tensor:

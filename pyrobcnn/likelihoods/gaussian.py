@@ -9,14 +9,19 @@ from pyrobcnn.likelihoods.base import independent
 
 
 class GaussianLikelihood(AdditiveLikelihood):
-    """y = f + noise, with one standard deviation for each output, learned unless `learn` is false."""
+    """y = f + Gaussian noise, with one standard deviation for each output.
+
+    Args:
+        num_outputs: D, the number of targets. With 1, all outputs share one level.
+        noise: Where the standard deviation starts.
+        learn: Whether training changes it.
+    """
 
     def forward(self, f: Tensor) -> Distribution:
         return independent(Normal(*self.mean_and_noise(f), validate_args=False))
 
     def gaussian_noise(self) -> Tensor | None:
         """A subclass that changes the distribution loses the closed forms."""
-        plain = all(
-            getattr(type(self), m) is getattr(GaussianLikelihood, m) for m in ("forward", "mean_and_noise")
-        )
+        methods = ("forward", "mean_and_noise")
+        plain = all(getattr(type(self), name) is getattr(GaussianLikelihood, name) for name in methods)
         return self.noise if plain else None

@@ -14,6 +14,7 @@ class HeteroscedasticLikelihood(Likelihood):
     """For D targets, f holds D means and then D raw noise levels, in its last dimension."""
 
     def mean_and_noise(self, f: Tensor) -> tuple[Tensor, Tensor]:
+        """Split f, [..., 2D], into the means and the standard deviations, each [..., D]."""
         if f.shape[-1] % 2:
             raise ValueError(
                 "Input-dependent noise needs two outputs for each target, a mean and a noise level, "
@@ -30,7 +31,7 @@ class HeteroscedasticLikelihood(Likelihood):
 
 
 def noise_level(raw: Tensor) -> Tensor:
-    """Positive, and about ½ for an untrained network."""
+    """A positive noise level from a raw output. It is about ½ for an untrained network."""
     return F.softplus(raw) / (2 * math.log(2)) + 1e-3
 
 
@@ -41,6 +42,7 @@ def raw_noise(level: Tensor) -> Tensor:
 
 
 def refuse_channels(likelihood: Likelihood, last: nn.Module | str | None, f: Tensor) -> None:
+    """Raise if the network ends in a convolution, whose channels come second and not last."""
     if f.ndim > 2 and getattr(last, "out_channels", None) == f.shape[1] != f.shape[-1]:
         raise ValueError(
             f"{type(likelihood).__name__} reads its parameters from the last dimension of f, but the network "

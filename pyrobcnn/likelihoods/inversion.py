@@ -11,7 +11,8 @@ Cdf = Callable[[Tensor], Tensor]
 _TOLERANCE = 1e-7  # in normal scores
 _MOST_STEPS = 300
 _CELLS = 256
-_GRID, _ROUNDS = 32, 4
+_GRID = 32  # cells in each round of `search`
+_ROUNDS = 4
 _FEW_VALUES = 32
 
 
@@ -30,13 +31,16 @@ def invert(
     with torch.no_grad():
         step = std.nan_to_num(1, 1, 1).clamp_min(1e-12) / 4
         guess = mean.nan_to_num(0, 0, 0) + 4 * goal * step
-        guess, step = (guess.floor(), step.ceil()) if discrete else (guess, step)
+        if discrete:
+            guess = guess.floor()
+            step = step.ceil()
         low, low_gap = _beyond(gap, guess, -step)
         high, high_gap = _beyond(gap, guess, step)
         if floor is not None:  # no search could close in on a jump
             floor = floor.expand_as(low)
             on_floor = gap(floor.clamp_min(-1e100)) >= 0
-            low, high = torch.where(on_floor, floor, low), torch.where(on_floor, floor, high)
+            low = torch.where(on_floor, floor, low)
+            high = torch.where(on_floor, floor, high)
         root = _narrowed(gap, low, low_gap, high, high_gap, discrete)
     if discrete or not (torch.is_grad_enabled() and mean.requires_grad):
         return root
@@ -83,7 +87,8 @@ def cell_edges(quantile: Callable[[float], Tensor], *, discrete: bool) -> Tensor
     first, lower, upper, last = map(quantile, (1e-5, 0.25, 0.75, 1 - 1e-5))
     centre = (lower + upper) / 2
     spread = (upper - lower).maximum(1e-6 * (last - first)).clamp_min(1 if discrete else 1e-300)
-    start, end = (((edge - centre) / spread).asinh() for edge in (first - int(discrete), last))
+    start = ((first - int(discrete) - centre) / spread).asinh()
+    end = ((last - centre) / spread).asinh()
     steps = torch.linspace(0, 1, _CELLS + 1).to(centre).reshape(-1, *[1] * centre.ndim)
     edges = centre + spread * torch.lerp(start, end, steps).sinh()
     return edges.round() if discrete else edges
@@ -95,6 +100,12 @@ def atoms(cdf: Cdf, quantile: Callable[[float], Tensor], *, discrete: bool) -> t
     levels = [torch.zeros_like(edges[0]), *map(cdf, edges[1:-1]), torch.ones_like(edges[0])]
     points = (edges[:-1] + edges[1:] + int(discrete)) / 2
     return points.clamp(edges[0] + int(discrete), edges[-1]), torch.stack(levels).diff(dim=0)
+
+
+def mean_and_variance(points: Tensor, masses: Tensor) -> tuple[Tensor, Tensor]:
+    """The moments of discrete distributions, whose points and masses are [cells, ...]."""
+    mean = (masses * points).sum(0)
+    return mean, (masses * (points - mean).square()).sum(0)
 
 
 def _beyond(gap: Cdf, start: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
@@ -113,6 +124,7 @@ def _beyond(gap: Cdf, start: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
 def _narrowed(
     gap: Cdf, low: Tensor, low_gap: Tensor, high: Tensor, high_gap: Tensor, discrete: bool
 ) -> Tensor:
+    """Close in on the root between `low` and `high`, by false position with bisection as a safeguard."""
     for index in range(_MOST_STEPS):
         middle = (low + high) / 2
         is_open = high - low > 1 if discrete else (high_gap > _TOLERANCE) & (low < middle) & (middle < high)
@@ -122,9 +134,13 @@ def _narrowed(
         share = (_TOLERANCE / 2 - low_gap) / (high_gap - low_gap)
         trusted = (share > 0) & (share < 1) & (index < 5 or index % 2 == 0)
         point = torch.where(trusted, torch.lerp(low, high, share), middle)
-        point = point.floor().clamp(low + 1, high - 1) if discrete else point
+        if discrete:
+            point = point.floor().clamp(low + 1, high - 1)
         value = gap(point)
-        above, below = is_open & (value >= 0), is_open & (value < 0)
-        high, high_gap = torch.where(above, point, high), torch.where(above, value, high_gap)
-        low, low_gap = torch.where(below, point, low), torch.where(below, value, low_gap)
+        above = is_open & (value >= 0)
+        below = is_open & (value < 0)
+        high = torch.where(above, point, high)
+        high_gap = torch.where(above, value, high_gap)
+        low = torch.where(below, point, low)
+        low_gap = torch.where(below, value, low_gap)
     return high.masked_fill(high_gap.isnan(), torch.nan)

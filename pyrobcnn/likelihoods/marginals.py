@@ -37,7 +37,7 @@ def elementwise(d: Distribution) -> Distribution:
 
 
 def support(d: Distribution) -> constraints.Constraint:
-    """Of each value."""
+    """The support of each value alone."""
     if isinstance(elementwise(d), dist.VonMises):  # torch calls it real, but its density repeats
         return constraints.interval(-math.pi, math.pi)
     found = d.support or constraints.real
@@ -47,8 +47,10 @@ def support(d: Distribution) -> constraints.Constraint:
 
 
 def bounds(d: Distribution, like: Tensor) -> tuple[Tensor, Tensor]:
-    ends = getattr(support(d), "lower_bound", -math.inf), getattr(support(d), "upper_bound", math.inf)
-    lower, upper = (torch.as_tensor(end, dtype=like.dtype, device=like.device) for end in ends)
+    """The lower and upper ends of the support, which may be infinite, as tensors `like` that."""
+    found = support(d)
+    lower = torch.as_tensor(getattr(found, "lower_bound", -math.inf), dtype=like.dtype, device=like.device)
+    upper = torch.as_tensor(getattr(found, "upper_bound", math.inf), dtype=like.dtype, device=like.device)
     return lower, upper
 
 
@@ -57,26 +59,24 @@ def log_prob(d: Distribution, y: Tensor) -> Tensor:
     inside = support(d).check(y)
     if inside.all():
         return d.log_prob(y)
-    values = d.log_prob(
-        torch.where(inside.reshape(*inside.shape, *[1] * (y.ndim - inside.ndim)), y, _typical(d))
-    )
+    mask = inside.reshape(*inside.shape, *[1] * (y.ndim - inside.ndim))
+    values = d.log_prob(torch.where(mask, y, _typical(d)))
     return values.masked_fill(~inside.reshape(*values.shape, -1).all(-1), -math.inf)
 
 
 def moments(d: Distribution, like: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and the variance."""
+    """The mean and the variance of each value."""
     if not isinstance(elementwise(d), dist.VonMises):  # whose own are circular
         with suppress(NotImplementedError):
             return d.mean, d.variance
     d = elementwise(d)
     if not d.event_shape and not support(d).is_discrete:
         centre = _draws(d, 16).detach().median(0).values
-        terms = (
-            torch.stack([w, w * (y - centre), w * (y - centre) ** 2]).sum(1)
-            for side in (-1, 1)
-            for y, w in _nodes(d, centre, side)
-        )
-        mass, first, second = sum(terms, like.new_zeros(()))
+        sums = like.new_zeros(())
+        for side in (-1, 1):
+            for y, w in _nodes(d, centre, side):
+                sums = sums + torch.stack([w, w * (y - centre), w * (y - centre) ** 2]).sum(1)
+        mass, first, second = sums
         if _is_whole(mass):
             return centre + first / mass, second / mass - (first / mass) ** 2
     draws = _draws(d, _SAMPLES)
@@ -95,9 +95,11 @@ def cdf(d: Distribution, y: Tensor) -> Tensor:
     if d.event_shape:
         return _sampled_cdf(d, y)
     lower, upper = bounds(d, y)
-    y = y.floor() if support(d).is_discrete else y
-    below, above = (y < lower if support(d).is_discrete else y <= lower), y >= upper
-    y = torch.where(below | above, _interior(lower, upper, support(d).is_discrete), y)
+    discrete = support(d).is_discrete
+    y = y.floor() if discrete else y
+    below = y < lower if discrete else y <= lower
+    above = y >= upper
+    y = torch.where(below | above, _interior(lower, upper, discrete), y)
     return cdf_inside(d, y).masked_fill(below, 0).masked_fill(above, 1)
 
 
@@ -125,7 +127,11 @@ def _summed_cdf(d: Distribution, y: Tensor) -> Tensor:
 
 
 def _integrated_cdf(d: Distribution, y: Tensor) -> Tensor:
-    left, right = (sum((w.sum(0) for _, w in _nodes(d, y, side)), torch.zeros_like(y)) for side in (-1, 1))
+    def mass(side: int) -> Tensor:
+        return sum((w.sum(0) for _, w in _nodes(d, y, side)), torch.zeros_like(y))
+
+    left = mass(-1)
+    right = mass(1)
     return left / (left + right) if _is_whole(left + right) else _sampled_cdf(d, y)
 
 
@@ -136,7 +142,8 @@ def _nodes(d: Distribution, start: Tensor, side: int) -> Iterator[tuple[Tensor, 
     """
     onto = biject_to(support(d))
     draws = onto.inv(_draws(d, 16).detach()).nan_to_num(0, 700, -700).sort(0).values
-    centre, spread = draws[8], (draws[12] - draws[3]).clamp_min(1e-12)
+    centre = draws[8]
+    spread = (draws[12] - draws[3]).clamp_min(1e-12)
     first = ((onto.inv(start) - centre) / spread).asinh().asinh().clamp(-_REACH, _REACH)
     half = (side * _REACH - first) / 2
     rule = start.new_tensor(np.stack(_NODES)).reshape(2, -1, *[1] * start.ndim)
@@ -144,8 +151,9 @@ def _nodes(d: Distribution, start: Tensor, side: int) -> Iterator[tuple[Tensor, 
         t = first + half * (1 + node)
         u = centre + spread * t.sinh().sinh()
         y = onto(u).clamp(-1e100, 1e100)
-        density = (log_prob(d, y) + onto.log_abs_det_jacobian(u, y)).masked_fill(y.abs() == 1e100, -math.inf)
-        yield y, density.exp().nan_to_num(0, 0, 0) * spread * t.sinh().cosh() * t.cosh() * half.abs() * weight
+        log_density = log_prob(d, y) + onto.log_abs_det_jacobian(u, y)
+        density = log_density.masked_fill(y.abs() == 1e100, -math.inf).exp().nan_to_num(0, 0, 0)
+        yield y, density * spread * t.sinh().cosh() * t.cosh() * half.abs() * weight
 
 
 def _is_whole(mass: Tensor) -> bool:
@@ -161,8 +169,8 @@ def _typical(d: Distribution) -> Tensor:
 
 
 def _interior(lower: Tensor, upper: Tensor, discrete: bool) -> Tensor:
-    middle = torch.where(upper.isinf(), lower + 1, torch.where(lower.isinf(), upper - 1, (lower + upper) / 2))
-    middle = middle.nan_to_num(0, 0, 0)
+    middle = torch.where(lower.isinf(), upper - 1, (lower + upper) / 2)
+    middle = torch.where(upper.isinf(), lower + 1, middle).nan_to_num(0, 0, 0)
     return middle.floor() if discrete else middle
 
 

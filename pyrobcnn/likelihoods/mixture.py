@@ -10,7 +10,13 @@ from pyrobcnn.likelihoods.heteroscedastic import noise_level, refuse_channels
 
 
 class MixtureLikelihood(Likelihood):
-    """For each target, f holds K logits, then K means, then K raw spreads. Its width decides K."""
+    """A mixture of K Gaussians for each target.
+
+    For each target, f holds K logits, then K means, then K raw spreads. So its width decides K.
+
+    Args:
+        num_targets: D. For three components, the model needs 9D outputs.
+    """
 
     def __init__(self, num_targets: int = 1) -> None:
         super().__init__()

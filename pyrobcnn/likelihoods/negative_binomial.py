@@ -17,7 +17,10 @@ from pyrobcnn.likelihoods.poisson import MOST_LOG_MEAN, CountLikelihood
 class NegativeBinomialLikelihood(CountLikelihood):
     """f holds the logarithm of each count's mean μ, and the variance is μ + dispersion · μ².
 
-    Each output learns its dispersion, unless `learn` is false.
+    Args:
+        num_outputs: D, the number of targets. With 1, all outputs share one dispersion.
+        dispersion: Where it starts.
+        learn: Whether training changes it.
     """
 
     def __init__(self, num_outputs: int = 1, *, dispersion: float = 0.5, learn: bool = True) -> None:
@@ -28,7 +31,10 @@ class NegativeBinomialLikelihood(CountLikelihood):
 
     @property
     def dispersion(self) -> Tensor:
-        """[D]. Below 10⁻⁴ the density would lose its precision, and is a Poisson's anyway."""
+        """The dispersion of each output, [D].
+
+        It stays above 10⁻⁴, where the density would lose its precision, and is a Poisson's anyway.
+        """
         return self.log_dispersion.exp().clamp_min(1e-4)
 
     def forward(self, f: Tensor) -> Distribution:
@@ -39,8 +45,10 @@ class NegativeBinomialLikelihood(CountLikelihood):
 
 @cdf_inside.register
 def _cdf(d: torch.distributions.NegativeBinomial, y: Tensor) -> Tensor:
-    arguments = (values.numpy(force=True) for values in (d.total_count, y + 1, torch.sigmoid(-d.logits)))
-    value = y.new_tensor(scipy.special.betainc(*arguments))
+    a = d.total_count.numpy(force=True)
+    b = (y + 1).numpy(force=True)
+    p = torch.sigmoid(-d.logits).numpy(force=True)
+    value = y.new_tensor(scipy.special.betainc(a, b, p))
     if not d.logits.requires_grad:
         return value
     return with_slope(value, d.logits, -(y + 1) * d.log_prob(y + 1).exp())

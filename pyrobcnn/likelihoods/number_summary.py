@@ -101,18 +101,19 @@ class NumberSummary(Summary):
         noise = cast(Tensor, self.gaussian_noise if marginals.noise is None else marginals.noise)
         epistemic = cast(Tensor, marginals.variance).double().clamp_min(1e-300)
         variance = epistemic + noise.double() ** 2
-        each = Gaussian(
-            *(v.flatten(0, 1) for v in (marginals.mean.double(), variance.sqrt(), epistemic.sqrt()))
-        )
+        mean = marginals.mean.double()
+        each = Gaussian(mean.flatten(0, 1), variance.sqrt().flatten(0, 1), epistemic.sqrt().flatten(0, 1))
         if len(epistemic) == 1:
             return each
-        return Pooled(each, torch.arange(len(each.mean), device=epistemic.device).view(epistemic.shape[:2]))
+        entries = torch.arange(len(each.mean), device=epistemic.device).view(epistemic.shape[:2])
+        return Pooled(each, entries)
 
     def _given_each(self, f: Tensor, noise: Tensor | None, centre: Tensor | None) -> Belief:
         """The targets' distribution under each draw in `f`, [T, N, ...], as a belief about T × N rows."""
-        belief: Belief = Averaged(self._frozen_likelihood, f.flatten(0, 1)[None])
+        values = f.flatten(0, 1)
+        belief: Belief = Averaged(self._frozen_likelihood, values[None])
         if noise is not None:
-            belief = Gaussian(f.flatten(0, 1), noise.flatten(0, 1), torch.zeros_like(f.flatten(0, 1)))
+            belief = Gaussian(values, noise.flatten(0, 1), torch.zeros_like(values))
         if centre is not None:
             belief = stretched(belief, self.calibration, centre.expand(len(f), *centre.shape).flatten(0, 1))
         return self._in_units(belief)

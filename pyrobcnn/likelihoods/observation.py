@@ -13,10 +13,10 @@ from pyrobcnn.likelihoods.base import Likelihood
 
 
 class Observation(TorchDistribution):
-    """The likelihood over a batch of any shape, such as [particles, rows], with a weight for each row,
-    or for each row and particle.
+    """The likelihood over a batch of any shape, such as [particles, rows].
 
-    The likelihood itself only ever sees f as [rows, ...].
+    `weights` has one for each row, or for each row and particle. The likelihood itself only ever sees f as
+    [rows, ...].
     """
 
     arg_constraints = {}  # noqa: RUF012
@@ -29,13 +29,17 @@ class Observation(TorchDistribution):
         y: Tensor | None,
         weights: Tensor | None,
     ) -> None:
-        self.likelihood, self.f, self.y, self.weights = likelihood, f, y, weights
+        self.likelihood = likelihood
+        self.f = f
+        self.y = y
+        self.weights = weights
         self.rows = f.reshape(-1, *f.shape[len(batch_shape) :])
         event_shape = (self.base.batch_shape + self.base.event_shape)[1:] if y is None else y.shape[1:]
         super().__init__(batch_shape, event_shape, validate_args=False)
 
     @cached_property
     def base(self) -> Distribution:
+        """The likelihood's own distribution, with the whole batch folded into its rows."""
         # Predictive first runs the model on its prior, where a deep network overflows.
         with pyro.validation_enabled(False):
             return self.likelihood.distribution(self.rows.nan_to_num(0.0, 1e30, -1e30))

@@ -19,7 +19,9 @@ class CountLikelihood(Likelihood):
     shifts_start = True
 
     def starting_shift(self, f: Tensor, y: Tensor) -> Tensor:
-        gap = (y.reshape(f.shape).to(f).mean(0) + 1 / len(y)).log() - (f.logsumexp(0) - math.log(len(f)))
+        log_mean_of_y = (y.reshape(f.shape).to(f).mean(0) + 1 / len(y)).log()
+        log_mean_of_model = f.logsumexp(0) - math.log(len(f))
+        gap = log_mean_of_y - log_mean_of_model
         return gap * (gap.abs() > 2)  # a network that is nearer than that may have been trained
 
 
@@ -27,7 +29,8 @@ class PoissonLikelihood(CountLikelihood):
     """f holds the logarithm of each count's mean."""
 
     def forward(self, f: Tensor) -> Distribution:
-        return independent(Poisson(f.clamp(-MOST_LOG_MEAN, MOST_LOG_MEAN).exp(), validate_args=False))
+        rate = f.clamp(-MOST_LOG_MEAN, MOST_LOG_MEAN).exp()
+        return independent(Poisson(rate, validate_args=False))
 
 
 @cdf_inside.register

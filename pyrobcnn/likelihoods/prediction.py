@@ -28,8 +28,15 @@ class Errors(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Prediction:
-    samples: Tensor | None = None  # the draws of f, [T, N, ...], if they were asked for
-    novelty: Tensor | None = None  # [N], after `fit_novelty`: above 1 for about one familiar row in 20
+    """The predictive distribution of N rows' targets.
+
+    Attributes:
+        samples: The draws of f, [T, N, ...], if they were asked for.
+        novelty: After `fit_novelty`, how strange each row is, [N]. About one familiar row in 20 is above 1.
+    """
+
+    samples: Tensor | None = None
+    novelty: Tensor | None = None
 
     score_names: ClassVar[tuple[str, ...]]  # the functions of `pyrobcnn.evaluation.scores` that suit it
     reliability_axes: ClassVar[tuple[str, str]]
@@ -37,11 +44,18 @@ class Prediction:
     proper_score: ClassVar[str]  # the one of them that can compare any two predictions
 
     def targets(self, y: Array) -> Tensor:
-        """`y`, checked, in the shape that this prediction scores."""
+        """Check `y`, and give it the shape and the device that this prediction scores."""
         raise NotImplementedError
 
     def log_prob(self, y: Array) -> Tensor:
-        """The log predictive probability or density of each row's targets, [N]."""
+        """The log predictive probability or density of each row's targets together.
+
+        Args:
+            y: The targets of the N rows, laid out as in training.
+
+        Returns:
+            One value for each row, [N].
+        """
         raise NotImplementedError
 
     def log_scores(self, y: Array) -> Tensor:
@@ -67,19 +81,23 @@ class Prediction:
         raise NotImplementedError
 
     def check_finite(self) -> None:
+        """Raise if any predicted value is NaN or infinite."""
         if not all(values.isfinite().all() for values in self.tensors().values()):
             raise FloatingPointError(
                 "Some predictions are not finite. Check the inputs for extreme values, and the model."
             )
 
     def reliability(self, y: Array, bins: int) -> Reliability:
+        """The points of a reliability diagram: at most `bins` claims, and how often each held for `y`."""
         raise NotImplementedError
 
     def errors(self, y: Array) -> Errors:
+        """The loss on each target in `y`, with the doubt by which this prediction ranks it."""
         raise NotImplementedError
 
     @staticmethod
     def error_from(mean_loss: Tensor) -> Tensor:
+        """Turn a mean of the losses from `errors` into the figure that `error_name` names."""
         return mean_loss
 
     @classmethod
@@ -97,7 +115,8 @@ class Prediction:
         if self.samples is None:
             return {"novelty": novelty, "samples": None}
         draws = torch.arange(len(self.samples), device=entries.device)
-        return {"novelty": novelty, "samples": self.samples[draws[:, None], entries[draws % len(entries)]]}
+        versions = entries[draws % len(entries)]
+        return {"novelty": novelty, "samples": self.samples[draws[:, None], versions]}
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
@@ -107,14 +126,16 @@ class Prediction:
         joined = {}
         for name in parts[0].tensors():
             values = [getattr(part, name) for part in parts]
-            if len({value.shape[1 + (name == "samples") :] for value in values}) > 1:
+            row_dim = 1 if name == "samples" else 0
+            if len({value.shape[row_dim + 1 :] for value in values}) > 1:
                 raise ValueError(
                     "The batches' outputs differ in shape. Pad them alike, or predict each apart."
                 )
-            joined[name] = torch.cat(values, dim=int(name == "samples"))
+            joined[name] = torch.cat(values, row_dim)
         return parts[0].changed(**joined)
 
     def to(self, device: torch.device | str) -> Self:
+        """The same prediction on another device."""
         return self.changed(**{name: tensor.to(device) for name, tensor in self.tensors().items()})
 
     def changed(self, **tensors: Tensor | None) -> Self:
@@ -135,6 +156,7 @@ class Prediction:
 
 
 def matching(y: Array, predicted: Tensor) -> Tensor:
+    """Put `y` on the device of `predicted`, and check that it has as many rows."""
     y = as_tensor("y", y).to(predicted.device)
     if len(y) != len(predicted):
         raise ValueError(f"There are {len(predicted)} predictions but {len(y)} targets.")
@@ -144,7 +166,7 @@ def matching(y: Array, predicted: Tensor) -> Tensor:
 def shaped(
     y: Tensor, shape: Sequence[int], fix: str = "Reshape y, or change the model's number of outputs."
 ) -> Tensor:
-    """`y` as [rows, *shape]. Only dimensions of size 1 may come and go, so that nothing broadcasts."""
+    """Reshape `y` to [rows, *shape]. Only dimensions of size 1 may come and go, so nothing broadcasts."""
     if [size for size in y.shape[1:] if size != 1] != [size for size in shape if size != 1]:
         wanted = ", ".join(map(str, ["rows", *shape]))
         raise ValueError(f"For this model y must have shape [{wanted}], but it has {list(y.shape)}. {fix}")
@@ -152,4 +174,5 @@ def shaped(
 
 
 def rounded(values: Tensor, digits: int) -> list[float]:
+    """The values as a flat list, to that many significant digits and with no negative zero."""
     return [float(f"{value + 0.0:.{digits}g}") for value in values.flatten().tolist()]

@@ -17,12 +17,19 @@ _WIDEST = 0.999  # the central interval past which a cdf is not trusted to rank 
 
 @dataclass(frozen=True, kw_only=True)
 class RegressionPrediction(Prediction):
-    """The predictive distribution of each row's targets."""
+    """The predictive distribution of each row's D numeric targets.
 
-    mean: Tensor  # [N, D]
-    std: Tensor  # [N, D], of a new observation, so with the noise
-    epistemic_std: Tensor  # [N, D], of the function alone
-    belief: Belief = field(repr=False)  # the distribution itself, in float64
+    Attributes:
+        mean: The expected targets, [N, D].
+        std: The standard deviation of a new observation, so with the noise, [N, D].
+        epistemic_std: That of the function alone, which more data would shrink, [N, D].
+        belief: The distribution itself, in float64.
+    """
+
+    mean: Tensor
+    std: Tensor
+    epistemic_std: Tensor
+    belief: Belief = field(repr=False)
 
     score_names = ("rmse", "log_likelihood", "crps", "coverage")
     reliability_axes = ("interval level", "coverage")
@@ -31,7 +38,15 @@ class RegressionPrediction(Prediction):
 
     @classmethod
     def from_moments(cls, mean: Array, std: Array) -> Self:
-        """A Gaussian from another model's means and standard deviations, each [N] or [N, D]."""
+        """Wrap another model's output, so that the scores and plots take it.
+
+        Args:
+            mean: The predicted targets, [N] or [N, D].
+            std: Their standard deviations: one number, or one for each mean.
+
+        Returns:
+            A Gaussian prediction in float64, whose `epistemic_std` is 0.
+        """
         centre = as_tensor("mean", mean).double()
         centre = centre[:, None] if centre.ndim == 1 else centre
         spread = torch.as_tensor(std).to(centre)
@@ -44,20 +59,43 @@ class RegressionPrediction(Prediction):
 
     @classmethod
     def of(cls, belief: Belief, dtype: torch.dtype, samples: Tensor | None = None) -> Self:
+        """The prediction that a belief gives, with its moments in that precision."""
         mean, variance, epistemic = belief.moments
-        std, epistemic_std = (_root(values).to(dtype) for values in (variance, epistemic))
+        std = _root(variance).to(dtype)
+        epistemic_std = _root(epistemic).to(dtype)
         return cls(mean=mean.to(dtype), std=std, epistemic_std=epistemic_std, belief=belief, samples=samples)
 
     def quantile(self, level: float) -> Tensor:
-        """The least value that a new observation stays at or below with that probability, [N, D]."""
+        """The least value that a new observation stays at or below with a given probability.
+
+        Args:
+            level: That probability, between 0 and 1.
+
+        Returns:
+            The quantile of each target, [N, D].
+        """
         return self.belief.quantile(_checked(level)).to(self.mean.dtype)
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
-        """The lower and upper ends of the central interval for a new observation."""
+        """The central interval for a new observation.
+
+        Args:
+            level: The probability that it holds. A count's ends are whole numbers, so it may hold more.
+
+        Returns:
+            The lower and the upper ends, each [N, D].
+        """
         return self.quantile((1 - _checked(level)) / 2), self.quantile((1 + level) / 2)
 
     def cdf(self, y: Array) -> Tensor:
-        """The probability that each target is at most `y`, [N, D]. `y` may also be one number."""
+        """The probability that each target is at most `y`.
+
+        Args:
+            y: A value for each target, [N, D], or one number for all.
+
+        Returns:
+            The probabilities, [N, D].
+        """
         values = torch.as_tensor(y, dtype=torch.float64)
         values = self.targets(values) if values.ndim else values.to(self.mean.device).expand_as(self.mean)
         return self.belief.cdf(values).to(self.mean.dtype)
@@ -66,12 +104,20 @@ class RegressionPrediction(Prediction):
         return self.belief.log_prob(self.targets(y).double()).to(self.mean.dtype)
 
     def crps(self, y: Array) -> Tensor:
-        """The continuous ranked probability score of each target, [N, D]."""
+        """The continuous ranked probability score, which is in the units of y. Lower is better.
+
+        Args:
+            y: The true targets, [N, D].
+
+        Returns:
+            The score of each, [N, D].
+        """
         return self.belief.crps(self.targets(y).double()).to(self.mean.dtype)
 
     def covers(self, y: Array, level: float) -> Tensor:
-        """Whether each target lies in the central interval."""
-        (lower, upper), y = self.interval(level), self.targets(y)
+        """Whether each target lies in the central interval at `level`, [N, D]."""
+        lower, upper = self.interval(level)
+        y = self.targets(y)
         return (lower <= y) & (y <= upper)
 
     def targets(self, y: Array) -> Tensor:
@@ -119,7 +165,8 @@ class RegressionPrediction(Prediction):
         return lower.to(self.mean.dtype), upper.to(self.mean.dtype)
 
     def _conformal_ends(self, threshold: float, interval: Callable[[float], Ends]) -> Ends:
-        if (level := threshold + 1e-6) < 1:  # the margin covers the error of inverting the cdf
+        level = threshold + 1e-6  # the margin covers the error of inverting the cdf
+        if level < 1:
             return interval(level)
         lower, upper = interval(_WIDEST)
         reach = (level - 1) * self._width(lower, upper)
@@ -127,7 +174,10 @@ class RegressionPrediction(Prediction):
         if self.belief.is_discrete:
             reach = reach.floor()
             floor = lower.new_zeros(()) if floor is None else floor
-        return lower - reach if floor is None else (lower - reach).maximum(floor), upper + reach
+        lower = lower - reach
+        if floor is not None:
+            lower = lower.maximum(floor)
+        return lower, upper + reach
 
     def _width(self, lower: Tensor, upper: Tensor) -> Tensor:
         """Never 0, even where nearly all the mass is on one value."""
@@ -135,13 +185,8 @@ class RegressionPrediction(Prediction):
         return torch.where(upper > lower, upper - lower, least)
 
     def ignoring_inputs(self, y: Array) -> Self:
-        values = (
-            as_tensor("y", y)
-            .to(self.mean.device, torch.float64)
-            .reshape(-1, *self.mean.shape[1:])
-            .sort(0)
-            .values
-        )
+        values = as_tensor("y", y).to(self.mean.device, torch.float64)
+        values = values.reshape(-1, *self.mean.shape[1:]).sort(0).values
         step = 1 + len(values) // 2000
         return self.of(Empirical(values[step // 2 :: step], len(self.mean)), self.mean.dtype)
 

@@ -15,9 +15,13 @@ from pyrobcnn.likelihoods.marginals import cdf_inside, with_slope
 
 
 class StudentTLikelihood(AdditiveLikelihood):
-    """y = f + noise · t. Each output learns its scale and its degrees of freedom, unless `learn` is false.
+    """y = f + noise · t, with a scale and degrees of freedom for each output.
 
-    `df` stays above 2, so that the variance is finite.
+    Args:
+        num_outputs: D, the number of targets. With 1, all outputs share their parameters.
+        noise: Where the scale starts.
+        df: Where the degrees of freedom start. They stay above 2, so that the variance is finite.
+        learn: Whether training changes those two.
     """
 
     def __init__(

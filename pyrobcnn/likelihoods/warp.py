@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pyrobcnn.likelihoods.belief import Belief, Moments
-from pyrobcnn.likelihoods.inversion import at_each
+from pyrobcnn.likelihoods.inversion import at_each, mean_and_variance
 
 _CELLS = 48
 _REACH = 7.0  # standard deviations of the latent, beyond which its moments neglect it
@@ -28,30 +28,38 @@ class Warp(NamedTuple):
     whole: bool
 
     def latent(self, y: Tensor) -> Tensor:
+        """The latent of each target in `y`, [..., D]."""
         inside = y.clamp(-self.top, self.top)
         return self.knee * (inside / self.knee).asinh() + (y - inside) * self.slope(y)
 
     def slope(self, y: Tensor) -> Tensor:
+        """The derivative of `latent` at `y`."""
         return (1 + (y.clamp(-self.top, self.top) / self.knee).square()).rsqrt()
 
     def targets(self, latent: Tensor) -> Tensor:
+        """The targets that some latents give: the inverse of `latent`, then the rounding and the floor."""
         end = self.latent(self.top)
         inside = latent.clamp(-end, end)
         y = self.knee * (inside / self.knee).sinh() + (latent - inside) / self.slope(self.top)
-        return ((y - 0.5).ceil() + 0.0 if self.whole else y).maximum(self.floor)
+        if self.whole:
+            y = (y - 0.5).ceil() + 0.0  # adding 0 turns −0 into 0
+        return y.maximum(self.floor)
 
     def cell(self, y: Tensor) -> tuple[Tensor, Tensor]:
         """The lowest and highest latents that give `y`."""
-        lower, upper = (self.latent(y + half * self.whole) for half in (-0.5, 0.5))
+        half = 0.5 * self.whole
+        lower = self.latent(y - half)
+        upper = self.latent(y + half)
         return lower.masked_fill(y <= self.floor, -math.inf), upper
 
     def to(self, device: torch.device | str) -> "Warp":
+        """The same warp on another device."""
         return Warp(self.knee.to(device), self.top.to(device), self.floor.to(device), self.whole)
 
 
 @dataclass(frozen=True, eq=False)
 class Warped(Belief):
-    """Of the targets that a belief about their latents gives. A row's targets count as independent."""
+    """The targets' distribution, from a belief about their latents. A row's targets count as independent."""
 
     base: Belief
     warp: Warp
@@ -71,18 +79,16 @@ class Warped(Belief):
         edges = mean + variance.sqrt() * (steps * math.asinh(_REACH)).sinh()
         if self.warp.whole:  # so that no cell splits a whole number
             values = self.warp.targets(edges)
-            edges, points = (
-                self.warp.cell(values)[1],
-                ((values[:-1] + 1 + values[1:]) / 2).minimum(values[1:]),
-            )
-            points = torch.cat([values[:1], points])
+            _, edges = self.warp.cell(values)
+            middles = ((values[:-1] + 1 + values[1:]) / 2).minimum(values[1:])
+            points = torch.cat([values[:1], middles])
             masses = _masses(at_each(self.base.cdf, edges[:-1]))
         else:
             masses = _masses(at_each(self.base.cdf, edges[1:-1]))
             latents = (edges[:-1] + edges[1:]) / 2
-            centre, spread = _mean_and_variance(latents, masses)
+            centre, spread = mean_and_variance(latents, masses)
             points = self.warp.targets(mean + (latents - centre) * (variance / spread).sqrt())
-        own_mean, own_variance = _mean_and_variance(points, masses)
+        own_mean, own_variance = mean_and_variance(points, masses)
         return Moments(own_mean, own_variance, own_variance * epistemic / variance)
 
     def log_prob(self, y: Tensor) -> Tensor:
@@ -107,10 +113,5 @@ class Warped(Belief):
 
 
 def _masses(levels: Tensor) -> Tensor:
-    """Below, between and above the points at which a cdf has those levels."""
+    """The masses below, between and above the points at which a cdf has those levels."""
     return torch.cat([levels[:1], levels.diff(dim=0), 1 - levels[-1:]])
-
-
-def _mean_and_variance(points: Tensor, masses: Tensor) -> tuple[Tensor, Tensor]:
-    mean = (masses * points).sum(0)
-    return mean, (masses * (points - mean).square()).sum(0)
