@@ -1,7 +1,7 @@
 """The prediction of numeric targets."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import InitVar, dataclass, field, replace
 from typing import Self
 
 import torch
@@ -29,12 +29,17 @@ class RegressionPrediction(Prediction):
     mean: Tensor
     std: Tensor
     epistemic_std: Tensor
-    belief: Belief = field(repr=False)
+    belief: Belief = field(init=False, repr=False)
+    # `dataclasses.replace` demands this, so that it cannot give new moments to an old distribution.
+    distribution: InitVar[Belief]
 
     score_names = ("rmse", "log_likelihood", "crps", "coverage")
     reliability_axes = ("interval level", "coverage")
     error_name = "RMSE"
     proper_score = "crps"
+
+    def __post_init__(self, distribution: Belief) -> None:
+        object.__setattr__(self, "belief", distribution)
 
     @classmethod
     def from_moments(cls, mean: Array, std: Array) -> Self:
@@ -63,7 +68,9 @@ class RegressionPrediction(Prediction):
         mean, variance, epistemic = belief.moments
         std = _root(variance).to(dtype)
         epistemic_std = _root(epistemic).to(dtype)
-        return cls(mean=mean.to(dtype), std=std, epistemic_std=epistemic_std, belief=belief, samples=samples)
+        return cls(
+            mean=mean.to(dtype), std=std, epistemic_std=epistemic_std, distribution=belief, samples=samples
+        )
 
     def quantile(self, level: float) -> Tensor:
         """The least value that a new observation stays at or below with a given probability.
@@ -216,12 +223,15 @@ class RegressionPrediction(Prediction):
     def join(cls, parts: Sequence[Self]) -> Self:
         if len(parts) == 1:
             return parts[0]
-        return replace(super().join(parts), belief=Joined([part.belief for part in parts]))
+        return replace(super().join(parts), distribution=Joined([part.belief for part in parts]))
 
     def to(self, device: torch.device | str) -> Self:
         if self.mean.device == torch.device(device):
             return self
-        return replace(super().to(device), belief=self.belief.to(device))
+        return replace(super().to(device), distribution=self.belief.to(device))
+
+    def changed(self, **tensors: Tensor | None) -> Self:
+        return replace(self, distribution=self.belief, **tensors)  # type: ignore[arg-type]
 
 
 def _checked(level: float) -> float:

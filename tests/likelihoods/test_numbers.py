@@ -229,10 +229,9 @@ def test_a_prediction_keeps_its_shape_when_copied_and_its_fields_stay_tensors():
     p = PoissonLikelihood().predict(torch.randn(5, 3, 1))
     for other in (copy.deepcopy(p), pickle.loads(pickle.dumps(p)), p.to("cpu"), p.join([p])):
         assert torch.equal(other.quantile(0.1), p.quantile(0.1))
-    assert (
-        set(vars(p)) == set(dataclasses.asdict(p)) == {"mean", "std", "epistemic_std", "samples", "novelty"}
-    )
-    torch.testing.assert_close(dataclasses.replace(p, std=2 * p.std).quantile(0.5), p.mean)
+    assert set(p.tensors()) == {"mean", "std", "epistemic_std"}
+    with pytest.raises((ValueError, TypeError), match="distribution"):  # its quantiles would be stale
+        dataclasses.replace(p, std=2 * p.std)
 
 
 def test_another_models_moments_make_a_gaussian():
