@@ -14,6 +14,7 @@ from experiments.harness import Experiment
 from pyrobcnn import Posterior, RegressionPrediction, fit
 from pyrobcnn.evaluation import plots
 from pyrobcnn.guides import BaselineGuide, BernoulliGuide, MeanFieldGuide, VSSGPGuide
+from pyrobcnn.likelihoods.belief import Gaussian
 from pyrobcnn.models import MLP, BayesianNetwork, ExactGP, GaussianLikelihood, SpectralGP
 
 LENGTHSCALE, NOISE, WIDTHS = 0.5, 0.1, (5, 50, 1000)
@@ -36,9 +37,8 @@ def tanh_gp(x: Tensor, y: Tensor) -> RegressionPrediction:
     cross = new @ train.T
     gain = torch.linalg.solve(train @ train.T + NOISE**2 * torch.eye(len(x)), cross.T).T
     variance = (new.square().sum(1) - (gain * cross).sum(1))[:, None]
-    return RegressionPrediction(
-        mean=(gain @ y)[:, None], std=(variance + NOISE**2).sqrt(), epistemic_std=variance.sqrt()
-    )
+    belief = Gaussian((gain @ y)[:, None], (variance + NOISE**2).sqrt(), variance.sqrt())
+    return RegressionPrediction.of(belief, belief.mean.dtype)
 
 
 def distance(a: RegressionPrediction, b: RegressionPrediction) -> float:

@@ -54,8 +54,7 @@ class PeerSVGP(gpytorch.models.ApproximateGP):
     @torch.no_grad()
     def predict(self, x: Tensor) -> RegressionPrediction:
         f = self.eval()(x)
-        std = self.likelihood(f).stddev[:, None]
-        return RegressionPrediction(mean=f.mean[:, None], std=std, epistemic_std=f.stddev[:, None])
+        return RegressionPrediction.from_moments(f.mean, self.likelihood(f).stddev)
 
 
 def svgp_curve(data: datasets.Split, setting: Setting, seconds: float) -> Curve:

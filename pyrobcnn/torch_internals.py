@@ -47,7 +47,7 @@ def with_children(module: nn.Module, children: dict[str, nn.Module]) -> dict[str
 
 def uncompiled(module: nn.Module) -> nn.Module | None:
     """The module that `torch.compile` wrapped in this one, if it did."""
-    return module._modules.get("_orig_mod")
+    return dict(module.named_children()).get("_orig_mod")
 
 
 def num_writes(tensor: Tensor) -> int:

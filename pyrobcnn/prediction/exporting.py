@@ -40,7 +40,7 @@ def export(
         _, num_samples, seed = predictor.conformal
     job = Job(Request(num_samples, seed), predictor.calibration)
     example = _example(predictor, x)
-    expected = predictor._predict_rows(example, job).exported(level, limit)
+    reference = predictor._predict_rows(example, job)
 
     inputs = _named(example, "x")
     row = {name: values[0].clone() for name, values in inputs.items()}
@@ -62,6 +62,7 @@ def export(
             imputing = graph_of(lambda one: predictor._over_imputations(_imputed(imputer, one), unchecked))
             special = graph.Special(has_unknowns, imputing)
         bar.update()
+        expected = reference.exported(level, limit)  # by now, recording has refused what ONNX lacks
         about = {} if predictor.encoder is None else predictor.encoder.described()
         contents = graph.over_rows(module, row, list(expected), about, special).SerializeToString()
         bar.update()

@@ -10,6 +10,7 @@ C counts the chains, T the draws, N the rows and Q the inputs.
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,13 +28,14 @@ class LinearDraws(NamedTuple):
     noise: Tensor  # σ, [C, T]
 
 
-def sample_horseshoe(x: Tensor, y: Tensor, weights: Tensor) -> LinearDraws:
+def sample_horseshoe(x: Tensor, y: Tensor, weights: Tensor, rng: np.random.Generator) -> LinearDraws:
     """Run one chain for each way of weighing the rows.
 
     Args:
         x: Standardised inputs, [N, Q].
         y: Standardised targets, [N].
         weights: How many times each chain counts each row, [C, N].
+        rng: Where the draws come from.
     """
     num_inputs = x.shape[1]
     size = weights.sum(1, keepdim=True)
@@ -55,18 +57,18 @@ def sample_horseshoe(x: Tensor, y: Tensor, weights: Tensor) -> LinearDraws:
 
     kept = []
     for sweep in range(_WARM_UP + _DRAWS * _THINNING):
-        beta = _slopes(design, gram, target, (tau2 * lambda2).clamp(1e-14, 1e4), sigma2)
+        beta = _slopes(design, gram, target, (tau2 * lambda2).clamp(1e-14, 1e4), sigma2, rng)
         squares = _residuals(design, target, beta).square().sum(1, keepdim=True)
-        sigma2 = _inverse_gamma((size - 1 + prior_rows) / 2, (squares + prior_squares) / 2)
-        lambda2 = _inverse_gamma(1.0, 1 / nu + beta.square() / (2 * tau2))
+        sigma2 = _inverse_gamma(rng, (size - 1 + prior_rows) / 2, (squares + prior_squares) / 2)
+        lambda2 = _inverse_gamma(rng, 1.0, 1 / nu + beta.square() / (2 * tau2))
         tau2 = _inverse_gamma(
-            (num_inputs + 1) / 2, 1 / xi + (beta.square() / lambda2).sum(1, keepdim=True) / 2
+            rng, (num_inputs + 1) / 2, 1 / xi + (beta.square() / lambda2).sum(1, keepdim=True) / 2
         )
-        nu = _inverse_gamma(1.0, 1 + 1 / lambda2)
-        xi = _inverse_gamma(1.0, tau_scale**-2 + 1 / tau2)
+        nu = _inverse_gamma(rng, 1.0, 1 + 1 / lambda2)
+        xi = _inverse_gamma(rng, 1.0, tau_scale**-2 + 1 / tau2)
         if sweep >= _WARM_UP and sweep % _THINNING == 0:
             centre = y_mean - (beta * x_mean).sum(1, keepdim=True)
-            intercept = centre + (sigma2 / size).sqrt() * torch.randn_like(size)
+            intercept = centre + (sigma2 / size).sqrt() * _normal(rng, size)
             kept.append((beta, intercept[:, 0], sigma2[:, 0].sqrt()))
     return LinearDraws(*(torch.stack(draws, 1) for draws in zip(*kept, strict=True)))
 
@@ -96,10 +98,17 @@ def _greedy_start(design: Tensor, target: Tensor, size: Tensor) -> tuple[Tensor,
     return best_beta, best_sigma2
 
 
-def _slopes(design: Tensor, gram: Tensor | None, target: Tensor, prior: Tensor, sigma2: Tensor) -> Tensor:
+def _slopes(
+    design: Tensor,
+    gram: Tensor | None,
+    target: Tensor,
+    prior: Tensor,
+    sigma2: Tensor,
+    rng: np.random.Generator,
+) -> Tensor:
     """A draw from the prior, corrected by the data, through whichever of two systems is smaller."""
-    drawn = prior.sqrt() * torch.randn_like(prior)
-    noise = sigma2.sqrt() * torch.randn_like(target)
+    drawn = prior.sqrt() * _normal(rng, prior)
+    noise = sigma2.sqrt() * _normal(rng, target)
     misses = (_residuals(design, target, drawn) - noise)[..., None]
     if gram is not None:
         precision = gram + torch.diag_embed(sigma2 / prior)
@@ -112,6 +121,10 @@ def _residuals(design: Tensor, target: Tensor, beta: Tensor) -> Tensor:
     return target - (design @ beta[..., None])[..., 0]
 
 
-def _inverse_gamma(shape: Tensor | float, scale: Tensor) -> Tensor:
-    gamma = torch.distributions.Gamma(shape + torch.zeros_like(scale), 1.0, validate_args=False)
-    return (scale / gamma.sample()).clamp(1e-30, 1e30)
+def _normal(rng: np.random.Generator, like: Tensor) -> Tensor:
+    return torch.from_numpy(rng.standard_normal(like.shape))
+
+
+def _inverse_gamma(rng: np.random.Generator, shape: Tensor | float, scale: Tensor) -> Tensor:
+    gamma = torch.from_numpy(rng.standard_gamma(np.asarray(shape), scale.shape))
+    return (scale / gamma).clamp(1e-30, 1e30)

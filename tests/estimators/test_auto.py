@@ -23,6 +23,7 @@ from pyrobcnn.seeding import Stream
 from pyrobcnn.training.folds import deal, fold_of_each_row
 from pyrobcnn.training.horseshoe import sample_horseshoe
 from pyrobcnn.training.member_steps import MemberSteps
+from tests import cases
 from tests.cases import assert_same_mean, assert_same_moments
 
 Regressor = partial(BayesianRegressor, random_state=0, verbose=False, device="cpu", widths=[32])
@@ -121,7 +122,9 @@ def test_a_slight_component_cannot_drag_the_mean_away():
 def test_the_horseshoe_finds_least_squares_where_the_rows_leave_no_doubt():
     x = torch.randn(400, 2, dtype=torch.float64)
     y = x @ torch.tensor([1.0, -1.0]).double() + 0.3 * torch.randn(400)
-    slopes, _, noise = (draws[0] for draws in sample_horseshoe(x, y, torch.ones(1, 400).double()))
+    slopes, _, noise = (
+        draws[0] for draws in sample_horseshoe(x, y, torch.ones(1, 400).double(), np.random.default_rng(0))
+    )
     centred = x - x.mean(0)
     covariance = (centred.T @ centred).inverse()
     best = covariance @ centred.T @ y
@@ -172,13 +175,19 @@ def test_noise_that_varies_is_learned_on_a_small_table():
 
 
 def test_a_wide_table_gets_the_sparse_model():
-    rng = np.random.default_rng(0)
-    x = rng.normal(size=(350, 150))
-    y = x[:, :3] @ [2, -1.5, 1] + 0.5 * rng.normal(size=350)
-    regressor = Regressor(epochs=30).fit(x[:50], y[:50])
-    assert regressor.weights_["linear"] > 0.5
-    assert regressor.score(x[50:], y[50:]) > 0.9
-    assert_covers(regressor, x[50:], y[50:], 50)
+    """Coverage varies much from one table of 50 rows to the next, so it is pooled over four."""
+    inside = {0.5: [], 0.95: []}
+    for rng in map(np.random.default_rng, range(4)):
+        x = rng.normal(size=(350, 150))
+        y = x[:, :3] @ [2, -1.5, 1] + 0.5 * rng.normal(size=350)
+        regressor = Regressor(epochs=30).fit(x[:50], y[:50])
+        assert regressor.weights_["linear"] > 0.5
+        assert regressor.score(x[50:], y[50:]) > 0.9
+        for level, found in inside.items():
+            lower, upper = regressor.predict_interval(x[50:], level)
+            found.append((lower <= y[50:]) & (y[50:] <= upper))
+    for level, found in inside.items():
+        cases.assert_covers(found, level, training_rows=4 * 50)
 
 
 @pytest.mark.parametrize("method", ["auto", "concrete"])

@@ -17,7 +17,7 @@ from pyrobcnn import BayesianClassifier, BayesianImageClassifier, BayesianRegres
 from pyrobcnn.cli.main import main
 
 QUICK = {"random_state": 0, "verbose": False, "device": "cpu"}
-RELEASED = Path(__file__).parents[1] / "inference/released/v1"
+RELEASED = Path(__file__).parents[1] / "storage/released/v1"
 
 
 def houses(rows=60, seed=0):

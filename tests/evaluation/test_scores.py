@@ -22,7 +22,7 @@ def classes(probs):
 
 def gaussians(mean, std):
     mean, std = (torch.as_tensor(values, dtype=torch.float64).reshape(-1, 1) for values in (mean, std))
-    return RegressionPrediction(mean=mean, std=std, epistemic_std=std / 2)
+    return RegressionPrediction.from_moments(mean, std)
 
 
 @given(st.integers(0, 1000), st.integers(3, 6))

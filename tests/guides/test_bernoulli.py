@@ -29,7 +29,9 @@ def test_the_gradient_is_that_of_dropout_with_weight_decay(on, masked):
     (Trace_ELBO().differentiable_loss(model, guide, x, y) / rows).backward()
 
     torch.manual_seed(5)
-    F.cross_entropy(net.out(net.hidden[0](x).relu() * scaled_mask((10, 6), 1 - keep, x)), y).backward()
+    F.cross_entropy(
+        net.out(net.hidden[0](x).relu() * scaled_mask((10, 6), 1 - keep, x.dtype, x.device)), y
+    ).backward()
     for name, weight in net.named_parameters():
         decay = 1 / (scale**2 * rows * (keep if name in masked else 1))
         torch.testing.assert_close(guide.mean_weights()[name].grad, weight.grad + decay * weight)

@@ -14,6 +14,7 @@ from scipy import integrate, stats
 
 from pyrobcnn import RegressionPrediction
 from pyrobcnn.evaluation import scores
+from pyrobcnn.latent import Points
 from pyrobcnn.models import (
     GaussianLikelihood,
     HeteroscedasticLikelihood,
@@ -141,7 +142,7 @@ def test_crps_is_its_integral(case):
 def test_a_calibrated_prediction_is_still_one_distribution_on_its_support(name, factor):
     likelihood, _, _ = CASES[name]
     draws = (1 + 0.3 * torch.randn(4, 1, 1, dtype=torch.float64)).expand(4, 3000, 1)
-    one, many = (likelihood.summary(draws[0, :1], factor).predict([draws[:, :n]]) for n in (1, 3000))
+    one, many = (likelihood.summary(draws[0, :1], factor).predict(Points(draws[:, :n])) for n in (1, 3000))
     belief, plain = many.belief, likelihood.predict(draws[:, :1])
     lower, upper = one.interval(0.9)
     assert (upper - lower > torch.sub(*plain.interval(0.9)[::-1])) == (factor > 1)

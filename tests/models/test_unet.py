@@ -57,8 +57,8 @@ def test_large_images_are_read_and_drawn_one_at_a_time(monkeypatch):
     monkeypatch.setattr("pyrobcnn.prediction.inputs._BLOCK", 300)
     monkeypatch.setattr("pyrobcnn.footprint._CPU_CHUNK", 4000)
     posterior, x, blocks, chunks = Posterior(*bayesian()), torch.randn(3, 1, 16, 16), [], []
-    predict_block, draw = posterior.predict_block, posterior.family.draw
-    posterior.predict_block = lambda x, *rest: blocks.append(len(x)) or predict_block(x, *rest)
+    predict_block, draw = posterior._predict_block, posterior.family.draw
+    posterior._predict_block = lambda x, *rest: blocks.append(len(x)) or predict_block(x, *rest)
     posterior.family.draw = lambda x, draws: chunks.append((len(x), len(draws.indices))) or draw(x, draws)
     posterior.predict(StackDataset(x, torch.zeros(3)), 4)
     assert (blocks, chunks) == ([1] * 3, [(1, 1)] * 12)

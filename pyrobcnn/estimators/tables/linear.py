@@ -1,5 +1,6 @@
 """A sparse linear model for each fold of a small table."""
 
+import numpy as np
 import torch
 
 from pyrobcnn.estimators.tables.candidate import Candidate
@@ -32,8 +33,9 @@ def train(folds: Folds, units: Units, seed: int) -> Candidate:
     x = units.inputs(folds.x)
     y = units.targets(folds.y)
     shares = torch.cat([torch.ones_like(folds.held[:, :1]), 1 - folds.held], 1)
+    rng = np.random.default_rng(seed)
+    by_target = [sample_horseshoe(x, target, folds.weights * shares.T, rng) for target in y.T]
     with Stream(seed):
-        by_target = [sample_horseshoe(x, target, folds.weights * shares.T) for target in y.T]
         # The second half of the outputs holds each draw's own noise level.
         model = BayesianNetwork(MLP(x.shape[1], 2 * y.shape[1], widths=[]), "heteroscedastic").double()
     slopes, intercepts, noise = (torch.stack(parts, 2) for parts in zip(*by_target, strict=True))
