@@ -118,11 +118,12 @@ class BlockPredictor(TakesRaw):
                 yield block, replace(job, first_row=first_row, advance=advance)
                 first_row += rows.count(block)
 
-        with (
-            torch.set_grad_enabled(is_differentiable and torch.is_grad_enabled()),
-            progress_bar(name, total, shown=progress, unit="row", brief=True) as bar,
-        ):
-            yield each(bar.update)
+        with torch.set_grad_enabled(is_differentiable and torch.is_grad_enabled()):
+            if not progress or total == 1:  # even a hidden bar adds a fiftieth to one image's time
+                yield each(float)
+                return
+            with progress_bar(name, total, unit="row", brief=True) as bar:
+                yield each(bar.update)
 
     def _predict_rows(self, x: Inputs, job: Job) -> Prediction:
         """A row with unknown cells gets the mixture of the predictions for its imputations."""
