@@ -87,11 +87,7 @@ def by_moments(run: Experiment) -> dict:
     model, x = BayesianNetwork(net), torch.rand(run.size(256, 2), 1, 28, 28, device=run.device)
     posterior = Posterior(model, BernoulliGuide(model))
     plain, _ = tuned(Peer(peers.plain_loop), peers.with_dropout(net, ["conv1", "conv2", "fc1"]), x, draws)
-    contenders = {
-        OURS: partial(posterior.predict_by_moments, x, progress=False),
-        "our own predict": partial(posterior.predict, x, draws, progress=False),
-        "plain loop": plain,
-    }
+    contenders = {OURS: partial(posterior.predict_by_moments, x, progress=False), "plain loop": plain}
     return race(contenders, run.size(3, 1))
 
 
