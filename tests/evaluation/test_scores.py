@@ -68,7 +68,7 @@ def test_results_are_ranked_with_standard_errors_and_ties():
     assert [result.ties_with(results[0]) for result in results] == [True, True, False]
     assert results[-1].method == "wide"
     relative_error = (2 * 99) ** -0.5  # of a standard deviation that 100 resamples estimate
-    exact = (y**2 / 2).std() / 20
+    exact = (y**2 / 2).std().item() / 20
     assert results[0].standard_errors["log_likelihood"] == pytest.approx(exact, rel=3 * relative_error)
 
 

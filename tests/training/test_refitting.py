@@ -179,7 +179,7 @@ def test_a_guide_goes_through_its_life_cycle():
         def build(self):
             stages.append("build")
 
-        def starts(self, x, y):
+        def starts(self, x, y, weights=None):
             stages.append(f"start on {len(x)}")
             yield 1
 
