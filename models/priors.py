@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
 
 import torch
 from pyro.distributions import Independent, Normal
 from torch import Tensor
 from torch.distributions import Distribution
+
+from pyrobcnn.locks import cached_property
 
 
 class IsotropicNormal(Independent):

@@ -168,14 +168,16 @@ class Baseline(GaussianProcess):
     def sample_f(self, x: Inputs, sample_shape: Sequence[int]) -> Tensor:
         """Draw f from the posterior, jointly over the rows, as [*sample_shape, N, D]. It costs O(N³)."""
         x = rows.single(x, "A GP")
-        needed = 8 * _MATRICES_TO_DRAW * len(x) ** 2
+        needs_slopes = x.requires_grad and torch.is_grad_enabled()
+        asked = torch.cat([x, x.detach()]) if needs_slopes else x
+        needed = 8 * _MATRICES_TO_DRAW * len(asked) ** 2
         if needed > total_memory(self.anchor.device):
             raise ValueError(
                 f"One function across {len(x):,} rows needs about {needed / 1e9:,.0f} GB under a GPyTorch "
                 "baseline. Ask about fewer rows, or use SpectralGP."
             )
         with self._exact_solves(training=False):
-            draws = [_draw(posterior, sample_shape) for posterior in self.posteriors(x)]
+            draws = [_draw(posterior, len(x), sample_shape) for posterior in self.posteriors(asked)]
         return self.in_target_units(self.standardise(x), torch.stack(draws, -1))
 
     def moments(self, x: Inputs) -> tuple[Tensor, Tensor]:
@@ -262,10 +264,21 @@ def _checked(kernel: Kernel, num_inputs: int, lengthscale: object) -> Kernel:
     return kernel
 
 
-def _draw(posterior: MultivariateNormal, sample_shape: Sequence[int]) -> Tensor:
-    """The covariance of nearby points is close to singular, so its root needs jitter."""
+def _draw(posterior: MultivariateNormal, num_rows: int, sample_shape: Sequence[int]) -> Tensor:
+    """Draw f = μ + Lε at the posterior's last `num_rows` rows.
+
+    Any rows before them are the same rows again, with a gradient. f then has the gradient of the GP's mean
+    given the drawn values, which is the slope of the drawn curve. That of Lε would mix the rows.
+    """
+    mean = posterior.mean
     covariance = posterior.covariance_matrix
-    jitter = _JITTER * torch.eye(len(covariance)).to(covariance)
-    root = psd_safe_cholesky(covariance + jitter, jitter=_JITTER, max_tries=10)
-    standard = torch.randn(*sample_shape, len(root), dtype=root.dtype, device=root.device)
-    return posterior.mean + standard @ root.T
+    # The covariance of nearby points is close to singular, so its root needs jitter.
+    jitter = _JITTER * torch.eye(num_rows).to(covariance)
+    root = psd_safe_cholesky(covariance[-num_rows:, -num_rows:] + jitter, jitter=_JITTER, max_tries=10)
+    standard = torch.randn(*sample_shape, num_rows, dtype=root.dtype, device=root.device)
+    f = mean[-num_rows:] + standard @ root.T
+    if len(mean) == num_rows:
+        return f
+    weights = torch.linalg.solve_triangular(root, standard.view(-1, num_rows), upper=False, left=False)
+    interpolated = mean[:num_rows] + weights.view_as(f) @ covariance[:num_rows, num_rows:].T
+    return f + (interpolated - interpolated.detach())

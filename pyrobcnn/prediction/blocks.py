@@ -1,5 +1,6 @@
 """The machinery beneath a predictor's methods: blocks of rows, their unknown cells, and their novelty."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
@@ -21,9 +22,10 @@ from pyrobcnn.prediction.novelty import Familiar
 from pyrobcnn.prediction.raw import Raw, TakesRaw
 from pyrobcnn.progress import progress_bar
 from pyrobcnn.rows import Inputs
-from pyrobcnn.seeding import Stream
+from pyrobcnn.seeding import Stream, derive
 
 _DRAWS_AN_IMPUTATION = 10
+_SAMPLED_IMPUTATIONS = 512  # imputed rows, about, that one group of draws is taken across
 _IMPUTED_VALUES = 2**16  # inputs whose imputations are held at a time
 
 
@@ -159,17 +161,39 @@ class BlockPredictor(TakesRaw):
         return prediction.changed(novelty=self.familiar.novelty(features))
 
     def _sample_rows(self, x: Inputs, job: Job, num_samples: int, noise: bool) -> Tensor:
-        """Each draw takes one imputation of each row that has unknown cells, at random."""
+        """Each draw takes one imputation of each row that has unknown cells, at random.
+
+        A GP's cost is cubic in the rows, so with many imputed rows each group of draws sees only a few
+        imputations of each.
+        """
         imputed = self._imputed(x)
         if imputed is None:
             return self._sample_block(x, job, num_samples, noise)
         versions = imputed.versions()
-        job = replace(job.counting(rows.count(x) / len(versions)), first_row=None)
-        draws = self._sample_block(versions, job, num_samples, noise)
-        with cast(Stream, job.request.stream):
-            choices = torch.randint(NUM_IMPUTATIONS, (num_samples, rows.count(x)), device=draws.device)
-        chosen = imputed.entries.to(draws.device).gather(0, choices)
-        return draws[torch.arange(num_samples, device=draws.device)[:, None], chosen]
+        num_groups = min(
+            math.ceil(len(imputed.imputations) / _SAMPLED_IMPUTATIONS), NUM_IMPUTATIONS, num_samples
+        )
+        per_group = math.ceil(NUM_IMPUTATIONS / num_groups)
+        stream = cast(Stream, job.request.stream)
+        with stream:
+            shuffled = imputed.entries.cpu().gather(0, torch.rand(imputed.entries.shape).argsort(0))
+            groups = torch.randperm(num_samples).tensor_split(num_groups)
+
+        parts = []
+        for index, group in enumerate(groups):
+            turns = (index * per_group + torch.arange(per_group)) % NUM_IMPUTATIONS
+            needed, positions = shuffled[turns].unique(return_inverse=True)
+            request = replace(
+                job.request, joint_seed=derive(job.request.joint_seed or 0, "imputations", index)
+            )
+            own = replace(
+                job.counting(rows.count(x) / len(needed) / num_groups), request=request, first_row=None
+            )
+            draws = self._sample_block(rows.take(versions, needed), own, len(group), noise)
+            with stream:
+                chosen = positions.gather(0, torch.randint(per_group, (len(group), rows.count(x))))
+            parts.append(torch.stack([draw[some] for draw, some in zip(draws, chosen, strict=True)]))
+        return torch.cat(parts)[torch.cat(groups).argsort()]
 
     def _features_of(self, blocks: Iterable[Inputs]) -> tuple[Tensor, bool]:
         """What `novelty` compares, [N, F], and whether that is the inputs themselves."""

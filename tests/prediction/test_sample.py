@@ -1,5 +1,7 @@
 """`sample`: whole functions and new targets, against closed forms and against `predict`."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -124,3 +126,30 @@ def test_a_classifier_draws_labels_or_probabilities():
     assert posterior.sample(x, 7, noise=False).shape == (7, 4, 3)
     with pytest.raises(ValueError, match="num_samples"):
         posterior.sample(x, 0)
+
+
+@pytest.mark.parametrize("make", [ExactGP, partial(SGPR, num_inducing=8), partial(SVGP, num_inducing=8)])
+def test_the_gradient_of_a_baselines_draw_is_the_slope_of_its_curve(make):
+    x = torch.linspace(0, 6, 12).double()[:, None]
+    posterior = started(make(1, kernel="squared_exponential", lengthscale=1.0, noise=0.3), x, x.sin())
+    grid = torch.linspace(0.5, 7.5, 101).double()[:, None].requires_grad_()
+    curve = posterior.sample(grid, 2, noise=False, seed=0)[0, :, 0]
+    (gradient,) = torch.autograd.grad(curve.sum(), grid)
+    slopes = (curve[2:] - curve[:-2]) / 0.14
+    torch.testing.assert_close(gradient[1:-1, 0], slopes.detach(), rtol=0, atol=0.03)
+
+
+@pytest.mark.filterwarnings("ignore::pyrobcnn.NoveltyWarning")
+def test_many_rows_with_empty_cells_are_drawn_a_few_imputations_at_a_time(monkeypatch):
+    x, y = table()
+    frame = pd.DataFrame(x.numpy(), columns=["a", "b"])
+    posterior, sizes = fitted("exact", frame, y[:, 0]), []
+    sample_f = posterior.model.sample_f
+    monkeypatch.setattr(
+        posterior.model, "sample_f", lambda x, shape: sizes.append(len(x)) or sample_f(x, shape)
+    )
+    monkeypatch.setattr("pyrobcnn.prediction.blocks._SAMPLED_IMPUTATIONS", 8)
+    rows = frame[:3].copy()
+    rows.loc[1:, "a"] = None
+    assert_samples_agree(posterior, rows)
+    assert max(sizes) == 1 + 8
