@@ -1,9 +1,13 @@
 """Sharing a model, or a setting of the whole process, between threads. Both survive a fork."""
 
+import functools
 import os
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import TypeVar
+
+Value = TypeVar("Value")
 
 
 class Lock:
@@ -71,3 +75,11 @@ class Shared:
             self._num_inside -= 1
             if not self._num_inside:
                 self._stack.close()
+
+
+class cached_property(functools.cached_property[Value]):
+    """Without Python 3.11's one lock for all instances, on which a forked child can wait for ever."""
+
+    def __init__(self, func: Callable[..., Value]) -> None:
+        super().__init__(func)
+        self.lock = nullcontext()

@@ -14,6 +14,7 @@ from torch import distributions, nn
 
 from pyrobcnn import Posterior
 from pyrobcnn.guides import BernoulliGuide, MeanFieldGuide
+from pyrobcnn.locks import cached_property
 from pyrobcnn.models import BayesianNetwork
 from pyrobcnn.seeding import Stream
 from tests.cases import gp_case, quiet_fit
@@ -134,3 +135,13 @@ def test_another_threads_random_numbers_are_its_own_during_a_seeded_prediction()
     torch.manual_seed(1)
     assert torch.equal(numbers, torch.rand(3))
     assert torch.equal(found[0], posterior.predict(X, 3, seed=0).probs)
+
+
+def test_a_cached_value_does_not_wait_for_that_of_another_object():
+    class Slow:
+        @cached_property
+        def value(self):
+            return Pausing(2, 1)(X)
+
+    with ThreadPoolExecutor(1) as pool, in_the_middle_of(lambda: Slow().value):
+        assert pool.submit(lambda: Slow().value).result(timeout=60).shape == (4, 1)

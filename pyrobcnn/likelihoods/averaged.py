@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from statistics import NormalDist
 
 import torch
@@ -13,6 +12,7 @@ from torch.special import ndtr, ndtri
 from pyrobcnn.likelihoods import marginals
 from pyrobcnn.likelihoods.belief import Belief, Moments, Rescaled
 from pyrobcnn.likelihoods.inversion import atoms, cell_edges, mean_and_variance
+from pyrobcnn.locks import cached_property
 from pyrobcnn.torch_internals import is_recording
 
 _RESOLVED = 1e-12  # the smallest tail that a cdf in float64 can tell from none

@@ -4,7 +4,6 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
 from statistics import NormalDist
 from typing import NamedTuple, Self
 
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from pyrobcnn.likelihoods.inversion import atoms, invert, search
+from pyrobcnn.locks import cached_property
 
 
 class Moments(NamedTuple):

@@ -2,7 +2,6 @@
 
 import copy
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import cast
 
 import torch
@@ -16,6 +15,7 @@ from pyrobcnn.likelihoods.calibration import STRETCH, WIDENING, HeldOut
 from pyrobcnn.likelihoods.prediction import Prediction, shaped
 from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
 from pyrobcnn.likelihoods.summary import Summary
+from pyrobcnn.locks import cached_property
 
 _SAMPLED_AT_ONCE = 2**16  # values of f
 

@@ -1,7 +1,6 @@
 """The distribution at a model's site "y"."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import pyro
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from pyrobcnn.likelihoods.base import Likelihood
+from pyrobcnn.locks import cached_property
 
 
 class Observation(TorchDistribution):

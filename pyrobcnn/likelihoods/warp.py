@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from pyrobcnn.likelihoods.belief import Belief, Moments
 from pyrobcnn.likelihoods.inversion import at_each, mean_and_variance
+from pyrobcnn.locks import cached_property
 
 _CELLS = 48
 _REACH = 7.0  # standard deviations of the latent, beyond which its moments neglect it

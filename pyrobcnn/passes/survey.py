@@ -3,13 +3,13 @@
 import warnings
 from collections import Counter
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
 from pyrobcnn import rows
 from pyrobcnn.devices import is_out_of_memory
+from pyrobcnn.locks import cached_property
 from pyrobcnn.passes.borrowing import Borrowed
 from pyrobcnn.passes.trial import DROPOUT, Call, Trial
 from pyrobcnn.rows import Inputs

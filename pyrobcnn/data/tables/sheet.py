@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from pyrobcnn.data.limits import MAX_COLUMNS, check_limit
 from pyrobcnn.data.names import NameIndex, listing, quote
 from pyrobcnn.data.tables.options import ReadOptions
+from pyrobcnn.locks import cached_property
 from pyrobcnn.messages import warn
 
 Evidence = Callable[[pa.Array], set[str]]  # the conventions, such as a decimal mark, that some text proves

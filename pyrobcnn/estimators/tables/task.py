@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -18,6 +17,7 @@ from pyrobcnn.data.tables.series import is_evenly_spaced
 from pyrobcnn.data.tables.training import TrainingTable
 from pyrobcnn.estimators.networks import FitOptions
 from pyrobcnn.likelihoods.prediction import Prediction
+from pyrobcnn.locks import cached_property
 from pyrobcnn.models.gp.kernels import Kernel
 from pyrobcnn.prediction.ensemble import Ensemble
 from pyrobcnn.prediction.posterior import Posterior
