@@ -170,9 +170,8 @@ class BlockPredictor(TakesRaw):
         if imputed is None:
             return self._sample_block(x, job, num_samples, noise)
         versions = imputed.versions()
-        num_groups = min(
-            math.ceil(len(imputed.imputations) / _SAMPLED_IMPUTATIONS), NUM_IMPUTATIONS, num_samples
-        )
+        wanted = math.ceil(len(imputed.imputations) / _SAMPLED_IMPUTATIONS)
+        num_groups = min(wanted, NUM_IMPUTATIONS, num_samples)
         per_group = math.ceil(NUM_IMPUTATIONS / num_groups)
         stream = cast(Stream, job.request.stream)
         with stream:
@@ -183,12 +182,9 @@ class BlockPredictor(TakesRaw):
         for index, group in enumerate(groups):
             turns = (index * per_group + torch.arange(per_group)) % NUM_IMPUTATIONS
             needed, positions = shuffled[turns].unique(return_inverse=True)
-            request = replace(
-                job.request, joint_seed=derive(job.request.joint_seed or 0, "imputations", index)
-            )
-            own = replace(
-                job.counting(rows.count(x) / len(needed) / num_groups), request=request, first_row=None
-            )
+            seed = derive(job.request.joint_seed or 0, "imputations", index)
+            share = rows.count(x) / len(needed) / num_groups
+            own = replace(job.counting(share), request=replace(job.request, joint_seed=seed), first_row=None)
             draws = self._sample_block(rows.take(versions, needed), own, len(group), noise)
             with stream:
                 chosen = positions.gather(0, torch.randint(per_group, (len(group), rows.count(x))))

@@ -103,13 +103,13 @@ class Stepper:
     def _backward(self, piece: Inputs, share: float) -> Tensor:
         """Add `share` times the gradient of the loss of some rows. Returns that share of its two terms."""
         data = cast(tuple[Inputs, Tensor], piece)
-        device = self._model.anchor.device if self._mixed_precision else None
-        precision = nullcontext() if device is None else torch.autocast(device.type, torch.bfloat16)
+        device_type = self._model.anchor.device.type
+        precision = torch.autocast(device_type, torch.bfloat16) if self._mixed_precision else nullcontext()
         if self.untraced is not None:
             with precision:
                 nll, kl = self.untraced.terms(self._stream, *data)
             return self.untraced.backward(nll, kl, share)
-        with HANDLERS, precision, self._stream:
+        with precision, self._stream:
             terms = share * torch.stack(elbo_terms(self._model, self._guide, *data))
         terms.sum().backward()
         return terms.detach()
