@@ -169,6 +169,21 @@ class Guide(FullPrecision, RemembersArguments):
             "Use predict."
         )
 
+    def log_evidence(self, x: Inputs, y: Tensor) -> Tensor:
+        """log p(y | x) in the model's units: exact, a lower bound, or Laplace's estimate.
+
+        Args:
+            x: All N training rows, on the model's device.
+            y: Their targets.
+
+        Returns:
+            One number, for all the rows together. Any Monte Carlo noise comes from the current random stream.
+        """
+        raise ValueError(
+            f"{type(self.unwrapped()).__name__} gives no bound on the evidence. Compare it with others by "
+            "its score on held-out rows."
+        )
+
     def num_draws(self, wanted: int | None) -> int:
         """How many draws a prediction takes, if the user asks for `wanted`."""
         return wanted or 100

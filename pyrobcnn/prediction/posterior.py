@@ -25,7 +25,8 @@ from pyrobcnn.prediction.history import History
 from pyrobcnn.prediction.inputs import check_inputs, check_pair
 from pyrobcnn.prediction.predictor import Predictor
 from pyrobcnn.prediction.units import Units
-from pyrobcnn.rows import Inputs
+from pyrobcnn.rows import Array, Inputs
+from pyrobcnn.seeding import Stream
 from pyrobcnn.storage.state import pack
 
 NO_ONE_NETWORK = "This model is a mixture of several, so no one network is its mean. Use predict_at_mean."
@@ -85,6 +86,32 @@ class Posterior(Predictor):
             raise ValueError(NO_ONE_NETWORK)
         with self._locked():
             return self.model.network_with(self.family.means())
+
+    @torch.no_grad()
+    def log_evidence(self, x: Inputs, y: Array, *, seed: int = 0) -> float:
+        """The log marginal likelihood, log p(y | x), for choosing between models of the same targets.
+
+        It is exact for `ExactGP`, Laplace's estimate under `LaplaceGuide`, and otherwise the ELBO, which is
+        a lower bound. A guide whose objective is no bound, as with dropout or a point estimate, refuses.
+
+        Args:
+            x: All N training rows.
+            y: Their targets.
+            seed: Chooses the draws, where the bound has no closed form.
+
+        Returns:
+            The total over the rows, in nats, for y in your own units.
+        """
+        if self.units is not None or self.encoder is not None:
+            raise ValueError(
+                "An estimator's model is chosen and calibrated on held-out rows, so it has no evidence. "
+                "Build a model and a guide, and train them with fit."
+            )
+        x = self._inputs(rows.as_inputs(x))
+        y = rows.as_tensor("y", y).to(self.device)
+        with self._locked(), Stream(seed):
+            check_pair(self.family, x, y, None)
+            return float(self.family.log_evidence(x, y))
 
     def detached(self) -> Self:
         """A copy that no later training changes. A new guide on its model starts from the trained weights."""
