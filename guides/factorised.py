@@ -7,9 +7,9 @@ from pyro.distributions import Independent, Normal, TorchDistribution
 from torch import Tensor, nn
 
 from pyrobcnn.guides.base import Recipe
+from pyrobcnn.guides.gp import NETWORK_RECIPE
 from pyrobcnn.guides.spectral import SpectralGuide
 from pyrobcnn.models.gp.spectral import SpectralGP
-from pyrobcnn.rows import Inputs
 
 
 class FactorisedGuide(SpectralGuide):
@@ -22,6 +22,9 @@ class FactorisedGuide(SpectralGuide):
         frequencies: "gaussian", "point" or "fixed", as for `VSSGPGuide`.
         phases: "fixed" or "uniform", as for `VSSGPGuide`.
         restarts: How many starts `fit` tries. The default is 4 for one or two inputs, and 1 for more.
+        backstop: Have `fit` end with a second GP, which takes over away from the data, and wherever else it
+            predicts better. Without one, this is the talk's method alone. By default there is one, unless
+            the frequencies are not Gaussian, or the model has a network and no additive noise.
         single_precision: Compute the [N, K] features in float32, which is twice as fast. The inputs are
             standardised first.
     """
@@ -33,9 +36,10 @@ class FactorisedGuide(SpectralGuide):
         frequencies: str = "gaussian",
         phases: str = "fixed",
         restarts: int | None = None,
+        backstop: bool | None = None,
         single_precision: bool = True,
     ) -> None:
-        super().__init__(model, frequencies, phases, restarts)
+        super().__init__(model, frequencies, phases, restarts, backstop)
         self.single_precision = single_precision
         self.a_loc = nn.Parameter(model.anchor.new_zeros(model.num_outputs, model.num_amplitudes))
         self.a_log_scale = nn.Parameter(torch.full_like(self.a_loc, -2.0))
@@ -44,8 +48,8 @@ class FactorisedGuide(SpectralGuide):
     def working_dtype(self) -> torch.dtype:
         return torch.float32 if self.single_precision else super().working_dtype
 
-    def reset(self, x: Inputs, y: Tensor, weights: Tensor | None) -> None:
-        self.q_features.reset(self.model, self.model.standardise(x))
+    def reset(self, x: Tensor, y: Tensor, weights: Tensor | None) -> None:
+        super().reset(x, y, weights)
         self.a_loc.zero_()
         self.a_log_scale.fill_(-2.0)
 
@@ -62,7 +66,7 @@ class FactorisedGuide(SpectralGuide):
 
         return moments
 
-    def estimate(self, x: Inputs) -> tuple[Tensor, Tensor | None]:
+    def estimate(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         if self.model.likelihood.gaussian_noise() is not None:
             return self.moments(x)
         # Given a row's own draw of the features, f is Gaussian.
@@ -75,6 +79,8 @@ class FactorisedGuide(SpectralGuide):
         return self.model.in_target_units(x, f.to(x.dtype)), None
 
     def recipe(self) -> Recipe:
+        if self.model.body is not None:
+            return NETWORK_RECIPE
         return Recipe(lr=0.06, batch_size=512, steps=2500, min_epochs=10)
 
     def settings(self) -> dict[str, object]:

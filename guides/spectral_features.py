@@ -7,6 +7,7 @@ import pyro
 import torch
 from pyro.distributions import Delta, Normal, TorchDistribution
 from torch import Tensor, nn
+from torch.distributions import kl_divergence
 
 from pyrobcnn import checks
 from pyrobcnn.models.gp.spectral import SpectralGP
@@ -132,14 +133,28 @@ class FeaturePosterior(nn.Module):
         quadratic = torch.cat([v.T, cross.T, constant[None]]).to(dtype)
         return Features(model.features, linear, quadratic, half_width, model.trend)
 
-    def sample_sites(self, model: SpectralGP) -> Tensor:
-        """Sample "w" and "b". Returns what their KL holds beyond what Pyro computes from the sites."""
+    @property
+    def has_point_phases(self) -> bool:
+        """Whether each phase is learned as one value, which no KL pays for."""
+        return self.is_gaussian and self.b_spread is None
+
+    def spread_phases(self, half_width: Tensor) -> None:
+        """Turn point phases into arcs about them, each at most the whole circle."""
+        self.phases = "uniform"
+        self.b_spread = nn.Parameter((half_width / math.pi).logit(eps=1e-9))
+
+    def kl(self, model: SpectralGP) -> Tensor | float:
+        """Of Gaussian frequencies and of their phases. Fixed features are part of the model, and owe none."""
+        return kl_divergence(self._q_w(), model.prior("w")) + self._b_kl() if self.is_gaussian else 0.0
+
+    def sample_sites(self, model: SpectralGP) -> tuple[Tensor, Tensor, Tensor]:
+        """Sample "w" and "b". Returns them, and what their KL holds beyond what Pyro computes from them."""
         w = pyro.sample("w", self._q_w())
         b = self.draw_b(model, w)
         pyro.sample("b", Delta(b, event_dim=1, validate_args=False))
         # Pyro charges a point mass −log p. Phases owe their own KL instead, and point values none.
         extra = model.prior("b").log_prob(b) + self._b_kl()
-        return extra if self.is_gaussian else extra + model.prior("w").log_prob(w)
+        return w, b, extra if self.is_gaussian else extra + model.prior("w").log_prob(w)
 
     def draw_w(self, num_draws: int) -> Tensor:
         """Draw the frequencies, as [T, K, Q]."""

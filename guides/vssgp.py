@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributions import register_kl
 
 from pyrobcnn.guides.base import Recipe
+from pyrobcnn.guides.gp import NETWORK_RECIPE
 from pyrobcnn.guides.spectral import SpectralGuide
 from pyrobcnn.models.gp.spectral import SpectralGP
 from pyrobcnn.models.priors import IsotropicNormal
@@ -25,6 +26,9 @@ class VSSGPGuide(SpectralGuide):
         frequencies: "gaussian" is VSSGP, "point" is SSGP, and "fixed" is random Fourier features.
         phases: "fixed" gives each phase one value, with no KL. "uniform" gives it an arc, as the talk does.
         restarts: How many starts `fit` tries. The default is 4 for one or two inputs, and 1 for more.
+        backstop: Have `fit` end with a second GP, which takes over away from the data, and wherever else it
+            predicts better. Without one, this is the talk's method alone. By default there is one, unless
+            the frequencies are not Gaussian, or the model has a network and no additive noise.
     """
 
     a_loc: Tensor
@@ -37,8 +41,9 @@ class VSSGPGuide(SpectralGuide):
         frequencies: str = "gaussian",
         phases: str = "fixed",
         restarts: int | None = None,
+        backstop: bool | None = None,
     ) -> None:
-        super().__init__(model, frequencies, phases, restarts)
+        super().__init__(model, frequencies, phases, restarts, backstop)
         if model.likelihood.gaussian_noise() is None:
             raise ValueError("The collapsed bound needs a Gaussian likelihood. FactorisedGuide takes any.")
         self.register_buffer("a_loc", model.anchor.new_zeros(model.num_outputs, model.num_amplitudes))
@@ -47,12 +52,18 @@ class VSSGPGuide(SpectralGuide):
     def forward(self, x: Inputs, y: Tensor | None = None, weights: Tensor | None = None) -> None:
         if y is not None and torch.is_grad_enabled():
             self.take_model(trains=False)
+            self.build()
             self.model.require_all_rows(x, "VSSGPGuide")
             self.condition(x, y, weights)
         super().forward(x, y)
 
     @torch.no_grad()
     def condition(self, x: Inputs, y: Tensor, weights: Tensor | None = None) -> None:
+        """Set q(a) to its optimum for these rows, and forget any backstop, which has not seen them."""
+        self.backstop.hold(None)
+        self._solve(self.model.embed(x), y, weights)
+
+    def _solve(self, x: Tensor, y: Tensor, weights: Tensor | None) -> None:
         """Set q(a) = N(S Fᵀy, S/τ), where S = (H + I/τ)⁻¹ and H = E[ΦᵀΦ] is summed in chunks."""
         model = self.model
         residual = model.residuals(x, y)
@@ -84,9 +95,9 @@ class VSSGPGuide(SpectralGuide):
         natural_mean = tau * (projected * amplitude)[..., None]
         self.a_loc = (self.a_tril @ (self.a_tril.mT @ natural_mean))[..., 0]
 
-    def reset(self, x: Inputs, y: Tensor, weights: Tensor | None) -> None:
-        self.q_features.reset(self.model, self.model.standardise(x))
-        self.condition(x, y, weights)
+    def reset(self, x: Tensor, y: Tensor, weights: Tensor | None) -> None:
+        super().reset(x, y, weights)
+        self._solve(x, y, weights)
 
     def q_amplitudes(self) -> TorchDistribution:
         q = MultivariateNormal(self.a_loc, scale_tril=self.a_tril, validate_args=False)
@@ -105,6 +116,8 @@ class VSSGPGuide(SpectralGuide):
         return moments
 
     def recipe(self) -> Recipe:
+        if self.model.body is not None:
+            return NETWORK_RECIPE._replace(batch_size=None, steps=300)
         return Recipe(lr=1.0, batch_size=None, steps=15, lbfgs=True)
 
 

@@ -26,6 +26,8 @@ class Request:
             network, and "mean" takes only its mean weights.
         subset: Which of the T draws are wanted now. The default is all of them.
         return_samples: Whether the draws themselves are wanted, and not only their marginals.
+        set_size: If given, joint draws need only be joint within each set of so many consecutive rows. A
+            set's draws must then be the same whichever other sets it comes with.
     """
 
     num_samples: int | None = None
@@ -34,6 +36,7 @@ class Request:
     approximation: Literal["sampling", "moments", "mean"] = "sampling"
     subset: range | None = None
     return_samples: bool = False
+    set_size: int | None = None
 
     @property
     def joint(self) -> bool:
@@ -59,6 +62,7 @@ class Group(NamedTuple):
     total: int  # T
     joint: bool
     first_component: int = 0  # of a mixture of P, draw t comes from component (first_component + t) mod P
+    set_size: int | None = None  # as in a `Request`
 
 
 class Marginals(NamedTuple):
@@ -134,7 +138,9 @@ class Draws(Latent):
             if request.joint_seed is not None:
                 stream = Stream(derive(request.joint_seed, indices.start), portable=True)
             with stream or nullcontext():
-                f = self.draw(Group(indices, request.num_samples, request.joint, first_component))
+                f = self.draw(
+                    Group(indices, request.num_samples, request.joint, first_component, request.set_size)
+                )
             yield f
 
 

@@ -11,6 +11,7 @@ from pyrobcnn import checks, rows
 from pyrobcnn.likelihoods.base import Likelihood
 from pyrobcnn.likelihoods.prediction import shaped
 from pyrobcnn.models.base import Model
+from pyrobcnn.models.gp.body import Body
 from pyrobcnn.models.gp.periodogram import find_peaks
 from pyrobcnn.models.scaling import mean_and_scale
 from pyrobcnn.rows import Inputs
@@ -33,7 +34,8 @@ class Start(NamedTuple):
 class GaussianProcess(Model):
     """Takes and returns the user's units, and standardises them inside, in float64.
 
-    y is standardised only under a likelihood that adds noise to f.
+    y is standardised only under a likelihood that adds noise to f. `embed` turns the user's rows into the
+    kernel's, which are the same unless the GP has a network. Its other methods take what that gives.
     """
 
     x_mean: Tensor
@@ -54,6 +56,7 @@ class GaussianProcess(Model):
         lengthscale: float | Sequence[float] | None,
         noise: float | None,
         linear_mean: bool,
+        net: nn.Module | None,
     ) -> None:
         super().__init__(likelihood, num_data)
         self.unscaled = () if likelihood.is_additive else ("y",)
@@ -80,14 +83,43 @@ class GaussianProcess(Model):
         self.linear_mean = linear_mean
         self.slope = nn.Parameter(torch.zeros(num_inputs, num_outputs), requires_grad=linear_mean)
         self.intercept = nn.Parameter(torch.zeros(num_outputs), requires_grad=linear_mean)
+        self.body = None if net is None else Body(net, num_inputs, self.lock)
+        if self.body is not None:
+            self.to(self.body.anchor.device)
+
+    @property
+    def net(self) -> nn.Module | None:
+        """The model's own copy of any network, which training changes."""
+        return None if self.body is None else self.body.net
 
     def tensor(self, values: Tensor) -> Tensor:
         """Move values to the model's device and precision, even if they are whole numbers."""
         return values.to(self.anchor)
 
+    def inputs(self, x: Inputs) -> Inputs:
+        """A network's rows keep their type, since it may take float32 images or the numbers of tokens."""
+        if self.body is None:
+            return super().inputs(x)
+        return rows.each(lambda values: values.to(self.anchor.device), x)
+
     def output_shape(self, x: Inputs) -> torch.Size:
-        self.standardise(rows.single(x, "A GP")[:1])
+        if self.body is None:
+            self.standardise(rows.single(x, "A GP")[:1])
+        else:
+            self.body.check(x)
         return torch.Size([self.num_outputs])
+
+    def embed(self, x: Inputs, y: Tensor | None = None) -> Tensor:
+        """The rows as the kernel compares them: the network's features, or without one `x` itself.
+
+        Args:
+            x: N rows.
+            y: Their targets. With gradients on, these make the network's pass a training step.
+        """
+        if self.body is None:
+            return rows.single(x, "A GP")
+        train = self.training and y is not None and torch.is_grad_enabled()
+        return self.tensor(self.body(rows.as_inputs(x, detach=False), train=train))
 
     def standardise(self, x: Inputs) -> Tensor:
         """The inputs as [N, Q], in the model's own units."""
@@ -130,7 +162,8 @@ class GaussianProcess(Model):
             )
 
     def start(self, x: Inputs, y: Tensor, weights: Tensor | None = None) -> None:
-        self.apply_start(self.starts(x, y, weights, 1)[0])
+        with torch.no_grad():
+            self.apply_start(self.starts(self.embed(x), y, weights, 1)[0])
 
     def starts(self, x: Inputs, y: Tensor, weights: Tensor | None, count: int | None) -> list[Start]:
         """Take the units from the data, and propose up to `count` starts, the likeliest first."""
@@ -139,6 +172,9 @@ class GaussianProcess(Model):
         if self.likelihood.is_additive:
             targets = shaped(self.tensor(y), [self.num_outputs])
             _measure(targets, weights, self.y_mean, self.y_scale)
+        elif self.likelihood.shifts_start:
+            zeros = self.anchor.new_zeros(len(y), self.num_outputs)
+            self.y_mean.copy_(self.likelihood.starting_shift(zeros, y))
         start = self.default_start()
         if (self.is_mixture or self.kernel == "periodic") and self.likelihood.is_additive:
             counted = slice(None) if weights is None else weights > 0
@@ -146,7 +182,7 @@ class GaussianProcess(Model):
         if self.given_lengthscale is not None:
             return [start] * (count or 1)
         if count is None:  # in many dimensions, no data set is dense enough for short length-scales
-            count = 4 if self.num_inputs <= 2 else 1
+            count = 4 if self.num_inputs <= 2 and self.body is None else 1
         factors = torch.logspace(0, -1.5 if self.num_inputs <= 2 else -0.6, count)
         return [start._replace(lengthscale=start.lengthscale * factor) for factor in factors.tolist()]
 
@@ -167,6 +203,9 @@ class GaussianProcess(Model):
         """Set the hyperparameters to a start, and the mean function to zero."""
         self.slope.zero_()
         self.intercept.zero_()
+        noise = start.noise * self.y_scale
+        floor = NOISE_FLOOR * self.y_scale
+        self.likelihood.start_noise(noise, floor, given=self.given_noise is not None)
 
     def settings(self) -> dict[str, object]:
         return {
@@ -178,7 +217,7 @@ class GaussianProcess(Model):
             "noise": self.given_noise,
             "linear_mean": self.linear_mean,
             "num_data": self.num_data,
-        }
+        } | ({} if self.net is None else {"net": self.net})
 
     def _with_periods(self, start: Start, x: Tensor, y: Tensor) -> Start:
         """Give each component a peak of the periodogram. Of several, the first may be left for the trend."""

@@ -9,11 +9,13 @@ from functools import partial
 
 import torch
 from gpytorch import kernels
-from gpytorch.constraints import Positive
+from gpytorch.constraints import Interval, Positive
 from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from pyrobcnn.models.gp.base import Start
+from pyrobcnn.models.gp.covariance import arc_cosine
+from pyrobcnn.models.gp.hyperprior import log_lengthscale_prior, log_variance_prior
 
 _LEAST_FREQUENCY = 0.5  # of a periodic kernel, along an input in which no period was found
 
@@ -40,9 +42,19 @@ class ArcCosineKernel(DotProductKernel):
         dot = super().forward(x1, x2, diag)
         norm1 = ((x1 / self.lengthscale).square().sum(-1) + 1).sqrt()
         norm2 = ((x2 / self.lengthscale).square().sum(-1) + 1).sqrt()
-        norms = norm1 * norm2 if diag else norm1[..., None] * norm2[..., None, :]
-        angle = (dot / norms).clamp(-1 + 1e-12, 1 - 1e-12).acos()
-        return (norms * angle.sin() + (math.pi - angle) * dot) / math.pi
+        return arc_cosine(dot, norm1 * norm2 if diag else norm1[..., None] * norm2[..., None, :])
+
+
+class Reflected(Interval):
+    """Bounds that act as mirrors. Between them, a raw value is the value itself."""
+
+    def transform(self, tensor: Tensor) -> Tensor:
+        below = (self.lower_bound - tensor).clamp_min(0)
+        above = (tensor - self.upper_bound).clamp_min(0)
+        return (tensor + 2 * below - 2 * above).clamp(self.lower_bound, self.upper_bound)
+
+    def inverse_transform(self, transformed_tensor: Tensor) -> Tensor:
+        return transformed_tensor.clamp(self.lower_bound, self.upper_bound)
 
 
 _BASES: dict[str, Callable[..., Kernel]] = {
@@ -79,6 +91,33 @@ def start_kernel(kernel: Kernel, start: Start) -> None:
     kernel.outputscale = start.variance[0]
     if isinstance(kernel.base_kernel, kernels.PeriodicKernel):
         kernel.base_kernel.period_length = 2 * math.pi / start.frequency.clamp_min(_LEAST_FREQUENCY)
+
+
+def log_hyperprior(kernel: Kernel) -> Tensor | float:
+    """Of a kernel from `make_kernel`. A spectral mixture has none."""
+    if isinstance(kernel, kernels.SpectralMixtureKernel):
+        return 0.0
+    of_lengthscales = log_lengthscale_prior(kernel.base_kernel.raw_lengthscale[0])
+    return of_lengthscales + log_variance_prior(kernel.raw_outputscale)
+
+
+def log_own_priors(kernel: Kernel) -> Tensor | float:
+    """Of the priors that a user gave a kernel. Outside their support it is NaN, and not an error."""
+    total: Tensor | float = 0.0
+    for _, owner, prior, value_of, _ in kernel.named_priors():
+        value = value_of(owner)
+        is_inside = prior.support.check(value).all()
+        total = total + (prior.log_prob(value) if is_inside else torch.nan * value).sum()
+    return total
+
+
+def enforce_bounds(kernel: Kernel) -> None:
+    """BoTorch's kernels state bounds that only its own optimiser obeys. Make them hold under any."""
+    for part in list(kernel.modules()):
+        for name, bounds in list(part.named_children()):
+            if isinstance(bounds, Interval) and not bounds.enforced:
+                reflected = Reflected(bounds.lower_bound, bounds.upper_bound)
+                part.register_constraint(name.removesuffix("_constraint"), reflected)
 
 
 def suit_to_data(kernel: Kernel, start: Start, x_mean: Tensor, x_scale: Tensor) -> None:

@@ -13,7 +13,7 @@ from pyrobcnn import checks
 from pyrobcnn.footprint import Footprint
 from pyrobcnn.likelihoods.base import Likelihood
 from pyrobcnn.likelihoods.named import resolve
-from pyrobcnn.models.gp.base import NOISE_FLOOR, GaussianProcess, Start
+from pyrobcnn.models.gp.base import GaussianProcess, Start
 from pyrobcnn.models.gp.student_rows import StudentRows
 from pyrobcnn.models.gp.trend import Trend
 from pyrobcnn.models.priors import IsotropicNormal
@@ -21,14 +21,18 @@ from pyrobcnn.passes.activations import ACTIVATIONS
 from pyrobcnn.rows import Inputs
 from pyrobcnn.sites import Received, expose, outer_plates
 
-_MATERN = {"matern12": 1, "matern32": 3, "matern52": 5}  # the degrees of freedom of each one's spectrum
+_FEWEST_FEATURES = 50
+_MOST_FEATURES = 400
+_MOST_ON_A_NETWORK = 100  # which has done most of the work
+_ROWS_A_FEATURE = 50
+MATERN = {"matern12": 1, "matern32": 3, "matern52": 5}  # the degrees of freedom of each one's spectrum
 
 
 @dataclass(frozen=True)
 class RowwiseF:
     """A guide's hint. For given rows: f's mean and variance, or a draw of f for each row and no variance."""
 
-    estimate: Callable[[Inputs], tuple[Tensor, Tensor | None]]
+    estimate: Callable[[Tensor], tuple[Tensor, Tensor | None]]
 
 
 class SpectralGP(GaussianProcess):
@@ -37,8 +41,8 @@ class SpectralGP(GaussianProcess):
     Args:
         num_inputs: Q.
         num_outputs: The width of f: the number of targets, or of classes.
-        num_features: K, for each component of the kernel. The default is one for every 50 rows of
-            `num_data`, but from 50 to 400.
+        num_features: K, for each component of the kernel. The default is one for every 50 rows that it is
+            first trained on, but from 50 to 400, or to 100 with a `net`.
         kernel: "squared_exponential", "matern12", "matern32", "matern52" or "spectral_mixture".
         num_components: Of a spectral mixture. The default is 3: a trend and two periods.
         features: "cos", or "relu" or "tanh" for a network with one hidden layer.
@@ -48,6 +52,8 @@ class SpectralGP(GaussianProcess):
         lengthscale: Where the length-scales start, in the units of x. By default `fit` tries several.
         noise: Where the noise's standard deviation starts, in the units of y.
         num_data: The number of training rows. `fit` fills it in; plain SVI needs it.
+        net: A network that gives Q features for each row, which are then the kernel's inputs. The model
+            trains a copy, with point estimates for its weights and a bound on each layer's spectral norm.
     """
 
     def __init__(
@@ -65,6 +71,7 @@ class SpectralGP(GaussianProcess):
         lengthscale: float | Sequence[float] | None = None,
         noise: float | None = None,
         num_data: int | None = None,
+        net: nn.Module | None = None,
     ) -> None:
         if callable(kernel):
             raise ValueError(
@@ -75,15 +82,18 @@ class SpectralGP(GaussianProcess):
             num_outputs,
             resolve(likelihood, lambda: checks.count("num_outputs", num_outputs)),
             num_data,
-            kernel=checks.choice("kernel", kernel, ("squared_exponential", *_MATERN, "spectral_mixture")),
+            kernel=checks.choice("kernel", kernel, ("squared_exponential", *MATERN, "spectral_mixture")),
             num_components=num_components,
             lengthscale=lengthscale,
             noise=noise,
             linear_mean=linear_mean,
+            net=net,
         )
-        if num_features is None:
-            num_features = min(max((num_data or 0) // 50, 50), 400)
-        self.num_features = checks.count("num_features", num_features)
+        self._is_sized = num_features is not None
+        self.num_features = (
+            _FEWEST_FEATURES if num_features is None else checks.count("num_features", num_features)
+        )
+        self.size_features()
         self.features = checks.choice("features", features, ACTIVATIONS)
         if kernel != "squared_exponential" and features != "cos":
             raise ValueError(f"The {kernel} kernel is made of cosines. Use features='cos'.")
@@ -93,7 +103,8 @@ class SpectralGP(GaussianProcess):
         self.log_lengthscale = nn.Parameter(torch.zeros(shape))
         self.frequency = nn.Parameter(torch.zeros(shape), requires_grad=self.is_mixture)
         self.log_variance = nn.Parameter(torch.zeros(self.num_components))
-        self.double().apply_start(self.default_start())
+        self.to(self.anchor.device, torch.float64)
+        self.apply_start(self.default_start())
 
     @property
     def lengthscale(self) -> Tensor:
@@ -115,6 +126,13 @@ class SpectralGP(GaussianProcess):
         """The number of amplitudes for each output: one for each feature, and then those of any trend."""
         return self.width + (0 if self.trend is None else self.trend.width)
 
+    def size_features(self) -> None:
+        """Once the rows are first counted, choose K, unless the user has. It then stays, as guides need."""
+        if not self._is_sized and self.num_data is not None:
+            most = _MOST_FEATURES if self.body is None else _MOST_ON_A_NETWORK
+            self.num_features = min(max(self.num_data // _ROWS_A_FEATURE, _FEWEST_FEATURES), most)
+            self._is_sized = True
+
     def forward(
         self, x: Inputs | None, y: Tensor | None = None, weights: Tensor | None = None
     ) -> Tensor | None:
@@ -128,17 +146,17 @@ class SpectralGP(GaussianProcess):
         Returns:
             f, [N, D], in the units of y and after the dimensions of any outer plates.
         """
+        self.size_features()
         with Received(RowwiseF) as received:
             drawn = {site: pyro.sample(site, self.prior(site)) for site in "wba"}
         if x is None:
             return None
         expose("model", self.point_parameters())
+        x = self.embed(x, y)
         outer = outer_plates()
         with self.rows(x, y, whole=received.conditioned):
             if received.hint is None or y is None:
-                shapes = self.latents()
-                values = {site: _with_batch(drawn[site], shapes[site], outer) for site in shapes}
-                return self.observe(self.outputs(x, values), y, weights)
+                return self.observe(self.f_of_sites(x, drawn), y, weights)
             f, variance = received.hint.estimate(x)
             if variance is None:
                 return self.observe(f.expand(*outer, *f.shape), y, weights)
@@ -158,11 +176,20 @@ class SpectralGP(GaussianProcess):
         if site == "b" and self.features == "cos":
             phases = Uniform(zeros, zeros + 2 * math.pi, validate_args=False)
             return Independent(phases, 1, validate_args=False)
-        if site == "w" and self.kernel in _MATERN:
-            return StudentRows(_MATERN[self.kernel], zeros)
+        if site == "w" and self.kernel in MATERN:
+            return StudentRows(MATERN[self.kernel], zeros)
         return IsotropicNormal(1.0, zeros)
 
     def outputs(self, x: Inputs, values: Mapping[str, Tensor]) -> Tensor:
+        return self.f(self.embed(x), values)
+
+    def f_of_sites(self, x: Tensor, drawn: Mapping[str, Tensor]) -> Tensor:
+        """f, [*outer plates, N, D], from the values that Pyro gave the sites."""
+        outer = outer_plates()
+        values = {site: _with_batch(drawn[site], shape, outer) for site, shape in self.latents().items()}
+        return self.f(x, values)
+
+    def f(self, x: Tensor, values: Mapping[str, Tensor]) -> Tensor:
         """Compute f, [..., N, D], from w [..., K, Q], b [..., K] and a [..., D, K]."""
         x = self.standardise(x)
         preactivation = x @ self.input_weights(values["w"]).mT + values["b"][..., None, :]
@@ -189,7 +216,7 @@ class SpectralGP(GaussianProcess):
     def amplitude(self) -> Tensor:
         """√(2σ²/K) for each feature, and then the trend's."""
         own = self._per_feature((0.5 * self.log_variance).exp() * math.sqrt(2 / self.num_features))
-        return own if self.trend is None else torch.cat([own, self.trend.amplitude()])
+        return own if self.trend is None else torch.cat([own, self.trend.amplitude(self.trend.log_variance)])
 
     def starts(self, x: Inputs, y: Tensor, weights: Tensor | None, count: int | None) -> list[Start]:
         found = super().starts(x, y, weights, count)
@@ -205,9 +232,6 @@ class SpectralGP(GaussianProcess):
         super().apply_start(start)
         if self.trend is not None:
             self.trend.restart()
-        noise = start.noise * self.y_scale
-        floor = NOISE_FLOOR * self.y_scale
-        self.likelihood.start_noise(noise, floor, given=self.given_noise is not None)
 
     def settings(self) -> dict[str, object]:
         return super().settings() | {

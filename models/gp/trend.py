@@ -36,9 +36,9 @@ class Trend(nn.Module):
         """Put the variances back at their starting values."""
         self.log_variance.copy_(torch.tensor(_START).log())
 
-    def amplitude(self) -> Tensor:
-        """The prior standard deviation of each feature's weight, [width]."""
-        line, level, slope = (0.5 * self.log_variance).exp()
+    def amplitude(self, log_variance: Tensor) -> Tensor:
+        """The prior standard deviation of each feature's weight, [width], given its three variances."""
+        line, level, slope = (0.5 * log_variance).exp()
         roots = self.knots.diff().sqrt()
         return torch.cat([line.expand(2), level * roots, slope * roots])
 

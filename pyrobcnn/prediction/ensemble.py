@@ -132,6 +132,9 @@ class Ensemble(Predictor):
         shares = [share * float(weight) for (_, share), weight in zip(parts, self.weights, strict=True)]
         return torch.cat([probs for probs, _ in parts]), torch.cat(shares)
 
+    def _num_targets(self) -> int:
+        return self.members[0]._num_targets()
+
     def _vectors(self, x: Inputs) -> Tensor | None:
         return self.members[0]._vectors(self._views[0](x))
 

@@ -19,6 +19,7 @@ from pyrobcnn.likelihoods.calibration import HeldOut
 from pyrobcnn.likelihoods.prediction import Prediction
 from pyrobcnn.likelihoods.summary import Summary
 from pyrobcnn.models.base import Model
+from pyrobcnn.models.gp.base import GaussianProcess
 from pyrobcnn.prediction.blocks import Job
 from pyrobcnn.prediction.features import Tap
 from pyrobcnn.prediction.history import History
@@ -145,6 +146,13 @@ class Posterior(Predictor):
         f = self.model.example_output(self._inputs(x))
         return self._summary(f, 1.0).describe(f)
 
+    def _num_targets(self) -> int:
+        if self.units is not None and self.units.y_mean is not None:
+            return self.units.y_mean.numel()
+        if isinstance(self.model, GaussianProcess) and self.model.likelihood.is_additive:
+            return self.model.num_outputs
+        return len(getattr(self.model.likelihood, "noise", [None]))
+
     def _predict_block(self, x: Inputs, job: Job, tap: Tap | None = None) -> Prediction:
         with self._working(x, job) as (x, summary):
             if job.adaptive:
@@ -194,6 +202,9 @@ class Posterior(Predictor):
         return probs, probs.new_full([len(probs)], 1 / len(probs))
 
     def _vectors(self, x: Inputs) -> Tensor | None:
+        if isinstance(self.model, GaussianProcess) and self.model.body is not None:
+            with self._locked(), torch.no_grad():
+                return self.model.embed(self._inputs(x))
         if not isinstance(x, Tensor) or x.ndim > 2:
             return None
         if not rows.single(self._inputs(x), "novelty").is_floating_point():

@@ -6,7 +6,7 @@ N counts the rows, T the draws, D a row's targets and C the classes.
 import copy
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Self, cast
+from typing import TYPE_CHECKING, Self, cast
 
 import torch
 from torch import Tensor
@@ -30,8 +30,12 @@ from pyrobcnn.seeding import Stream, derive, fresh_seed
 from pyrobcnn.storage import container
 from pyrobcnn.storage.atomic import PathLike
 
+if TYPE_CHECKING:
+    from pyrobcnn.prediction.for_botorch import BotorchModel
+
 AnyPrediction = ClassPrediction | RegressionPrediction
 _FEWER = "Take fewer rows at a time, or fewer draws."
+_ONLY_NUMBERS = "BoTorch optimises numbers, but this model predicts classes. Fit a regressor."
 
 
 class Predictor(BlockPredictor):
@@ -157,14 +161,7 @@ class Predictor(BlockPredictor):
             >>> lower, upper = totals.quantile(0.025), totals.quantile(0.975)
         """
         checks.count("num_samples", num_samples)
-        seed = fresh_seed() if seed is None else seed
-        request = Request(None, seed, Stream(derive(seed, "noise"), portable=True), return_samples=True)
-        with self._jobs(x, Job(request, self.calibration), "sample", progress) as jobs:
-            parts = [
-                self._sample_rows(block, job, num_samples, noise).to(rows.device(block))
-                for block, job in jobs
-            ]
-        return torch.cat(parts, 1)
+        return self._sample(x, noise, num_samples, fresh_seed() if seed is None else seed, None, progress)
 
     def predict_interval(self, x: Raw, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """The central interval for each row's new target.
@@ -279,6 +276,25 @@ class Predictor(BlockPredictor):
         checks.optional_counts(num_samples=num_samples)
         exporting.export(self.on_cpu(), path, x, num_samples, seed, level)
 
+    def to_botorch(self, num_outputs: int | None = None) -> "BotorchModel":
+        """This regressor as a BoTorch model, for its analytic and its Monte Carlo acquisition functions.
+
+        It needs pyrobcnn's extra `botorch`. The model has no `fantasize`, so fit anew after each batch.
+
+        Args:
+            num_outputs: D, the number of targets. It is needed only where there are several and the model
+                cannot tell without a row, as with a network whose noise varies with the input.
+
+        Example:
+            >>> acquisition = qLogNoisyExpectedImprovement(posterior.to_botorch(), x)
+            >>> candidates, _ = optimize_acqf(acquisition, bounds, q=4, num_restarts=8, raw_samples=256)
+        """
+        checks.installed("botorch", "botorch", needed_by="to_botorch")
+        checks.optional_counts(num_outputs=num_outputs)
+        from pyrobcnn.prediction.for_botorch import BotorchModel, Source  # BoTorch is an extra
+
+        return BotorchModel(Source(self._moments, self._sets), num_outputs or self._num_targets())
+
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, atomically. `load` reads it."""
         container.write(path, self.contents())
@@ -302,6 +318,41 @@ class Predictor(BlockPredictor):
             "default_draws": self.default_draws,
             "metadata": self.metadata,
         }
+
+    def _num_targets(self) -> int:
+        """D, as far as the model can tell without a row, and otherwise 1."""
+        raise NotImplementedError
+
+    def _sample(
+        self, x: Raw, noise: bool, num_samples: int, seed: int, set_size: int | None, progress: bool
+    ) -> Tensor:
+        stream = Stream(derive(seed, "noise"), portable=True)
+        request = Request(None, seed, stream, return_samples=True, set_size=set_size)
+        with self._jobs(x, Job(request, self.calibration), "sample", progress) as jobs:
+            parts = [
+                self._sample_rows(block, job, num_samples, noise).to(rows.device(block))
+                for block, job in jobs
+            ]
+        return torch.cat(parts, 1)
+
+    def _sets(self, x: Tensor, noise: bool, num_samples: int, seed: int, set_size: int) -> Tensor:
+        """Draws that are joint within each set of rows. Noisy ones have the gradient of their function."""
+        if "probabilities" in self._kind(x[:1].detach()):
+            raise ValueError(_ONLY_NUMBERS)
+        functions = self._sample(x, False, num_samples, seed, set_size, False)
+        if not noise:
+            return functions
+        return (
+            self._sample(x.detach(), True, num_samples, seed, set_size, False)
+            + functions
+            - functions.detach()
+        )
+
+    def _moments(self, x: Tensor, noise: bool) -> tuple[Tensor, Tensor]:
+        prediction = self.predict(x, seed=0, joint=True, progress=False)
+        if not isinstance(prediction, RegressionPrediction):
+            raise ValueError(_ONLY_NUMBERS)
+        return prediction.mean, (prediction.std if noise else prediction.epistemic_std) ** 2
 
     def _conformal_prediction(self, x: Raw) -> AnyPrediction:
         """From the functions that scored the held-out rows, as the guarantee needs."""

@@ -37,6 +37,8 @@ def from_version_2(saved: Saved) -> None:
         from_version_2(member)
     saved["default_draws"] = None if saved["encoder"] is None else (None, 0)
     saved["imputer"] = None
+    if "description" in saved:
+        _gps_from_version_2(saved)
     leaf = saved
     while "members" in leaf:
         leaf = leaf["members"][0]
@@ -46,6 +48,17 @@ def from_version_2(saved: Saved) -> None:
     if saved["conformal"] is not None and not _predicts_classes(leaf):
         scores = saved["conformal"][0]
         scores[scores >= 1 - 1e-6] = torch.inf
+
+
+def _gps_from_version_2(saved: Saved) -> None:
+    """Version 2 had no backstop, and an exact GP's outputs shared one weight for each row."""
+    best = saved["training"]["best"] if "training" in saved else None
+    for learned in (saved, best) if best else (saved,):
+        if "q_features.w_loc" in learned["guide"]:
+            learned["guide"]["backstop._extra_state"] = {}
+        rows = cast(dict[str, Tensor], learned["model"].get("_extra_state", {}))
+        if saved["description"]["model"]["class"] in ("ExactGP", "SGPR") and "weights" in rows:
+            rows["weights"] = rows["weights"][:, None].expand_as(rows["y"])
 
 
 def _predicts_classes(saved: Saved) -> bool:

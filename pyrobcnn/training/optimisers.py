@@ -11,9 +11,12 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from pyrobcnn import checks
 from pyrobcnn.guides.base import Guide
+from pyrobcnn.models.gp.body import Body
 
 OptimizerLike = Optimizer | Callable[..., Optimizer] | None
 ScheduleLike = str | Callable[[Optimizer, int], LRScheduler] | None
+
+_BODY_SHARE = 0.15  # of a GP's learning rate, at which its network learns
 
 
 def trainable(guide: Guide) -> list[nn.Parameter]:
@@ -65,8 +68,12 @@ def make_schedule(schedule: ScheduleLike, optimizer: Optimizer, num_steps: int) 
 def _adam(parameters: list[nn.Parameter], lr: float, guide: Guide) -> Optimizer:
     """The noise level has far further to go than a weight, so it learns faster."""
     noise = {id(p) for p in guide.model.likelihood.parameters()}
+    slow = {
+        id(p) for module in guide.model.modules() if isinstance(module, Body) for p in module.parameters()
+    }
     groups: list[dict[str, object]] = [
-        {"params": [p for p in parameters if id(p) not in noise]},
+        {"params": [p for p in parameters if id(p) not in noise | slow]},
+        {"params": [p for p in parameters if id(p) in slow], "lr": _BODY_SHARE * lr},
         {"params": [p for p in parameters if id(p) in noise], "lr": max(lr, min(5 * lr, 0.05))},
     ]
     return torch.optim.Adam([group for group in groups if group["params"]], lr, (0.9, 0.99), fused=True)

@@ -134,8 +134,8 @@ def test_the_sparse_gp_predicts_as_the_exact_one_in_the_data_and_in_a_gap(option
     weights = 0.5 + torch.rand(60)
     exact = quiet_fit(model, BaselineGuide(model, restarts=1), (x, y), sample_weight=weights, epochs=1).model
     new = torch.linspace(70, 130, 50)[:, None]
-    mean, variance = exact.moments(new)
-    sparse_mean, sparse_variance = without_rows(exact).moments(new)
+    mean, variance, _ = exact.marginals(new)
+    sparse_mean, sparse_variance, _ = without_rows(exact).marginals(new)
     predictive = variance + exact.likelihood.noise**2
     assert ((sparse_mean - mean).abs() / predictive.sqrt()).max() < 0.2
     excess = (sparse_variance - variance) / predictive  # what the points leave unexplained

@@ -11,8 +11,8 @@ from pyro.infer import SVI, Predictive, Trace_ELBO, TraceMeanField_ELBO
 from pyro.optim import Adam
 
 from pyrobcnn import Posterior, load
-from pyrobcnn.guides import LaplaceGuide
-from pyrobcnn.models import BayesianNetwork
+from pyrobcnn.guides import BaselineGuide, FactorisedGuide, LaplaceGuide
+from pyrobcnn.models import SVGP, BayesianNetwork, ExactGP, SpectralGP
 from pyrobcnn.training.elbo import elbo_terms
 from pyrobcnn.training.optimisers import trainable
 from tests.cases import (
@@ -26,6 +26,7 @@ from tests.cases import (
     gp_case,
     images,
     quiet_fit,
+    table,
 )
 
 
@@ -41,13 +42,54 @@ def laplace_case(kind):
     return model, guide, x, y
 
 
+def backstop_case(name):
+    model, guide, x, y = gp_case(name)
+    guide.finish([(x, y)])
+    guide.backstop.least_share.fill_(0.4)  # so that both have a part
+    return model, guide, x, y
+
+
+def baseline_case(make_model, likelihood):
+    torch.manual_seed(0)
+    model, (x, y) = make_model(2, 2, likelihood=likelihood, num_data=24), table()
+    y = y if likelihood == "gaussian" else (y[:, 0] > 5).long()
+    guide = BaselineGuide(model, restarts=1)
+    quiet_fit(model, guide, (x, y), epochs=2, optimizer=torch.optim.Adam, lr=0.02)
+    return model, guide, x, y
+
+
+def gp_on_network_case(make_model, make_guide):
+    torch.manual_seed(0)
+    model, (x, y) = make_model(3, 3, likelihood="categorical", net=convnet(), num_data=24), images()
+    guide = make_guide(model)
+    guide.start(x, y)
+    SVI(model, guide, Adam({"lr": 0.02}), Trace_ELBO()).step(x, y)  # at the prior, most gradients are 0
+    return model, guide, x, y
+
+
 CASES = {name: partial(network_case, name) for name in NETWORK_GUIDES}
 CASES |= {f"laplace {kind}": partial(laplace_case, kind) for kind in ("full", "kronecker")}
 CASES |= {name: partial(gp_case, name) for name in GP_CASES}
+CASES |= {f"{name} with a backstop": partial(backstop_case, name) for name in ("vssgp", "classifier")}
+CASES["fvssgp on a network"] = partial(
+    gp_on_network_case, partial(SpectralGP, num_features=6), FactorisedGuide
+)
+BASELINES = {
+    "averaged exact": partial(baseline_case, ExactGP, "gaussian"),
+    "exact classifier": partial(baseline_case, ExactGP, "categorical"),
+    "svgp classifier": partial(baseline_case, partial(SVGP, num_inducing=6), "categorical"),
+    "svgp on a network": partial(gp_on_network_case, partial(SVGP, num_inducing=6), BaselineGuide),
+}
+
+
+@pytest.fixture(params=CASES | BASELINES)
+def case(request):
+    return (CASES | BASELINES)[request.param]()
 
 
 @pytest.fixture(params=CASES)
-def case(request):
+def own_case(request):
+    """GPyTorch draws for the rows that it is given, adds jitter, switches its own mode, and reads values."""
     return CASES[request.param]()
 
 
@@ -109,8 +151,8 @@ def test_samples_agree_with_the_marginals(case, calibration):
     assert_samples_agree(posterior, x[:2])
 
 
-def test_a_sample_is_one_function_and_has_a_gradient(case):
-    model, guide, x, _ = case
+def test_a_sample_is_one_function_and_has_a_gradient(own_case):
+    model, guide, x, _ = own_case
     twice = x[[0, 0]].clone().requires_grad_()
     functions = Posterior(model, guide).sample(twice, 3, noise=False, seed=0)
     torch.testing.assert_close(functions[:, 0], functions[:, 1], rtol=1e-4, atol=1e-4)
@@ -118,8 +160,8 @@ def test_a_sample_is_one_function_and_has_a_gradient(case):
     assert gradient[0].abs().sum() > 0
 
 
-def test_sampling_changes_no_state_and_ignores_the_mode(case):
-    model, guide, x, y = case
+def test_sampling_changes_no_state_and_ignores_the_mode(own_case):
+    model, guide, x, y = own_case
     posterior = Posterior(model, guide)
     before = copy.deepcopy([model.state_dict(), guide.state_dict()])
     results = []
@@ -133,8 +175,8 @@ def test_sampling_changes_no_state_and_ignores_the_mode(case):
     torch.testing.assert_close([model.state_dict(), guide.state_dict()], before, rtol=0, atol=0)
 
 
-def test_a_joint_draw_is_one_function_across_chunks_and_calls(case, monkeypatch):
-    model, guide, x, _ = case
+def test_a_joint_draw_is_one_function_across_chunks_and_calls(own_case, monkeypatch):
+    model, guide, x, _ = own_case
     monkeypatch.setattr("pyrobcnn.footprint._CPU_CHUNK", 2000)
     predict = partial(Posterior(model, guide).predict, num_samples=5, seed=3, joint=True, return_samples=True)
     equal_rows = predict(x[:1].expand(40, *x.shape[1:])).samples
@@ -145,7 +187,7 @@ def test_a_saved_pickled_or_copied_posterior_predicts_the_same(case, tmp_path):
     model, guide, x, y = case
     posterior = quiet_fit(model, guide, (x, y), epochs=2, seed=0).calibrate(x, y, num_samples=5)
     posterior.save(tmp_path / "m.safetensors")
-    loaded = load(tmp_path / "m.safetensors", net=convnet() if hasattr(model, "net") else None)
+    loaded = load(tmp_path / "m.safetensors", net=convnet() if getattr(model, "net", None) else None)
     for other in (loaded, pickle.loads(pickle.dumps(posterior))):
         assert type(other.guide) is type(guide)
         assert other.history == posterior.history
@@ -161,8 +203,8 @@ def test_double_precision_reaches_every_tensor(case):
     assert posterior.predict(x, 2).log_prob(y).dtype == torch.float64
 
 
-def test_a_step_makes_no_tensor_on_the_wrong_device_and_reads_none(case):
-    model, guide, x, y = case
+def test_a_step_makes_no_tensor_on_the_wrong_device_and_reads_none(own_case):
+    model, guide, x, y = own_case
     terms = elbo_terms(model.to("meta"), guide.to("meta"), x.to("meta"), y.to("meta"))
     sum(terms).backward()
     assert all(p.grad.is_meta for p in trainable(guide))
@@ -179,7 +221,7 @@ def test_cuda_repeats_a_run_and_agrees_with_the_cpu(case, tmp_path):
     assert stock_draws(first.model, first.guide, x.cuda(), 2).is_cuda
     on_gpu = first.predict(x[:2], 1500, return_samples=True).samples
     first.save(tmp_path / "m.safetensors")
-    on_cpu = load(tmp_path / "m.safetensors", net=convnet() if hasattr(model, "net") else None)
+    on_cpu = load(tmp_path / "m.safetensors", net=convnet() if getattr(model, "net", None) else None)
     assert_same_moments(
         on_gpu.round(decimals=2), on_cpu.predict(x[:2], 1500, return_samples=True).samples.round(decimals=2)
     )

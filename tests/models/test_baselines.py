@@ -113,7 +113,7 @@ def test_the_svgp_loss_is_gpytorchs():
     quiet_fit(model, guide := BaselineGuide(model, restarts=1), (x, y[:, 0]), epochs=5)
     elbo = gpytorch.mlls.VariationalELBO(model.likelihood.parts[0], model.gps[0].train(), num_data=24)
     per_row = elbo(model.gps[0](model.standardise(x[:9])), model.standard_targets(y[:9, 0])[:, 0])
-    expected = 24 * (model.y_scale.log()[0] - per_row)
+    expected = 24 * (model.y_scale.log()[0] - per_row) - model.log_hyperprior()
     torch.testing.assert_close(sum(elbo_terms(model, guide, x[:9], y[:9, 0])), expected)
 
 

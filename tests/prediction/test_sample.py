@@ -146,7 +146,7 @@ def test_many_rows_with_empty_cells_are_drawn_a_few_imputations_at_a_time(monkey
     posterior, sizes = fitted("exact", frame, y[:, 0]), []
     sample_f = posterior.model.sample_f
     monkeypatch.setattr(
-        posterior.model, "sample_f", lambda x, shape: sizes.append(len(x)) or sample_f(x, shape)
+        posterior.model, "sample_f", lambda x, *rest: sizes.append(len(x)) or sample_f(x, *rest)
     )
     monkeypatch.setattr("pyrobcnn.prediction.blocks._SAMPLED_IMPUTATIONS", 8)
     rows = frame[:3].copy()

@@ -1,6 +1,7 @@
 """Faults that users of GP libraries report."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ METHODS = {
     "exact": (lambda: ExactGP(1), BaselineGuide, 2),
     "sgpr": (lambda: SGPR(1, num_inducing=8), BaselineGuide, 2),
     "vssgp": (lambda: SpectralGP(1, num_features=15), VSSGPGuide, 3),
+    "vssgp alone": (lambda: SpectralGP(1, num_features=15), partial(VSSGPGuide, backstop=False), 3),
     "ssgp": (
         lambda: SpectralGP(1, num_features=15),
         lambda m, **o: VSSGPGuide(m, frequencies="point", **o),
@@ -67,7 +69,7 @@ def test_repeated_rows_and_exact_targets_give_finite_positive_variances(method, 
 
 
 def test_the_spread_in_a_gap_against_the_exact_gps():
-    """Fixed features come nearer to it than learned frequencies do, as docs/gps.md warns."""
+    """Fixed features come nearer to it than learned frequencies do, which is why those have a backstop."""
     x = torch.cat([torch.linspace(-4, -1, 40), torch.linspace(1, 4, 40)]).double()
     covariance = torch.exp(-0.5 * ((x[:, None] - x) / 0.5) ** 2) + 0.01 * torch.eye(80)
     y = torch.linalg.cholesky(covariance) @ torch.randn(80).double()
@@ -91,7 +93,7 @@ def test_the_spread_in_a_gap_against_the_exact_gps():
     # K random features fall short by a multiple of 1/K, which this sum of two values of K cancels.
     assert_same_mean((5 * many - few) / 4, exact.expand(2, 2))
     learned = torch.stack(
-        [fitted("vssgp", x, y, seed=seed).predict([0.0]).epistemic_std[0, 0] for seed in range(4)]
+        [fitted("vssgp alone", x, y, seed=seed).predict([0.0]).epistemic_std[0, 0] for seed in range(4)]
     )
     assert learned.min() > 0
     assert few[:, 0].mean() - learned.mean() > 4.5 * (few[:, 0].var() / 12 + learned.var() / 4).sqrt()
@@ -117,7 +119,7 @@ def test_the_periodogram_finds_which_input_is_periodic():
 def test_restarts_rescue_a_start_that_sees_only_noise():
     x = torch.linspace(0, 1, 120)
     y = (70 * x).sin() + 0.1 * torch.randn(120)
-    single, several = (fitted("vssgp", x, y, restarts).history.loss[-1] for restarts in (1, None))
+    single, several = (fitted("vssgp alone", x, y, restarts).history.loss[-1] for restarts in (1, None))
     assert several < single - 0.5
 
 

@@ -52,7 +52,8 @@ def train(task: TableTask, folds: Folds, units: Units) -> Candidate:
     for fold, held in enumerate(folds.held.T):
         kept = held < 1
         weights = folds.weights * (1 - held)
-        model = ExactGP(x.shape[1], y.shape[1], kernel=task.kernel or "matern52", max_fit_rows=_FIT_ROWS)
+        kernel = task.kernel or "matern52"
+        model = ExactGP(x.shape[1], y.shape[1], kernel=kernel, max_fit_rows=_FIT_ROWS, average=False)
         guide = BaselineGuide(model, restarts=2 if x.shape[1] <= 2 else 1)
         exact = fit(model, guide, (x[kept], y[kept]), sample_weight=weights[kept], epochs=1, **options)
 

@@ -93,10 +93,8 @@ def _spectral_guide(method: str, task: TableTask) -> Guide:
     features = task.num_features
     if features is None and method != "fvssgp":  # a step of these costs K² a row
         features = 300 if method == "rff" else 50
-    num_rows, num_inputs = task.x.shape
     kernel = task.kernel or "squared_exponential"
-    model = SpectralGP(num_inputs, task.y.shape[1], num_features=features, kernel=kernel, num_data=num_rows)
-    model.num_data = None  # it has sized the features, and from here on `fit` counts the rows
+    model = SpectralGP(task.x.shape[1], task.y.shape[1], num_features=features, kernel=kernel)
     if method == "fvssgp":
         return FactorisedGuide(model)
     return VSSGPGuide(model, frequencies=_FREQUENCIES[method])

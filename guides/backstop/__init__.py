@@ -1,0 +1,1 @@
+"""A second GP that takes over from a sparse-spectrum guide where that one would be sure and wrong."""
