@@ -3,18 +3,26 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from typing import cast
 
 import pyro
 import torch
 from pyro import poutine
+from pyro.distributions import Delta
 from pyro.infer import autoguide
 from pyro.infer.autoguide import AutoGuide, AutoMessenger
+from pyro.poutine import Trace
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
+from pyrobcnn import rows
 from pyrobcnn.guides.base import Guide
+from pyrobcnn.guides.bound import averaged, check_is_density, log_likelihoods
+from pyrobcnn.guides.prior_checks import refuse_learned
 from pyrobcnn.guides.sampled import SiteGuide
 from pyrobcnn.latent import Group
 from pyrobcnn.models.base import Model
+from pyrobcnn.models.networks.stated import elementwise
 from pyrobcnn.passes.wrappers import forget_pass
 from pyrobcnn.rows import Inputs
 from pyrobcnn.seeding import Stream
@@ -45,6 +53,8 @@ class PyroGuide(SiteGuide):
                 "AutoLaplaceApproximation is a point estimate until it is converted. Train it with "
                 "pyro.infer.SVI, then pass guide.laplace_approximation(x, y) to Posterior."
             )
+        if any(isinstance(part, autoguide.AutoDelta) for part in auto.modules()):
+            refuse_learned(model, "AutoDelta")
         self.auto = auto
         self.started = bool(auto.state_dict())
         self._claim = vars(auto).setdefault("_pyrobcnn_claim", self._claim)
@@ -93,6 +103,19 @@ class PyroGuide(SiteGuide):
                 drawn = self.values(Group(range(_MEAN_DRAWS), _MEAN_DRAWS, joint=True))
             return {site: values.mean(0) for site, values in drawn.items()}
 
+    def log_evidence(self, x: Inputs, y: Tensor) -> Tensor:
+        """The ELBO, as the mean of log p(y, w) − log q(w). That has no variance where q is exact."""
+        check_is_density(self.model.likelihood)
+        footprint = self.footprint(x, joint=True)
+
+        def estimates(num_draws: int) -> Tensor:
+            size = footprint.draws_at_once(num_draws, self.anchor, joint=True)
+            groups = rows.slices(num_draws, size)
+            most_rows = footprint.rows_at_once(size, self.anchor)
+            return torch.cat([self._log_ratios(x, y, some.stop - some.start, most_rows) for some in groups])
+
+        return averaged(estimates, len(y))
+
     def unwrapped(self) -> nn.Module:
         return self.auto
 
@@ -126,6 +149,27 @@ class PyroGuide(SiteGuide):
             if isinstance(part, AutoGuide):
                 part._model = (self.model,)
 
+    def _log_ratios(self, x: Inputs, y: Tensor, count: int, most_rows: int) -> Tensor:
+        """log p(y, w) − log q(w) for that many draws of w."""
+        with _apart(), pyro.plate("draws", count, dim=-1):
+            guide_trace = poutine.trace(self.auto).get_trace(None)
+            model_trace = poutine.trace(poutine.replay(self.model, guide_trace)).get_trace(None)
+        if _num_random(guide_trace) < _num_random(model_trace):
+            raise ValueError(
+                f"This {type(self.auto).__name__} gives some sites a single value, so its KL to the prior is "
+                "infinite, and its loss is no bound on the evidence. Use AutoNormal, or compare scores on "
+                "held-out rows."
+            )
+        values = {
+            site: cast(Tensor, model_trace.nodes[site]["value"]).reshape(count, *shape)
+            for site, shape in self.model.latents().items()
+        }
+        total = _log_density(model_trace) - _log_density(guide_trace)
+        for some in rows.slices(len(y), most_rows):
+            f = self.model.outputs(rows.take(x, some), values)
+            total = total + log_likelihoods(self.model.likelihood, f, y[some])
+        return total
+
     def _with_shapes(self, drawn: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, torch.Size]]:
         shapes = self.model.latents()
         for site in shapes:
@@ -154,6 +198,22 @@ def _apart() -> Iterator[None]:
     """Hide a block from the caller's handlers and parameter store."""
     with HANDLERS, poutine.block(), pyro.get_param_store().scope():
         yield
+
+
+def _sampled(trace: Trace) -> Iterator[tuple[Distribution, Tensor]]:
+    for _, site in trace.iter_stochastic_nodes():
+        if not poutine.util.site_is_subsample(site):
+            yield cast(Distribution, site["fn"]), cast(Tensor, site["value"])
+
+
+def _num_random(trace: Trace) -> int:
+    """How many numbers a trace draws from densities."""
+    return sum(value.numel() for d, value in _sampled(trace) if not isinstance(elementwise(d), Delta))
+
+
+def _log_density(trace: Trace) -> Tensor:
+    """Of each of the draws in a trace, [T]. A point mass holds the Jacobian of a transform."""
+    return torch.stack([d.log_prob(value).double().flatten() for d, value in _sampled(trace)]).sum(0)
 
 
 def _twin(module: nn.Module) -> nn.Module:

@@ -4,11 +4,14 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import cast
 
+import torch
 from torch import Tensor, nn
 
 from pyrobcnn import checks
 from pyrobcnn.guides.network import NetworkGuide
+from pyrobcnn.guides.prior_checks import check_independent
 from pyrobcnn.models.networks.bayesian import BayesianNetwork
+from pyrobcnn.models.priors import IsotropicNormal
 from pyrobcnn.passes.layers import last_layers, layer_order, select
 from pyrobcnn.passes.masks import Masks
 from pyrobcnn.passes.noise import Noise
@@ -40,6 +43,7 @@ class MaskedGuide(NetworkGuide):
             wanted = dict.fromkeys([names] if isinstance(names, str) else names, drop_prob)
             if not wanted:
                 raise ValueError("There is no conv or dense layer to mask. Name some in `layers`.")
+        self._with_prior = {name: model.net.get_parameter(name) for name in model.weight_names}
         self.start_probs: dict[str, float] = {}
         for parent, rate in wanted.items():
             for name in select(parent, model.layer_names, "conv or dense layer"):
@@ -57,37 +61,36 @@ class MaskedGuide(NetworkGuide):
     def by_moments(self, x: Inputs) -> Tensor:
         return self.carry(x, self.mean_weights(), {})
 
-    def mask_terms(
-        self, drop_probs: Mapping[str, float | Tensor]
-    ) -> tuple[Mapping[str, float | Tensor], float | Tensor]:
-        """The finite part of the KL, −H(z) − E[log p(W)], less the −log p(E[W]) that the sites hold.
+    def masked_weights(self, layer: str) -> list[str]:
+        """The names of the weights with a prior that a mask on this layer multiplies."""
+        module = self.model.net.get_submodule(layer)
+        masked = {id(p) for key, p in module.named_parameters() if self.on == "output" or key != "bias"}
+        return [name for name, p in self._with_prior.items() if id(p) in masked]
 
-        It is a factor on each masked weight's squared norm, and a constant. Masks are scaled to have
-        mean 1, so E[W²] = E[W]² / keep_prob.
-        """
-        names = {id(self.model.net.get_parameter(name)): name for name in self.model.weight_names}
-        factors: dict[str, float | Tensor] = {}
-        constant: float | Tensor = 0.0
-        for name, drop in drop_probs.items():
-            layer = self.model.net.get_submodule(name)
-            factor = drop / (1 - drop) / (2 * self.model.prior_scale**2)
-            for key, parameter in layer.named_parameters():
-                is_masked = self.on == "output" or key != "bias"
-                if is_masked and id(parameter) in names:
-                    weight = names[id(parameter)]
-                    factors[weight] = factors.get(weight, 0.0) + factor
-            constant = constant - _units(layer, self.on) * _entropy(drop)
-        return factors, constant
+    def mask_entropy(self, drop_probs: Mapping[str, float | Tensor]) -> float | Tensor:
+        """H(z), with one variable for each masked unit or channel."""
+        net = self.model.net
+        return sum(_units(net.get_submodule(name), self.on) * _entropy(p) for name, p in drop_probs.items())
 
     def mask_kl(self, drop_probs: Mapping[str, float | Tensor]) -> Tensor:
-        """The value of `mask_terms` at the mean weights, which is what masks at those rates add to the KL."""
-        factors, constant = self.mask_terms(drop_probs)
+        """The finite part of the KL, −H(z) − E[log p(W)], less the −log p(E[W]) that the sites hold."""
         means = self.mean_weights()
-        kl = self.model.anchor + constant
-        for name, factor in factors.items():
-            w = means[name].flatten()
-            kl = kl + factor * w.dot(w)
+        kl = self.model.anchor - self.mask_entropy(drop_probs)
+        for layer, drop_prob in drop_probs.items():
+            for name in self.masked_weights(layer):
+                kl = kl + self.masking_cost(name, means[name], drop_prob)
         return kl
+
+    def masking_cost(self, name: str, mean: Tensor, drop_prob: float | Tensor) -> Tensor:
+        """log p(E[W]) − E[log p(W)], where each number in W is 0 or else its mean / keep_prob."""
+        prior = self.model.prior(name)
+        if isinstance(prior, IsotropicNormal):
+            return gaussian_factor(drop_prob, prior.scale) * mean.flatten().dot(mean.flatten())
+        check_independent(self.model, name)
+        keep_prob = 1 - drop_prob
+        if_kept = prior.log_prob(mean / keep_prob)
+        if_dropped = prior.log_prob(torch.zeros_like(mean))
+        return prior.log_prob(mean) - keep_prob * if_kept - drop_prob * if_dropped
 
     def noisy_layers(self) -> Collection[str]:
         return self.start_probs.keys()
@@ -122,6 +125,11 @@ class MaskedGuide(NetworkGuide):
         if self.on == "input":
             return [name for name in bayesian if name != order[0]] or bayesian
         return [name for name in bayesian if name not in heads]
+
+
+def gaussian_factor(drop_prob: float | Tensor, scale: float) -> float | Tensor:
+    """`masking_cost` under N(0, scale²), as a factor on the mean's squared norm."""
+    return drop_prob / (1 - drop_prob) / (2 * scale**2)
 
 
 def _entropy(p: float | Tensor) -> float | Tensor:

@@ -1,21 +1,27 @@
 """The factorised Gaussian family."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from typing import cast
 
 import torch
 from pyro.distributions import Independent, Normal, TorchDistribution
 from torch import Tensor, nn
-from torch.distributions import kl_divergence
 
 from pyrobcnn import checks
-from pyrobcnn.guides.network import NamedTensors, NetworkGuide
+from pyrobcnn.guides.network import NamedTensors, NetworkGuide, weight_kl
+from pyrobcnn.guides.noise_level import fit_noise, noise_parameters, out_of_fold
+from pyrobcnn.likelihoods.class_summary import ClassSummary
 from pyrobcnn.models.networks.bayesian import BayesianNetwork
 from pyrobcnn.passes.draws import Weights
 from pyrobcnn.passes.gaussian_noise import GaussianNoise, local_weights
 from pyrobcnn.passes.noise import Noise
 from pyrobcnn.rows import Inputs
+
+_WEIGHTS_PER_OUTPUT = 3  # how many weights may add their full variance, for each number in the training f
+_WEIGHTS_PER_ROW = 0.5  # with more, the ELBO's noise level and prior scales are not to be trusted
+_MOST_ROWS_TO_VALIDATE = 4096
+_HOLD = 50.0  # nats for each row, times the squared distance of the noise's parameters from their estimate
 
 
 class MeanFieldGuide(NetworkGuide):
@@ -23,15 +29,38 @@ class MeanFieldGuide(NetworkGuide):
 
     Training uses local reparameterisation for dense layers and Flipout for convolutions.
 
+    Every weight that the data touches adds its own variance to f. So with more weights than rows, the ELBO is
+    highest where the network gives up, and calls the data noise. `fit`, or `start` before a loop of your own,
+    then restrains the guide in two ways. It holds the noise level at what cross-validation finds, and weakens
+    the KL's pull on the scales. The loss stays a bound on the evidence, though q is not where it is tightest.
+
     Args:
         model: The model to guide.
         init_scale: The standard deviation at which each weight starts.
         kl_weight: Multiplies the KL. Below 1 the posterior is tempered, and the loss is no longer
             a bound on the evidence.
+        restrain: Without it, training maximises the plain ELBO, whatever the network's size.
     """
 
-    def __init__(self, model: BayesianNetwork, *, init_scale: float = 1e-2, kl_weight: float = 1.0) -> None:
+    restraint: (
+        Tensor | None
+    )  # the factor on the KL's pull on the scales, then the noise's estimated parameters
+
+    def __init__(
+        self,
+        model: BayesianNetwork,
+        *,
+        init_scale: float = 1e-2,
+        kl_weight: float = 1.0,
+        restrain: bool = True,
+    ) -> None:
         super().__init__(model)
+        self.restrain = restrain
+        self.register_buffer("restraint", None)
+        if restrain:
+            self.started = False  # each fit sets the restraint anew, for its own rows
+        if restrain and noise_parameters(model.likelihood):
+            self.start_rows = _MOST_ROWS_TO_VALIDATE
         self.kl_weight = 0.0 if kl_weight == 0 else checks.positive("kl_weight", kl_weight)
         start = math.log(checks.positive("init_scale", init_scale))
         starts = {name: torch.full_like(w, start) for name, w in self.mean_weights().items()}
@@ -53,19 +82,30 @@ class MeanFieldGuide(NetworkGuide):
 
     def distributions(self) -> dict[str, TorchDistribution]:
         scales = self.scales()
+        if self.restraint is not None:  # the likelihood reaches a dense layer's scales by `training_noise`
+            scales = {name: scale.detach().lerp(scale, self.restraint[0]) for name, scale in scales.items()}
         return {
             name: Independent(Normal(loc, scales[name], validate_args=False), loc.ndim, validate_args=False)
             for name, loc in self.mean_weights().items()
         }
 
+    def starts(self, x: Inputs, y: Tensor, weights: Tensor | None = None) -> Iterator[int]:
+        if self.restrain:
+            weights = None if weights is None else self.model.tensor(weights)
+            self.restraint = self._restraint(self.model.inputs(x), self.model.tensor(y), weights)
+        yield from super().starts(x, y, weights)
+
     def training_noise(self) -> Noise:
         return GaussianNoise(self.mean_weights(), self._variances())
 
     def extra_kl(self) -> Tensor | None:
-        if self.kl_weight == 1:
-            return None
-        terms = [kl_divergence(q, self.model.prior(n)) for n, q in self.distributions().items()]
-        return (self.kl_weight - 1) * torch.stack(terms).sum()
+        terms = (
+            [] if self.restraint is None else self._holding_terms(self.restraint[1:]) + self._learning_terms()
+        )
+        if self.kl_weight != 1:
+            kls = [weight_kl(q, self.model.prior(name)) for name, q in self.distributions().items()]
+            terms.append((self.kl_weight - 1) * torch.stack(kls).sum())
+        return torch.stack(terms).sum() if terms else None
 
     def drawn_weights(self, x: Inputs, joint: bool) -> dict[str, TorchDistribution]:
         if joint:
@@ -86,7 +126,58 @@ class MeanFieldGuide(NetworkGuide):
         return self.model.layers_of(self.model.weight_names)
 
     def settings(self) -> dict[str, object]:
-        return {"kl_weight": self.kl_weight}
+        return {"kl_weight": self.kl_weight, "restrain": self.restrain}
+
+    def load_state_dict(  # type: ignore[override]
+        self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False
+    ) -> object:
+        """Only a guide that is restrained has that buffer."""
+        saved = state_dict.get("restraint")
+        self.restraint = None if saved is None else self.anchor.new_empty(saved.shape)
+        return super().load_state_dict(state_dict, strict, assign)
+
+    def _restraint(self, x: Inputs, y: Tensor, weights: Tensor | None) -> Tensor | None:
+        """The value of that buffer for these rows, or None to train by the plain ELBO."""
+        model = self.model
+        f = model.example_output(x)
+        has_classes = isinstance(model.likelihood.summary(f, 1.0), ClassSummary)
+        if not has_classes and f.numel() > y[0].numel():
+            return None  # f sets its own noise, which only the plain ELBO keeps from shrinking to nothing
+        num_rows = model.num_data or len(y)
+        num_weights = sum(mean.numel() for mean in self.mean_weights().values())
+        pull = self.anchor.new_tensor([min(_WEIGHTS_PER_OUTPUT * num_rows * f.numel() / num_weights, 1.0)])
+        is_crowded = num_weights > _WEIGHTS_PER_ROW * num_rows
+        if not noise_parameters(model.likelihood):
+            return pull if pull < 1 or (is_crowded and model.priors.learned) else None
+        if not is_crowded or not 1 < num_rows <= _MOST_ROWS_TO_VALIDATE:
+            return None
+        held, outputs = out_of_fold(model, x, y, weights)
+        fit_noise(model.likelihood, outputs, y[held], None if weights is None else weights[held])
+        return torch.cat([pull, *(p.detach().flatten() for p in model.likelihood.parameters())])
+
+    def _holding_terms(self, estimate: Tensor) -> list[Tensor]:
+        """A penalty that keeps the noise at its estimate. It is never negative, so the bound stands."""
+        if not len(estimate):
+            return []
+        now = torch.cat([p.flatten() for p in self.model.likelihood.parameters()])
+        return [_HOLD * (self.model.num_data or 1) * (now - estimate).square().sum()]
+
+    def _learning_terms(self) -> list[Tensor]:
+        """Zeros, whose gradient keeps a learned prior from shrinking to nothing.
+
+        The ELBO sets a layer's prior variance to ‖mean‖² / γ, and takes nearly every weight to be one of the
+        γ that the data determines. Few rows cannot determine so many, so this caps γ.
+        """
+        learned = self.model.priors.learned
+        scales = self.scales() if learned else {}
+        terms = []
+        for name, layer in learned.items():
+            size = sum(scales[other].numel() for other in learned if learned[other] == layer)
+            most = _WEIGHTS_PER_ROW * (self.model.num_data or 1) / len(self.model.priors.learned_layers)
+            prior_scale = self.model.prior(name).stddev
+            of_scales = ((scales[name].detach() / prior_scale).square() / 2 + prior_scale.log()).sum()
+            terms.append((min(most / size, 1.0) - 1) * (of_scales - of_scales.detach()))
+        return terms
 
     def _variances(self) -> dict[str, Tensor]:
         return {name: scale.square() for name, scale in self.scales().items()}

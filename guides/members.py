@@ -10,7 +10,9 @@ from torch import Tensor
 
 from pyrobcnn import checks
 from pyrobcnn.guides.bernoulli import BernoulliGuide
+from pyrobcnn.guides.masked import gaussian_factor
 from pyrobcnn.guides.network import NamedTensors
+from pyrobcnn.guides.prior_checks import check_covers_weights
 from pyrobcnn.latent import Group
 from pyrobcnn.models.networks.bayesian import BayesianNetwork
 from pyrobcnn.passes.noise import Noise
@@ -29,6 +31,17 @@ class MembersGuide(BernoulliGuide):
         self._together = False
         stacked = {name: w.expand(members, *w.shape) for name, w in self.mean_weights().items()}
         self.loc = NamedTensors(stacked)
+
+    def check_prior(self) -> None:
+        check_covers_weights(self.model)
+        if self.model.priors.described() is not None:
+            raise ValueError(
+                "The members train by a weight decay, so they take `prior_scale` and no `prior`."
+            )
+
+    def masking_cost(self, name: str, mean: Tensor, drop_prob: float | Tensor) -> Tensor:
+        """That under N(0, prior_scale²), also for the table's group lasso, which has no closed form."""
+        return gaussian_factor(drop_prob, self.model.prior_scale) * mean.square().sum()
 
     def member(self, index: int) -> dict[str, Tensor]:
         """One member's mean weights, under their names in the network."""

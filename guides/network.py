@@ -6,10 +6,13 @@ from typing import cast
 import torch
 from pyro.distributions import Delta, TorchDistribution
 from torch import Tensor, nn
+from torch.distributions import Distribution, kl_divergence
 
 from pyrobcnn import rows
 from pyrobcnn.footprint import Footprint
 from pyrobcnn.guides.base import Guide
+from pyrobcnn.guides.bound import averaged, check_is_density, log_likelihoods
+from pyrobcnn.guides.prior_checks import check_covers_weights, refuse_learned
 from pyrobcnn.latent import Group, Request
 from pyrobcnn.models.networks.bayesian import BayesianNetwork
 from pyrobcnn.passes.draws import Weights
@@ -48,10 +51,17 @@ class NetworkGuide(Guide):
 
     def __init__(self, model: BayesianNetwork) -> None:
         super().__init__(model)
+        self.check_prior()
         self.loc = NamedTensors({name: model.net.get_parameter(name) for name in model.weight_names})
         self._footprints: dict[Hashable, Footprint] = {}
         if model.likelihood.shifts_start:
             self.started = False
+
+    def check_prior(self) -> None:
+        """Raise if the family cannot honour the model's prior. It runs before the guide has parameters."""
+        check_covers_weights(self.model)
+        if type(self).distributions is NetworkGuide.distributions:
+            refuse_learned(self.model, type(self).__name__)
 
     def mean_weights(self) -> dict[str, Tensor]:
         """The mean of each weight, under its name in the network."""
@@ -165,6 +175,30 @@ class NetworkGuide(Guide):
         self.model.run(x, means, carried)
         return points(carried.result)[:, : rows.count(x)]
 
+    def log_evidence(self, x: Inputs, y: Tensor) -> Tensor:
+        """The ELBO, with the whole KL of `distributions`. It is a bound only if those are all of q."""
+        families = self.distributions()
+        has_points = any(isinstance(q, Delta) for q in families.values())
+        if has_points or type(self.noise(joint=False)) is not Noise:
+            raise ValueError(
+                f"{type(self).__name__} puts its mass on single values of the weights, so its KL to the "
+                "prior is infinite, and its loss is no bound on the evidence. Use MeanFieldGuide or "
+                "LaplaceGuide, or compare scores on held-out rows."
+            )
+        check_is_density(self.model.likelihood)
+
+        def estimates(num_draws: int) -> Tensor:
+            request = Request(num_draws)
+            total = y.new_zeros(num_draws, dtype=torch.float64)
+            for some in rows.slices(len(y), self.rows_at_once(x, request)):
+                groups = self.predict_f(rows.take(x, some), request).marginals()
+                total += torch.cat([log_likelihoods(self.model.likelihood, g.mean, y[some]) for g in groups])
+            for name, q in families.items():
+                total -= _kl_estimates(q, self.model.prior(name), num_draws)
+            return total
+
+        return averaged(estimates, len(y))
+
     def at_mean(self, x: Inputs) -> Tensor:
         f = self.model.run(x, self.mean_weights(), Noise())[0]
         return f[None]
@@ -191,3 +225,20 @@ class NetworkGuide(Guide):
                 in_turns=self.model.runner.takes_turns(x, drawn),
             )
         return self._footprints[key]
+
+
+def weight_kl(q: Distribution, prior: Distribution, drawn: Tensor | None = None) -> Tensor:
+    """KL(q ‖ prior): in closed form where there is one, and otherwise from `drawn`, or from a new draw."""
+    try:
+        return kl_divergence(q, prior)
+    except NotImplementedError:
+        drawn = q.rsample() if drawn is None else drawn
+        return q.log_prob(drawn) - prior.log_prob(drawn)
+
+
+def _kl_estimates(q: Distribution, prior: Distribution, count: int) -> Tensor:
+    """The KL itself, or that many estimates of it, made one by one to bound the memory."""
+    try:
+        return kl_divergence(q, prior)
+    except NotImplementedError:
+        return torch.stack([weight_kl(q, prior) for _ in range(count)])

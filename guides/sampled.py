@@ -77,6 +77,12 @@ class SampledGuide(SiteGuide):
     def rows_at_once(self, x: Inputs, request: Request) -> int:
         return super().rows_at_once(x, _without_moments(request))
 
+    def log_evidence(self, x: Inputs, y: Tensor) -> Tensor:
+        raise ValueError(
+            "Draws from a posterior do not give its normalising constant, which is the evidence. Fit a "
+            "MeanFieldGuide or an autoguide for a bound, or compare scores on held-out rows."
+        )
+
     def num_draws(self, wanted: int | None) -> int:
         return min(wanted or self.size, self.size)
 

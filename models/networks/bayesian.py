@@ -1,5 +1,6 @@
 """A prior on the weights of any network."""
 
+import math
 import secrets
 from collections.abc import Collection, Iterable, Mapping
 from weakref import WeakKeyDictionary
@@ -8,6 +9,7 @@ import pyro
 import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from pyrobcnn import checks, rows
 from pyrobcnn.footprint import Footprint
@@ -15,7 +17,7 @@ from pyrobcnn.likelihoods.base import Likelihood
 from pyrobcnn.likelihoods.named import resolve
 from pyrobcnn.models.base import Model
 from pyrobcnn.models.ledger import StateDict
-from pyrobcnn.models.priors import IsotropicNormal
+from pyrobcnn.models.networks.weight_priors import Prior, WeightPriors
 from pyrobcnn.passes.draws import Weights
 from pyrobcnn.passes.layers import NORMS, affine_layers, is_frozen_norm, last_layers, select
 from pyrobcnn.passes.noise import Noise
@@ -27,7 +29,7 @@ from pyrobcnn.sites import Received, expose, outer_plates, publish, record
 
 
 class BayesianNetwork(Model):
-    """A Pyro model: N(0, prior_scale²) on a network's weights, and a likelihood on its output.
+    """A Pyro model: a prior on a network's weights, and a likelihood on its output.
 
     Args:
         net: Any module with the rows first in its inputs and its output. It gets a tuple x in order, and a
@@ -35,7 +37,10 @@ class BayesianNetwork(Model):
         likelihood: A `Likelihood`, or one of "categorical", "binary", "hinge", "gaussian", "student_t",
             "heteroscedastic", "mixture", "poisson" and "negative_binomial".
         num_data: The number of training rows. `fit` fills it in; plain SVI needs it.
-        prior_scale: The prior's standard deviation.
+        prior: A Pyro distribution for each number in the weights, such as `Laplace(0.0, 0.1)`. Or "learned",
+            which is a Gaussian with a scale for each layer, chosen by the evidence. Or a dictionary from the
+            names of layers or parameters to either. The default is N(0, prior_scale²).
+        prior_scale: The standard deviation wherever `prior` states none, and where a learned one starts.
         layers: Names of the modules or parameters that get the prior. By default, every parameter
             that is neither frozen nor a normalisation layer's. The others are point estimates.
         output: The key, field or position of f, if the network returns several tensors.
@@ -51,6 +56,7 @@ class BayesianNetwork(Model):
         likelihood: str | Likelihood = "categorical",
         num_data: int | None = None,
         *,
+        prior: Prior | None = None,
         prior_scale: float = 1.0,
         layers: str | Iterable[str] | None = None,
         output: str | int | None = None,
@@ -62,6 +68,9 @@ class BayesianNetwork(Model):
         self.weight_names = _with_prior(net, layers)
         self.layer_names = list(affine_layers(net))
         self.prior_scale = checks.positive("prior_scale", prior_scale)
+        if isinstance(prior, Distribution) and prior_scale != 1:
+            raise ValueError("`prior` already covers every weight. Leave out `prior_scale`.")
+        self.priors = WeightPriors(prior, {name: net.get_parameter(name).shape for name in self.weight_names})
         self._offers: WeakKeyDictionary[nn.Module, tuple[int, Noise]] = WeakKeyDictionary()
         first = net.get_parameter(self.weight_names[0])
         self._came_on_cpu = first.is_cpu
@@ -84,6 +93,8 @@ class BayesianNetwork(Model):
             drawn = {name: pyro.sample(f"net.{name}", self.prior(name)) for name in self.weight_names}
         if x is None:
             return None
+        if received.conditioned and y is not None:
+            self._check_prior_is_learned()
         expose("model", self.point_parameters())
         x = self.inputs(rows.as_inputs(x, detach=False))
         # Only a training step may move BatchNorm's statistics: not Predictive, nor evaluate_loss.
@@ -94,8 +105,23 @@ class BayesianNetwork(Model):
             return self.observe(f, y, weights, companions)
 
     def prior(self, name: str) -> TorchDistribution:
-        """The prior of the weight that has this name in the network."""
-        return IsotropicNormal(self.prior_scale, self.net.get_parameter(name))
+        """The prior of the weight that has this name in the network.
+
+        A subclass may override this. It must give a distribution whose event is the whole weight.
+        """
+        return self.priors(name, self.net.get_parameter(name), self.prior_scale)
+
+    def learned_scales(self) -> dict[str, float]:
+        """The standard deviation of the prior, for each layer that learns it."""
+        log_factors = [] if self.priors.log_factors is None else self.priors.log_factors.tolist()
+        scales = [self.prior_scale * math.exp(log_factor) for log_factor in log_factors]
+        return dict(zip(self.priors.learned_layers, scales, strict=True))
+
+    def states_prior(self, name: str) -> bool:
+        """Whether the user chose this weight's prior, which is then neither the default nor learned."""
+        if type(self).prior is not BayesianNetwork.prior:
+            return True
+        return name not in self.priors.learned and (self.priors.is_stated(name) or self.prior_scale != 1)
 
     def run(self, x: Inputs, weights: Weights, noise: Noise, *, train: bool = False) -> tuple[Tensor, ...]:
         """One pass, in the model's precision: f, [N, ...], and then any companion heads."""
@@ -161,6 +187,7 @@ class BayesianNetwork(Model):
         return {key: value for key, value in super().learned_state().items() if not key.startswith(frozen)}
 
     def settings(self) -> dict[str, object]:
+        prior = self.priors.described()
         return {
             "net": self.net,
             "likelihood": self.likelihood,
@@ -168,6 +195,7 @@ class BayesianNetwork(Model):
             "prior_scale": self.prior_scale,
             "layers": self.weight_names,
             "output": self.runner.output,
+            **({} if prior is None else {"prior": prior}),
         }
 
     def __getstate__(self) -> dict[str, object]:
@@ -176,6 +204,13 @@ class BayesianNetwork(Model):
 
     def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state | {"_offers": WeakKeyDictionary()})
+
+    def _check_prior_is_learned(self) -> None:
+        if self.priors.log_factors is not None and not self.priors.log_factors.any():
+            raise ValueError(
+                "A sampler such as NUTS cannot learn the prior's scales, and nothing else has yet. State the "
+                "prior, or first fit a MeanFieldGuide, and sample the model of its posterior."
+            )
 
     def _offered_noise(self) -> Noise:
         no_key = torch.zeros((), dtype=torch.float64, device="cpu")

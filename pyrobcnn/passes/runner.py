@@ -12,6 +12,7 @@ from pyrobcnn.locks import Lock
 from pyrobcnn.passes.borrowing import Borrowed
 from pyrobcnn.passes.draws import Weights, in_parallel, in_sequence
 from pyrobcnn.passes.layers import is_frozen_norm
+from pyrobcnn.passes.linearised import Linearised
 from pyrobcnn.passes.noise import Noise
 from pyrobcnn.passes.norms import NormWithoutCudnn
 from pyrobcnn.passes.outputs import as_rows, heads
@@ -78,6 +79,8 @@ class Runner:
             f, [N, ...], and then the companion heads of a deeply supervised network in training.
         """
         found = self.survey(x)
+        if isinstance(noise, Linearised):
+            return (noise.expansion(lambda centre: self.run(x, centre, Noise())[0], weights),)
         awake = self.inner_dropout(x) if noise.inner_dropout else frozenset[str]()
         training = awake | self._in_training(found, x) if train else awake
         with self.network.lock:
@@ -153,6 +156,19 @@ class Runner:
             return features[:num_rows], f, None
         slopes = [torch.autograd.grad(column.sum(), output, retain_graph=True)[0] for column in f.unbind(1)]
         return features[:num_rows], f.detach(), torch.stack(slopes, 1)[:num_rows]
+
+    def jacobian(self, x: Inputs, weights: Weights) -> Tensor:
+        """The Jacobian of each row's f in those weights, laid end to end, [N, D, P], with no noise."""
+        self.survey(x)  # the trial passes cannot run under vmap
+
+        def of_one_row(parts: Weights) -> tuple[Tensor]:
+            tensors = iter(parts.values())
+            row = rows.each(lambda _: next(tensors)[None], x)
+            slopes = torch.func.jacrev(lambda at: self.run(row, at, Noise())[0][0])(dict(weights))
+            return (torch.cat([slope.reshape(len(slope), -1) for slope in slopes.values()], 1),)
+
+        by_row = {str(place): tensor for place, tensor in enumerate(rows.tensors(x))}
+        return in_parallel(of_one_row, by_row, rows.count(x), warn=False)[0]
 
     def _pass(
         self, x: Inputs, weights: Weights, noise: Noise, found: Survey, training: Collection[str]

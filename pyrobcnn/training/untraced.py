@@ -4,20 +4,22 @@ Tests hold its value and its gradient to those of the stock ELBO.
 """
 
 import math
-from collections.abc import Mapping
 from typing import cast
 
 import torch
+from pyro.distributions import Delta
 from torch import Tensor
 
 from pyrobcnn import rows
 from pyrobcnn.guides.base import Guide
 from pyrobcnn.guides.bernoulli import AdoptedDropoutGuide, BernoulliGuide
 from pyrobcnn.guides.concrete import ConcreteGuide
+from pyrobcnn.guides.masked import gaussian_factor
 from pyrobcnn.guides.meanfield import MeanFieldGuide
-from pyrobcnn.guides.network import NetworkGuide
+from pyrobcnn.guides.network import NetworkGuide, weight_kl
 from pyrobcnn.guides.point import PointGuide
 from pyrobcnn.models.networks.bayesian import BayesianNetwork
+from pyrobcnn.models.priors import IsotropicNormal
 from pyrobcnn.passes.draws import Weights
 from pyrobcnn.passes.noise import Noise
 from pyrobcnn.rows import Inputs
@@ -25,7 +27,7 @@ from pyrobcnn.seeding import Stream
 from pyrobcnn.torch_internals import add_each, norms
 from pyrobcnn.training.elbo import has_other_effects, site_kl
 
-_FIXED = (PointGuide, BernoulliGuide, AdoptedDropoutGuide)  # whose KL is a weight decay
+_FIXED = (PointGuide, BernoulliGuide, AdoptedDropoutGuide)  # whose KL to N(0, s²) is a weight decay
 _LEARNED = (ConcreteGuide, MeanFieldGuide)
 
 
@@ -46,8 +48,12 @@ class Untraced:
             drawn = {name: q.rsample() for name, q in families.items()}
         # The pass comes first, since an Embedding with a max_norm changes its weight in place.
         nll = self._nll(stream, x, y, weights, drawn, noise)
-        extra = self.guide.extra_kl()
-        kl = sum((site_kl(q, self.model.prior(name)) for name, q in families.items()), self.model.anchor)
+        with stream:
+            extra = self.guide.extra_kl()
+        kl = self.model.anchor
+        for name, q in families.items():
+            prior = self.model.prior(name)
+            kl = kl + (site_kl(q, prior) if isinstance(q, Delta) else weight_kl(q, prior, drawn[name]))
         return nll, kl if extra is None else kl + extra
 
     def backward(self, nll: Tensor, kl: Tensor, share: float) -> Tensor:
@@ -77,13 +83,17 @@ class Decaying(Untraced):
         super().__init__(guide)
         self._means = guide.mean_weights()
         self._noise = guide.training_noise()
-        terms = guide.mask_terms(guide.start_probs) if isinstance(guide, BernoulliGuide) else ({}, 0.0)
-        mask_factors, mask_constant = cast(tuple[Mapping[str, float], float], terms)
-
-        scale = self.model.prior_scale
-        factors = {name: mask_factors.get(name, 0.0) + 0.5 / scale**2 for name in self._means}
-        num_weights = sum(weight.numel() for weight in self._means.values())
-        self._constant = mask_constant + num_weights * math.log(scale * math.sqrt(2 * math.pi))
+        scales = {name: cast(IsotropicNormal, self.model.prior(name)).scale for name in self._means}
+        factors = {name: 0.5 / scale**2 for name, scale in scales.items()}
+        self._constant = sum(
+            self._means[name].numel() * math.log(scale * math.sqrt(2 * math.pi))
+            for name, scale in scales.items()
+        )
+        if isinstance(guide, BernoulliGuide):
+            self._constant -= float(guide.mask_entropy(guide.start_probs))
+            for layer, drop_prob in guide.start_probs.items():
+                for name in guide.masked_weights(layer):
+                    factors[name] += float(gaussian_factor(drop_prob, scales[name]))
         self._factors = self.model.anchor.new_tensor(list(factors.values()))
         self._trained: dict[float, list[Tensor]] = {}  # by their factor
         for name, weight in self._means.items():
@@ -109,9 +119,11 @@ class Decaying(Untraced):
 
 def untraced(guide: Guide, batch: tuple[Inputs, ...]) -> Untraced | None:
     """None for a subclass, which may do anything, and where Pyro has work that only a trace would see."""
-    if type(guide.model) is not BayesianNetwork or type(guide) not in (*_FIXED, *_LEARNED):
+    model = guide.model
+    if type(model) is not BayesianNetwork or type(guide) not in (*_FIXED, *_LEARNED):
         return None
-    kind = Decaying if type(guide) in _FIXED else Untraced
+    is_decay = all(isinstance(model.prior(name), IsotropicNormal) for name in model.weight_names)
+    kind = Decaying if is_decay and type(guide) in _FIXED else Untraced
     found = kind(cast(NetworkGuide, guide))
     x, y = cast(tuple[Inputs, Tensor], rows.take(batch[:2], slice(2)))
     with torch.no_grad(), Stream(0):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
-from torch.distributions import MultivariateNormal
+from torch.distributions import MultivariateNormal, Normal
 
 from pyrobcnn import Posterior
 from pyrobcnn.guides import LaplaceGuide
@@ -72,7 +72,13 @@ def test_the_tuned_prior_is_where_the_exact_evidence_peaks():
     torch.manual_seed(0)
     model = ridge(prior_scale=best)[0]
     model.prior_scale = 30.0
-    assert quiet_fit(model, LaplaceGuide(model), (x, y)).guide.prior_scale == pytest.approx(best, rel=0.01)
+    tuned = quiet_fit(model, LaplaceGuide(model, tune_prior=True), (x, y))
+    assert tuned.guide.prior_scale == pytest.approx(best, rel=0.01)
+    assert quiet_fit(model, LaplaceGuide(model), (x, y)).guide.prior_scale == pytest.approx(30.0)
+    model = BayesianNetwork(model.net, model.likelihood, prior="learned")
+    learned = quiet_fit(model, LaplaceGuide(model), (x, y))
+    assert learned.model.learned_scales() == {"0": pytest.approx(best, rel=0.01)}
+    assert learned.log_evidence(x, y) == pytest.approx(float(evidence(best)), abs=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +96,8 @@ def test_the_precision_is_the_hessian_of_the_weighted_loss(likelihood, width, en
     net = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, width), ending).double()
     x, y, weights = torch.randn(20, 2).double(), torch.arange(20) % max(width, 2), torch.rand(20).double()
     model, features = BayesianNetwork(net, likelihood), F.pad(net[:2](x).detach(), (0, 1), value=1.0)
-    guide = quiet_fit(model, LaplaceGuide(model, tune_prior=False), (x, y), sample_weight=weights).guide
+    guide = LaplaceGuide(model, tune_prior=False, layer="2")
+    quiet_fit(model, guide, (x, y), sample_weight=weights)
 
     def loss(w):
         return w @ w / 2 - weights @ model.likelihood.log_likelihood(ending(features @ w.view(width, 4).T), y)
@@ -120,7 +127,7 @@ def test_the_kronecker_form_is_exact_when_rows_differ_only_in_how_much_they_know
 
 
 def test_the_tuned_prior_keeps_a_sure_classifier_sure_and_doubts_the_gap(monkeypatch):
-    monkeypatch.setattr("pyrobcnn.guides.evidence._MOST_ROWS", 100)
+    monkeypatch.setattr("pyrobcnn.guides.last_layer._MOST_ROWS", 100)
     y, net = torch.arange(600) % 3, nn.Linear(30, 3, bias=False)
     x = F.one_hot(y, 30) + 0.1 * torch.randn(600, 30)
     net.weight.data = 12 * torch.eye(3, 30)
@@ -135,7 +142,7 @@ def test_fit_changes_no_weight_and_runs_the_network_once_on_each_row():
     model = BayesianNetwork(net)
     model.survey(x)
     model.net[0].register_forward_hook(lambda _, args, output: seen.append(len(output)))
-    posterior = quiet_fit(model, LaplaceGuide(model), (x, y))
+    posterior = quiet_fit(model, LaplaceGuide(model, all_layers=False), (x, y))
     assert sum(seen) == 300
     torch.testing.assert_close(posterior.mean_network().state_dict(), net.state_dict(), rtol=0, atol=0)
     torch.testing.assert_close(posterior.predict(x, 10, return_samples=True).samples.mean(0), net(x))
@@ -162,6 +169,17 @@ def test_an_untrained_network_gets_a_warning():
     model = BayesianNetwork(convnet())
     with pytest.warns(UserWarning, match="trained weights"):
         quiet_fit(model, LaplaceGuide(model), (torch.randn(200, 2, 5, 5), torch.arange(200) % 3))
+
+
+def test_a_prior_with_a_mean_and_a_scale_for_the_bias_gives_the_conjugate_covariance():
+    model, x, y, *_ = ridge(outputs=2)
+    prior = {"0.weight": Normal(1.0, 0.05), "0.bias": Normal(0.0, 3.0)}
+    model = BayesianNetwork(model.net, model.likelihood, prior=prior)
+    design = F.pad(x, (0, 1), value=1.0)
+    exact = torch.linalg.inv(design.T @ design / 0.25 + torch.tensor([400, 400, 400, 1 / 9]).diag())
+    for kind in ("full", "kronecker"):
+        guide = quiet_fit(model, LaplaceGuide(model, covariance=kind), (x, y)).guide
+        torch.testing.assert_close(covariance(guide), torch.block_diag(exact, exact), rtol=1e-4, atol=1e-8)
 
 
 def test_it_says_what_it_cannot_do():

@@ -7,9 +7,10 @@ from torch import nn
 
 from pyrobcnn import Posterior
 from pyrobcnn.guides import MeanFieldGuide
-from pyrobcnn.models import BayesianNetwork, GaussianLikelihood
+from pyrobcnn.guides.noise_level import out_of_fold
+from pyrobcnn.models import MLP, BayesianNetwork, GaussianLikelihood
 from pyrobcnn.training.elbo import elbo_terms
-from tests.cases import assert_same_mean, assert_same_moments, classifier, images, quiet_fit
+from tests.cases import assert_covers, assert_same_mean, assert_same_moments, classifier, images, quiet_fit
 
 
 class Awkward(nn.Module):
@@ -78,3 +79,54 @@ def test_padding_adds_no_noise():
     model = BayesianNetwork(nn.Sequential(nn.Embedding(3, 2, padding_idx=0), nn.Flatten()), "gaussian")
     spread = Posterior(model, MeanFieldGuide(model)).predict(torch.tensor([[1, 0]])).epistemic_std[0]
     assert spread[2:].max() < 1e-8 < 1e-3 < spread[:2].min()
+
+
+def test_a_network_with_more_weights_than_rows_fits_them():
+    x = 4 * torch.rand(500, 1) - 2
+    y = (3 * x).sin() + 0.1 * torch.randn(500, 1)
+    model = BayesianNetwork(MLP(1), "gaussian")
+    posterior = quiet_fit(model, MeanFieldGuide(model), (x[:100], y[:100]), seed=0)
+    prediction = posterior.predict(x[100:], seed=0)
+    lower, upper = prediction.interval(0.95)
+    assert 0.07 < posterior.model.likelihood.noise.item() < 0.2
+    assert (prediction.mean - y[100:]).square().mean().sqrt() < 0.2
+    assert_covers(((lower < y[100:]) & (y[100:] < upper)).numpy(), 0.95, training_rows=100)
+
+
+def test_the_noise_is_not_that_of_rows_which_the_network_knows_by_heart():
+    x, net = torch.randn(60, 10), MLP(10, widths=[200])
+    net.out.weight.data.normal_(std=0.2)
+    features = F.pad(net.hidden[0](x).relu(), (0, 1), value=1.0).detach()
+    y = torch.randn(60, 1)
+    solution = torch.linalg.pinv(features) @ y
+    net.out.weight.data, net.out.bias.data = solution[:-1].T.clone(), solution[-1].clone()
+    assert (net(x) - y).abs().max() < 1e-3
+    held, f = out_of_fold(BayesianNetwork(net, "gaussian"), x, y, None)
+    assert sorted(held.tolist()) == list(range(60))
+    assert (f - y[held]).square().mean().sqrt() > 0.8 * y.std()
+
+
+@pytest.mark.parametrize("prior", [None, "learned"])
+def test_the_restraint_changes_the_gradient_and_never_lowers_the_loss(prior):
+    x = torch.randn(10, 1)
+    model = BayesianNetwork(MLP(1, widths=[30]), "gaussian", 10, prior=prior)
+    guide = MeanFieldGuide(model)
+    scales = list(guide.log_scale.values())
+    plain = elbo_terms(model, guide, x, x)[1]
+    guide.start(x, x)
+    restrained = elbo_terms(model, guide, x, x)[1]
+    torch.testing.assert_close(restrained, plain)
+    pulls = [30 / 91 * gradient for gradient in torch.autograd.grad(plain, scales)]
+    torch.testing.assert_close(list(torch.autograd.grad(restrained, scales)), pulls)
+    model.likelihood.log_noise.data += 0.1
+    assert elbo_terms(model, guide, x, x)[1] > plain + 1
+
+
+def test_a_small_model_or_one_that_opts_out_has_the_plain_elbo():
+    x = torch.randn(50, 1)
+    for net, restrain in ((nn.Linear(1, 1), True), (MLP(1), False)):
+        model = BayesianNetwork(net, "gaussian")
+        assert (
+            quiet_fit(model, MeanFieldGuide(model, restrain=restrain), (x, x), epochs=1).guide.restraint
+            is None
+        )

@@ -4,6 +4,7 @@ import pyro
 import pytest
 import torch
 from pyro import poutine
+from pyro.distributions import Laplace, Normal, StudentT
 from pyro.infer import TraceMeanField_ELBO
 from torch import nn
 
@@ -14,7 +15,8 @@ from pyrobcnn.training.batches import Batch
 from pyrobcnn.training.optimisers import trainable
 from pyrobcnn.training.ranks import Ranks
 from pyrobcnn.training.step import Stepper
-from tests.cases import NETWORK_GUIDES, classifier, images, quiet_fit
+from pyrobcnn.training.untraced import Decaying
+from tests.cases import NETWORK_GUIDES, classifier, convnet, images, quiet_fit
 
 
 def stepper_for(guide, batch):
@@ -37,6 +39,18 @@ def test_the_loss_and_its_gradient_are_the_stock_ones(name, weighted):
     (model, guide), (x, y) = classifier(name, rows=100), images()
     model.prior_scale = 0.3
     assert_stock(guide, (x, y, torch.rand(24)) if weighted else (x, y))
+
+
+@pytest.mark.parametrize("name", ["point", "bernoulli", "adopted", "concrete", "meanfield"])
+def test_they_are_under_any_prior(name):
+    gaussians = {"0": Normal(0.0, 0.2), "7.bias": Normal(0.0, 3.0)}
+    others = {"0": Laplace(0.0, 0.3), "4": StudentT(3.0, 0.0, 0.5), "7": Normal(0.1, 2.0)}
+    for prior in (gaussians, others, *(["learned"] if name == "meanfield" else [])):
+        guide = NETWORK_GUIDES[name](BayesianNetwork(convnet(), num_data=24, prior=prior))
+        guide.start(*images())
+        assert_stock(guide, images())
+        is_decay = prior is gaussians and name not in ("concrete", "meanfield")
+        assert isinstance(stepper_for(guide, images()).untraced, Decaying) == is_decay
 
 
 def test_with_companion_heads_a_frozen_weight_and_a_learned_noise():
