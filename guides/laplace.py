@@ -198,7 +198,7 @@ class LaplaceGuide(NetworkGuide):
         batches = [(x, self.model.tensor(y))]
         if not self.is_linearised:
             return self._last_layer(batches).log_evidence(alpha)
-        if not is_affordable(len(y) * self.model.output_shape(x).numel(), self._num_weights()):
+        if not is_affordable(len(y) * self.model.output_shape(x).numel(), self.num_weights):
             raise ValueError("These are more rows than the guide was fitted to. Pass its training rows.")
         return AllLayers(self.model, self.mean_weights(), batches).log_evidence(alpha)
 
@@ -226,7 +226,7 @@ class LaplaceGuide(NetworkGuide):
         return self.model.layer_names if self.is_linearised else (self.layer,)
 
     def footprint(self, x: Inputs, *, joint: bool) -> Footprint:
-        per_draw = self._num_weights() if self.is_linearised else self.spreads.numel()
+        per_draw = self.num_weights if self.is_linearised else self.spreads.numel()
         return super().footprint(x, joint=joint)._replace(per_draw=per_draw)
 
     def settings(self) -> dict[str, object]:
@@ -242,7 +242,7 @@ class LaplaceGuide(NetworkGuide):
     ) -> object:
         """Only a guide that is linearised has a `root`."""
         saved = state_dict.get("root")
-        self._take_root(None if saved is None else self.anchor.new_empty(len(saved), self._num_weights()))
+        self._take_root(None if saved is None else self.anchor.new_empty(len(saved), self.num_weights))
         return super().load_state_dict(state_dict, strict, assign)
 
     def _check_gaussian_prior(self) -> None:
@@ -266,14 +266,14 @@ class LaplaceGuide(NetworkGuide):
         """Read the rows for all the layers, and turn to the last alone as soon as they prove too many."""
         is_shared_out = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
         has_more = self.names != self.model.weight_names
-        if not (self.all_layers and has_more) or self._num_weights() > MOST_WEIGHTS or is_shared_out:
+        if not (self.all_layers and has_more) or self.num_weights > MOST_WEIGHTS or is_shared_out:
             return self._last_layer(batches)
         held = []
         num_outputs = 0
         for batch in batches:
             held.append(tuple(map(self.model.inputs, batch)))
             num_outputs += rows.count(batch) * self.model.output_shape(held[-1][0]).numel()
-            if not is_affordable(num_outputs, self._num_weights()):
+            if not is_affordable(num_outputs, self.num_weights):
                 return self._last_layer(chain(held, batches))
         if not self._can_linearise(rows.take(held[0][0], slice(2))):
             return self._last_layer(held)
@@ -300,7 +300,7 @@ class LaplaceGuide(NetworkGuide):
         priors = self.model.priors
         covered = self.model.weight_names if isinstance(curvature, AllLayers) else self.names
         if isinstance(curvature, AllLayers) and priors.log_factors is not None:
-            priors.log_factors += curvature.learn_scales(priors.learned).log().to(self.anchor)
+            priors.log_factors.add_(curvature.learn_scales(priors.learned).log().to(self.anchor))
         is_learned = [name in priors.learned for name in covered]
         is_stated = any(map(self.model.states_prior, covered)) and not self.tune_prior
         keep_prior = not all(is_learned) if any(is_learned) else is_stated
@@ -337,9 +337,6 @@ class LaplaceGuide(NetworkGuide):
     def _models_scale(self) -> float:
         _, scale = gaussian_moments(self.model, self.names[0])
         return float(scale[0, 0])
-
-    def _num_weights(self) -> int:
-        return sum(mean.numel() for mean in self.mean_weights().values())
 
     def _mean(self) -> Tensor:
         """The layer's weights, with any bias as a last column."""

@@ -18,7 +18,7 @@ from pyrobcnn.passes.gaussian_noise import GaussianNoise, local_weights
 from pyrobcnn.passes.noise import Noise
 from pyrobcnn.rows import Inputs
 
-_WEIGHTS_PER_OUTPUT = 3  # how many weights may add their full variance, for each number in the training f
+_WEIGHTS_PER_OUTPUT = 10  # how many weights may add their full variance, for each number in the training f
 _WEIGHTS_PER_ROW = 0.5  # with more, the ELBO's noise level and prior scales are not to be trusted
 _MOST_ROWS_TO_VALIDATE = 4096
 _HOLD = 50.0  # nats for each row, times the squared distance of the noise's parameters from their estimate
@@ -59,8 +59,6 @@ class MeanFieldGuide(NetworkGuide):
         self.register_buffer("restraint", None)
         if restrain:
             self.started = False  # each fit sets the restraint anew, for its own rows
-        if restrain and noise_parameters(model.likelihood):
-            self.start_rows = _MOST_ROWS_TO_VALIDATE
         self.kl_weight = 0.0 if kl_weight == 0 else checks.positive("kl_weight", kl_weight)
         start = math.log(checks.positive("init_scale", init_scale))
         starts = {name: torch.full_like(w, start) for name, w in self.mean_weights().items()}
@@ -88,6 +86,12 @@ class MeanFieldGuide(NetworkGuide):
             name: Independent(Normal(loc, scales[name], validate_args=False), loc.ndim, validate_args=False)
             for name, loc in self.mean_weights().items()
         }
+
+    def build(self) -> None:
+        """Ask `fit` for no more rows than `starts` needs."""
+        self.start_rows = NetworkGuide.start_rows if self.model.likelihood.shifts_start else 1
+        if self.restrain and self._validates(self.model.num_data or 1):
+            self.start_rows = _MOST_ROWS_TO_VALIDATE
 
     def starts(self, x: Inputs, y: Tensor, weights: Tensor | None = None) -> Iterator[int]:
         if self.restrain:
@@ -144,16 +148,24 @@ class MeanFieldGuide(NetworkGuide):
         if not has_classes and f.numel() > y[0].numel():
             return None  # f sets its own noise, which only the plain ELBO keeps from shrinking to nothing
         num_rows = model.num_data or len(y)
-        num_weights = sum(mean.numel() for mean in self.mean_weights().values())
-        pull = self.anchor.new_tensor([min(_WEIGHTS_PER_OUTPUT * num_rows * f.numel() / num_weights, 1.0)])
-        is_crowded = num_weights > _WEIGHTS_PER_ROW * num_rows
+        pull = self.anchor.new_tensor(
+            [min(_WEIGHTS_PER_OUTPUT * num_rows * f.numel() / self.num_weights, 1.0)]
+        )
         if not noise_parameters(model.likelihood):
-            return pull if pull < 1 or (is_crowded and model.priors.learned) else None
-        if not is_crowded or not 1 < num_rows <= _MOST_ROWS_TO_VALIDATE:
+            return pull if pull < 1 or (self._is_crowded(num_rows) and model.priors.learned) else None
+        if not self._validates(num_rows):
             return None
         held, outputs = out_of_fold(model, x, y, weights)
         fit_noise(model.likelihood, outputs, y[held], None if weights is None else weights[held])
         return torch.cat([pull, *(p.detach().flatten() for p in model.likelihood.parameters())])
+
+    def _is_crowded(self, num_rows: int) -> bool:
+        return self.num_weights > _WEIGHTS_PER_ROW * num_rows
+
+    def _validates(self, num_rows: int) -> bool:
+        """Whether the noise level comes from cross-validation."""
+        has_noise = bool(noise_parameters(self.model.likelihood))
+        return has_noise and self._is_crowded(num_rows) and 1 < num_rows <= _MOST_ROWS_TO_VALIDATE
 
     def _holding_terms(self, estimate: Tensor) -> list[Tensor]:
         """A penalty that keeps the noise at its estimate. It is never negative, so the bound stands."""

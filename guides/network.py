@@ -63,6 +63,11 @@ class NetworkGuide(Guide):
         if type(self).distributions is NetworkGuide.distributions:
             refuse_learned(self.model, type(self).__name__)
 
+    @property
+    def num_weights(self) -> int:
+        """How many numbers have a prior."""
+        return sum(mean.numel() for mean in self.mean_weights().values())
+
     def mean_weights(self) -> dict[str, Tensor]:
         """The mean of each weight, under its name in the network."""
         return self.loc.by_name()

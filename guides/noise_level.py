@@ -1,6 +1,8 @@
 """Setting a likelihood's own parameters, such as its noise level, apart from the network's training."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +11,7 @@ from pyrobcnn import rows
 from pyrobcnn.likelihoods.base import Likelihood
 from pyrobcnn.models.networks.bayesian import BayesianNetwork
 from pyrobcnn.passes.noise import Noise
+from pyrobcnn.progress import progress_bar
 from pyrobcnn.rows import Inputs
 
 _FOLDS = 5
@@ -18,7 +21,7 @@ _BATCH = 128
 _MOST_STEPS = 600
 _STEPS_BETWEEN_SCORES = 10
 _PATIENCE = 150  # steps
-_OUTLYING = 20  # times the median row's loss, which for Gaussian errors is three standard deviations
+_OUTLYING = 12  # times the mean loss of the best 97% of rows: for Gaussian errors, three standard deviations
 
 
 def noise_parameters(likelihood: Likelihood) -> list[nn.Parameter]:
@@ -71,7 +74,8 @@ def out_of_fold(
     folds = torch.arange(num_folds, device=y.device)
 
     def outputs(some: Tensor) -> Tensor:
-        return model.run_many(rows.take(x, some), {}, stacked, Noise(), num_folds)
+        with model.lock, _dense_gradients(model.net):
+            return model.run_many(rows.take(x, some), {}, stacked, Noise(), num_folds)
 
     def take_step() -> None:
         batch = torch.randperm(len(y))[:_BATCH].to(y.device)
@@ -91,15 +95,18 @@ def out_of_fold(
         seen = of_folds[fold_of_row[held] - 1, places]
         terms = model.likelihood.log_likelihood(unseen, y[held])
         losses = terms.max() - terms
-        is_outlying = losses > _OUTLYING * losses.median()
+        usual = losses.sort().values[: math.ceil(0.97 * len(losses))].mean()
+        is_outlying = losses > _OUTLYING * usual
         f = torch.where(is_outlying.view(-1, *[1] * (seen.ndim - 1)), seen, unseen)
         return f, float(model.likelihood.log_likelihood(f, y[held]) @ weights[held].to(f))
 
     best, best_score = held_out()
     best_step = 0
-    for step in range(1, _MOST_STEPS + 1):
-        take_step()
-        if step % _STEPS_BETWEEN_SCORES == 0:
+    with progress_bar("noise", _MOST_STEPS, brief=True) as bar:
+        for step in range(_STEPS_BETWEEN_SCORES, _MOST_STEPS + 1, _STEPS_BETWEEN_SCORES):
+            for _ in range(_STEPS_BETWEEN_SCORES):
+                take_step()
+            bar.update(_STEPS_BETWEEN_SCORES)
             f, score = held_out()
             if score > best_score:
                 best = f
@@ -108,6 +115,19 @@ def out_of_fold(
             if step - best_step >= _PATIENCE:
                 break
     return held, best
+
+
+@contextmanager
+def _dense_gradients(net: nn.Module) -> Iterator[None]:
+    """A sparse gradient cannot flow into one slice of a stack of weights."""
+    sparse = [m for m in net.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse]
+    for module in sparse:
+        module.sparse = False
+    try:
+        yield
+    finally:
+        for module in sparse:
+            module.sparse = True
 
 
 def _shuffled(weight: Tensor, count: int) -> Tensor:

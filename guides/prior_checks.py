@@ -27,7 +27,7 @@ def check_covers_weights(model: BayesianNetwork) -> None:
                 f"The prior of {name} must have the whole weight as its event. Return "
                 f"distribution.expand({list(shape)}).to_event({len(shape)}) from prior()."
             )
-        support = prior.support
+        support: object = prior.support
         while hasattr(support, "base_constraint"):
             support = support.base_constraint
         if not isinstance(support, type(constraints.real)):

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import cast
 
 import pyro.distributions
@@ -74,16 +74,16 @@ def _built(stated: Stated) -> TorchDistribution:
                 "prior='learned'."
             )
         parts[name] = part.clone() if isinstance(part, Tensor) else _built(part)
-    return cast(type[TorchDistribution], found)(**parts, validate_args=False)
+    return cast(Callable[..., TorchDistribution], found)(**parts, validate_args=False)
 
 
 def _converted(d: TorchDistribution, convert: Conversion) -> TorchDistribution:
     twin = copy.copy(d)
     for name, part in vars(d).items():
         if isinstance(part, Tensor):
-            vars(twin)[name] = convert(part)
+            setattr(twin, name, convert(part))
         elif isinstance(part, Distribution):
-            vars(twin)[name] = _converted(cast(TorchDistribution, part), convert)
+            setattr(twin, name, _converted(cast(TorchDistribution, part), convert))
     return twin
 
 

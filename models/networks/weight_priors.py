@@ -35,7 +35,7 @@ class WeightPriors(nn.Module):
         self._by_layer = isinstance(prior, Mapping)
         self._keys: dict[str, int | None] = {}  # each one's place in `distributions`, unless it is learned
         self.distributions = nn.ModuleList()
-        chosen = {}
+        chosen: dict[str, int | None] = {}
         entries = prior if isinstance(prior, Mapping) else {} if prior is None else {"": prior}
         for key in sorted(entries, key=lambda key: len(str(key))):  # so that the most specific name wins
             self._keys[key] = self._add(entries[key])

@@ -11,7 +11,6 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from pyrobcnn import checks
 from pyrobcnn.guides.base import Guide
-from pyrobcnn.models.networks.bayesian import BayesianNetwork
 
 OptimizerLike = Optimizer | Callable[..., Optimizer] | None
 ScheduleLike = str | Callable[[Optimizer, int], LRScheduler] | None
@@ -64,14 +63,11 @@ def make_schedule(schedule: ScheduleLike, optimizer: Optimizer, num_steps: int) 
 
 
 def _adam(parameters: list[nn.Parameter], lr: float, guide: Guide) -> Optimizer:
-    """The noise level and a prior's scales have far further to go than a weight, so they learn faster."""
-    model = guide.model
-    fast = {id(p) for p in model.likelihood.parameters()}
-    if isinstance(model, BayesianNetwork):
-        fast |= {id(p) for p in model.priors.parameters()}
+    """The noise level has far further to go than a weight, so it learns faster."""
+    noise = {id(p) for p in guide.model.likelihood.parameters()}
     groups: list[dict[str, object]] = [
-        {"params": [p for p in parameters if id(p) not in fast]},
-        {"params": [p for p in parameters if id(p) in fast], "lr": max(lr, min(5 * lr, 0.05))},
+        {"params": [p for p in parameters if id(p) not in noise]},
+        {"params": [p for p in parameters if id(p) in noise], "lr": max(lr, min(5 * lr, 0.05))},
     ]
     return torch.optim.Adam([group for group in groups if group["params"]], lr, (0.9, 0.99), fused=True)
 

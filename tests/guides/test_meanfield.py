@@ -107,16 +107,17 @@ def test_the_noise_is_not_that_of_rows_which_the_network_knows_by_heart():
 
 
 @pytest.mark.parametrize("prior", [None, "learned"])
-def test_the_restraint_changes_the_gradient_and_never_lowers_the_loss(prior):
+def test_the_restraint_changes_the_gradient_and_never_lowers_the_loss(prior, monkeypatch):
+    monkeypatch.setattr("pyrobcnn.guides.noise_level._MOST_STEPS", 10)
     x = torch.randn(10, 1)
-    model = BayesianNetwork(MLP(1, widths=[30]), "gaussian", 10, prior=prior)
+    model = BayesianNetwork(MLP(1, widths=[60]), "gaussian", 10, prior=prior)
     guide = MeanFieldGuide(model)
     scales = list(guide.log_scale.values())
     plain = elbo_terms(model, guide, x, x)[1]
-    guide.start(x, x)
+    guide.start(x, x.sin())
     restrained = elbo_terms(model, guide, x, x)[1]
     torch.testing.assert_close(restrained, plain)
-    pulls = [30 / 91 * gradient for gradient in torch.autograd.grad(plain, scales)]
+    pulls = [100 / 181 * gradient for gradient in torch.autograd.grad(plain, scales)]
     torch.testing.assert_close(list(torch.autograd.grad(restrained, scales)), pulls)
     model.likelihood.log_noise.data += 0.1
     assert elbo_terms(model, guide, x, x)[1] > plain + 1
