@@ -119,8 +119,7 @@ class AllLayers:
     def tuning(self) -> Tuning:
         """What choosing the prior's precision α, and the factor β on the curvature, needs."""
         values, _ = self._kept()
-        squared_norm = float(self._offset.square().sum())
-        return Tuning(values, squared_norm, self._cost, self._changes, self.f, self.y, self._weights)
+        return Tuning(values, self._offset, self._cost, self._changes, self.f, self.y, self._weights)
 
     def log_evidence(self, alpha: float) -> Tensor:
         """Laplace's estimate, with the prior's precision multiplied by α. It takes all of the curvature."""

@@ -25,7 +25,7 @@ class Tuning(NamedTuple):
     """What tuning needs to know of some weights. Their unit is their prior's scale, so α = 1 keeps that."""
 
     values: Tensor  # the eigenvalues of H
-    squared_norm: float  # of the weights' distance from the prior's mean
+    offset: Tensor  # of the weights from the prior's mean
     cost: Callable[[float], float]  # from α to −2 times Laplace's estimate, up to a constant
     draws: Callable[[], Changes]
     f: Tensor  # of some rows, [N, D]
@@ -35,7 +35,10 @@ class Tuning(NamedTuple):
 
 def tuned(tuning: Tuning, likelihood: Likelihood, *, keep_prior: bool) -> tuple[float, float]:
     """The α and β that maximise E_q log p(y | w) − KL(q ‖ prior). With Gaussian noise, β is exactly 1."""
-    start = 0.0 if keep_prior else _lowest(lambda log_alpha: tuning.cost(math.exp(log_alpha)), -20, 20)
+    squared_norm = float(tuning.offset.square().sum())
+    # A prior that is narrower than the trained weights themselves cannot be theirs.
+    narrowest = min(max(math.log(tuning.offset.numel() / (squared_norm + 1e-30)), -19), 20)
+    start = 0.0 if keep_prior else _lowest(lambda log_alpha: tuning.cost(math.exp(log_alpha)), -20, narrowest)
     if likelihood.gaussian_noise() is not None:
         return math.exp(start), 1.0
     changes = tuning.draws()
@@ -43,7 +46,7 @@ def tuned(tuning: Tuning, likelihood: Likelihood, *, keep_prior: bool) -> tuple[
     def negative_elbo(logs: Iterable[float]) -> float:
         alpha, beta = map(math.exp, logs)
         ratios = beta * tuning.values / alpha
-        kl = (alpha * tuning.squared_norm + float((ratios.log1p() - ratios / (1 + ratios)).sum())) / 2
+        kl = (alpha * squared_norm + float((ratios.log1p() - ratios / (1 + ratios)).sum())) / 2
         return kl + _expected_nll(tuning, likelihood, changes(alpha, beta))
 
     if keep_prior:

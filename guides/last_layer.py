@@ -103,9 +103,8 @@ class LastLayer:
 
     def tuning(self) -> Tuning:
         """What choosing the prior's precision α, and the factor β on the curvature, needs."""
-        squared_norm = float(self._offset.square().sum())
         values = self._spectrum.values
-        return Tuning(values, squared_norm, self._cost, self._changes, self.f, self.y, self._seen.weights)
+        return Tuning(values, self._offset, self._cost, self._changes, self.f, self.y, self._seen.weights)
 
     def log_evidence(self, alpha: float) -> Tensor:
         """Laplace's estimate, with the prior's precision multiplied by α."""

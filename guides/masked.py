@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from pyrobcnn import checks
 from pyrobcnn.guides.network import NetworkGuide
 from pyrobcnn.guides.prior_checks import check_independent
+from pyrobcnn.locks import cached_property
 from pyrobcnn.models.networks.bayesian import BayesianNetwork
 from pyrobcnn.models.priors import IsotropicNormal
 from pyrobcnn.passes.layers import last_layers, layer_order, select
@@ -43,7 +44,6 @@ class MaskedGuide(NetworkGuide):
             wanted = dict.fromkeys([names] if isinstance(names, str) else names, drop_prob)
             if not wanted:
                 raise ValueError("There is no conv or dense layer to mask. Name some in `layers`.")
-        self._with_prior = {name: model.net.get_parameter(name) for name in model.weight_names}
         self.start_probs: dict[str, float] = {}
         for parent, rate in wanted.items():
             for name in select(parent, model.layer_names, "conv or dense layer"):
@@ -61,11 +61,17 @@ class MaskedGuide(NetworkGuide):
     def by_moments(self, x: Inputs) -> Tensor:
         return self.carry(x, self.mean_weights(), {})
 
-    def masked_weights(self, layer: str) -> list[str]:
-        """The names of the weights with a prior that a mask on this layer multiplies."""
-        module = self.model.net.get_submodule(layer)
-        masked = {id(p) for key, p in module.named_parameters() if self.on == "output" or key != "bias"}
-        return [name for name, p in self._with_prior.items() if id(p) in masked]
+    @cached_property
+    def masked_weights(self) -> dict[str, list[str]]:
+        """For each masked layer, the names of the weights with a prior that its mask multiplies."""
+        net = self.model.net
+        names = {id(net.get_parameter(name)): name for name in self.model.weight_names}
+        found = {}
+        for layer in self.start_probs:
+            own = net.get_submodule(layer).named_parameters()
+            masked = [p for key, p in own if self.on == "output" or key != "bias"]
+            found[layer] = [names[id(p)] for p in masked if id(p) in names]
+        return found
 
     def mask_entropy(self, drop_probs: Mapping[str, float | Tensor]) -> float | Tensor:
         """H(z), with one variable for each masked unit or channel."""
@@ -77,7 +83,7 @@ class MaskedGuide(NetworkGuide):
         means = self.mean_weights()
         kl = self.model.anchor - self.mask_entropy(drop_probs)
         for layer, drop_prob in drop_probs.items():
-            for name in self.masked_weights(layer):
+            for name in self.masked_weights[layer]:
                 kl = kl + self.masking_cost(name, means[name], drop_prob)
         return kl
 

@@ -92,7 +92,7 @@ class Decaying(Untraced):
         if isinstance(guide, BernoulliGuide):
             self._constant -= float(guide.mask_entropy(guide.start_probs))
             for layer, drop_prob in guide.start_probs.items():
-                for name in guide.masked_weights(layer):
+                for name in guide.masked_weights[layer]:
                     factors[name] += float(gaussian_factor(drop_prob, scales[name]))
         self._factors = self.model.anchor.new_tensor(list(factors.values()))
         self._trained: dict[float, list[Tensor]] = {}  # by their factor

@@ -136,3 +136,9 @@ def test_an_exported_regressor_is_as_unsure(tmp_path):
     posterior.export(tmp_path / "m.onnx", x)
     (std,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(["std"], {"x": (5 * x).numpy()})
     torch.testing.assert_close(torch.from_numpy(std).float(), posterior.predict(5 * x).std, rtol=1e-3, atol=0)
+
+
+def test_targets_that_are_all_noise_leave_the_weights_unsure():
+    model, x = BayesianNetwork(MLP(2, widths=[9]), "gaussian"), torch.randn(10, 2)
+    posterior = quiet_fit(model, LaplaceGuide(model), (x.repeat(2, 1), torch.arange(20) // 10 - 0.5))
+    assert posterior.predict(5 * x).epistemic_std.min() > 0.05
