@@ -42,9 +42,8 @@ class MeanFieldGuide(NetworkGuide):
         restrain: Without it, training maximises the plain ELBO, whatever the network's size.
     """
 
-    restraint: (
-        Tensor | None
-    )  # the factor on the KL's pull on the scales, then the noise's estimated parameters
+    # The factor on the KL's pull on the scales, and then the noise's estimated parameters.
+    restraint: Tensor | None
 
     def __init__(
         self,
@@ -103,9 +102,9 @@ class MeanFieldGuide(NetworkGuide):
         return GaussianNoise(self.mean_weights(), self._variances())
 
     def extra_kl(self) -> Tensor | None:
-        terms = (
-            [] if self.restraint is None else self._holding_terms(self.restraint[1:]) + self._learning_terms()
-        )
+        terms = []
+        if self.restraint is not None:
+            terms += self._holding_terms(self.restraint[1:]) + self._learning_terms()
         if self.kl_weight != 1:
             kls = [weight_kl(q, self.model.prior(name)) for name, q in self.distributions().items()]
             terms.append((self.kl_weight - 1) * torch.stack(kls).sum())
@@ -148,9 +147,8 @@ class MeanFieldGuide(NetworkGuide):
         if not has_classes and f.numel() > y[0].numel():
             return None  # f sets its own noise, which only the plain ELBO keeps from shrinking to nothing
         num_rows = model.num_data or len(y)
-        pull = self.anchor.new_tensor(
-            [min(_WEIGHTS_PER_OUTPUT * num_rows * f.numel() / self.num_weights, 1.0)]
-        )
+        affordable = _WEIGHTS_PER_OUTPUT * num_rows * f.numel()
+        pull = self.anchor.new_tensor([min(affordable / self.num_weights, 1.0)])
         if not noise_parameters(model.likelihood):
             return pull if pull < 1 or (self._is_crowded(num_rows) and model.priors.learned) else None
         if not self._validates(num_rows):

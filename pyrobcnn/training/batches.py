@@ -83,10 +83,12 @@ class Batches:
         raise NotImplementedError
 
     def sample(self, most_rows: int) -> tuple[Inputs, ...]:
-        """Some of the rows, from the first batches of an epoch."""
-        taken = []
+        """Some of the rows, from the first batches of an epoch whose rows have the first one's shape."""
+        taken: list[tuple[Inputs, ...]] = []
         total = 0
         for batch in self.epoch(0):
+            if taken and rows.signature(batch.data) != rows.signature(taken[0]):
+                continue
             taken.append(batch.data)
             total += rows.count(batch.data)
             if total >= most_rows:

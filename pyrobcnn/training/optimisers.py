@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from pyrobcnn import checks
 from pyrobcnn.guides.base import Guide
-from pyrobcnn.models.gp.body import Body
+from pyrobcnn.models.gp.base import GaussianProcess
 
 OptimizerLike = Optimizer | Callable[..., Optimizer] | None
 ScheduleLike = str | Callable[[Optimizer, int], LRScheduler] | None
@@ -66,11 +66,11 @@ def make_schedule(schedule: ScheduleLike, optimizer: Optimizer, num_steps: int) 
 
 
 def _adam(parameters: list[nn.Parameter], lr: float, guide: Guide) -> Optimizer:
-    """The noise level has far further to go than a weight, so it learns faster."""
-    noise = {id(p) for p in guide.model.likelihood.parameters()}
-    slow = {
-        id(p) for module in guide.model.modules() if isinstance(module, Body) for p in module.parameters()
-    }
+    """The noise level has far further to go than a weight, so it learns faster. A GP's network is slower."""
+    model = guide.model
+    body = model.body if isinstance(model, GaussianProcess) else None
+    noise = {id(p) for p in model.likelihood.parameters()}
+    slow = set() if body is None else {id(p) for p in body.parameters()}
     groups: list[dict[str, object]] = [
         {"params": [p for p in parameters if id(p) not in noise | slow]},
         {"params": [p for p in parameters if id(p) in slow], "lr": _BODY_SHARE * lr},

@@ -7,6 +7,7 @@ from functools import partial
 import pyro
 import pytest
 import torch
+from pyro.distributions import Laplace, Normal, StudentT
 from pyro.infer import SVI, Predictive, Trace_ELBO, TraceMeanField_ELBO
 from pyro.optim import Adam
 
@@ -37,7 +38,8 @@ def network_case(name):
 def laplace_case(kind):
     torch.manual_seed(0)
     model, (x, y) = BayesianNetwork(convnet(), "categorical", 24), images()
-    guide = LaplaceGuide(model, tune_prior=False, covariance=kind)
+    options = {"all_layers": True} if kind == "linearised" else {"covariance": kind}
+    guide = LaplaceGuide(model, tune_prior=False, **options)
     guide.finish([(x, y)])
     return model, guide, x, y
 
@@ -67,8 +69,22 @@ def gp_on_network_case(make_model, make_guide):
     return model, guide, x, y
 
 
+def prior_case(name, prior):
+    """Mean field is started, so that it runs with its restraint."""
+    torch.manual_seed(0)
+    model, (x, y) = BayesianNetwork(convnet(), "categorical", 24, prior=prior), images()
+    guide = NETWORK_GUIDES[name](model)
+    guide.start(x, y)
+    return model, guide, x, y
+
+
+PRIORS = {
+    "meanfield": {"0": "learned", "4": StudentT(4.0, 0.0, 0.5), "7.weight": Normal(0.1, 0.5)},
+    "concrete": Laplace(0.0, 0.5),
+}
 CASES = {name: partial(network_case, name) for name in NETWORK_GUIDES}
-CASES |= {f"laplace {kind}": partial(laplace_case, kind) for kind in ("full", "kronecker")}
+CASES |= {f"laplace {kind}": partial(laplace_case, kind) for kind in ("full", "kronecker", "linearised")}
+CASES |= {f"{name} with a prior": partial(prior_case, name, prior) for name, prior in PRIORS.items()}
 CASES |= {name: partial(gp_case, name) for name in GP_CASES}
 CASES |= {f"{name} with a backstop": partial(backstop_case, name) for name in ("vssgp", "classifier")}
 CASES["fvssgp on a network"] = partial(

@@ -131,3 +131,10 @@ def test_a_small_model_or_one_that_opts_out_has_the_plain_elbo():
             quiet_fit(model, MeanFieldGuide(model, restrain=restrain), (x, x), epochs=1).guide.restraint
             is None
         )
+
+
+def test_batches_may_differ_in_length():
+    batches = [(torch.randint(5, (4, length)), torch.randn(4, 1)) for length in (2, 3, 2)]
+    model = BayesianNetwork(nn.Sequential(nn.EmbeddingBag(5, 3), nn.Linear(3, 1)), "gaussian", 12)
+    loader = torch.utils.data.DataLoader(batches, None)
+    assert quiet_fit(model, MeanFieldGuide(model), loader, epochs=1).guide.restraint is not None

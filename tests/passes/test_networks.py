@@ -120,7 +120,8 @@ X = torch.randn(8, 4, 3, generator=torch.Generator().manual_seed(0))
 
 
 @pytest.fixture(autouse=True)
-def _quiet_about_speed():
+def _quiet_about_speed(monkeypatch):
+    monkeypatch.setattr("pyrobcnn.guides.noise_level._MOST_STEPS", 10)
     warnings.filterwarnings("ignore", "torch.vmap cannot run|LSTM with projections")
 
 
