@@ -13,9 +13,14 @@ from pyrobcnn.evaluation import plots, scores
 from pyrobcnn.guides import BaselineGuide, VSSGPGuide
 from pyrobcnn.models import ExactGP, SpectralGP
 
+with_trend = partial(SpectralGP, num_features=20, trend=True)
+with_line = partial(SpectralGP, num_features=20, linear_mean=True)
+alone = partial(VSSGPGuide, backstop=False)
 METHODS = {
-    "VSSGP with a trend": (partial(SpectralGP, num_features=20, trend=True), VSSGPGuide),
-    "VSSGP": (partial(SpectralGP, num_features=20, linear_mean=True), VSSGPGuide),
+    "VSSGP with a trend": (with_trend, VSSGPGuide),
+    "VSSGP with a trend, alone": (with_trend, alone),
+    "VSSGP": (with_line, VSSGPGuide),
+    "VSSGP alone": (with_line, alone),
     "exact GP": (partial(ExactGP, max_fit_rows=800, linear_mean=True), BaselineGuide),
 }
 
@@ -25,8 +30,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     data, results = datasets.co2(), {}
     x, y = (values[:: run.size(1, 20)] for values in data.train)
     grid = torch.linspace(1990, 2002, 600, dtype=torch.float64)
-    figure = Figure(figsize=(9, 7.5), layout="constrained")
-    for ax, method in zip(figure.subplots(3, sharex=True, sharey=True), METHODS, strict=True):
+    figure = Figure(figsize=(9, 11), layout="constrained")
+    for ax, method in zip(figure.subplots(len(METHODS), sharex=True, sharey=True), METHODS, strict=True):
         make_model, make_guide = METHODS[method]
         model = make_model(1, kernel="spectral_mixture")
         guide = make_guide(model, restarts=run.size(None, 1))

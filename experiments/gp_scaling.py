@@ -27,13 +27,15 @@ def made_up(rows: int) -> tuple[torch.Tensor, torch.Tensor]:
 def step(method: str, rows: int, features: int) -> dict[str, float]:
     model, data = SpectralGP(8, num_features=features), made_up(rows)
     options = {"batch_size": rows, "optimizer": torch.optim.Adam, "device": "cpu", "progress": False}
-    seconds = fit(model, GUIDES[method](model), data, epochs=2, **options).history.seconds
+    seconds = fit(model, GUIDES[method](model, backstop=False), data, epochs=2, **options).history.seconds
     return {"seconds": seconds[1] - seconds[0], "megabytes": peak_megabytes()}
 
 
 def whole_fit(rows: int) -> dict[str, float]:
     model, (x, y), began = SpectralGP(8, num_data=rows), made_up(2000), time.perf_counter()
-    posterior = fit(model, FactorisedGuide(model), made_up(rows), epochs=1, device="cpu", seed=0)
+    posterior = fit(
+        model, FactorisedGuide(model, backstop=False), made_up(rows), epochs=1, device="cpu", seed=0
+    )
     measured = {"rows": rows, "seconds": time.perf_counter() - began, "megabytes": peak_megabytes()}
     return measured | {"features": model.num_features, "rmse": scores.rmse(posterior.predict(x), y)}
 

@@ -12,8 +12,16 @@ from experiments import datasets
 from experiments.harness import Experiment
 from pyrobcnn import Ensemble, Posterior, fit
 from pyrobcnn.evaluation import scores
-from pyrobcnn.guides import BernoulliGuide, ConcreteGuide, LaplaceGuide, MeanFieldGuide, PointGuide
-from pyrobcnn.models import BayesianNetwork, LeNet
+from pyrobcnn.guides import (
+    BaselineGuide,
+    BernoulliGuide,
+    ConcreteGuide,
+    FactorisedGuide,
+    LaplaceGuide,
+    MeanFieldGuide,
+    PointGuide,
+)
+from pyrobcnn.models import SVGP, BayesianNetwork, LeNet, SpectralGP
 from pyrobcnn.seeding import derive
 
 
@@ -51,6 +59,8 @@ GUIDES = {
     "Bernoulli, channel": partial(BernoulliGuide, by="channel"),
     "concrete": ConcreteGuide,
 }
+GPS = {"SpectralGP": (SpectralGP, FactorisedGuide), "SVGP": (SVGP, BaselineGuide)}
+GP_INPUTS = 16
 # One change at a time, scored on held-out training images.
 CAUSES = {
     "point": Recipe(PointGuide),
@@ -77,6 +87,16 @@ def train(run: Experiment, own: datasets.Split, recipe: Recipe, member: int = 0)
     return fit(model, guide, own.train, epochs=epochs, **run.fit_options(key) | {"seed": run.seed + member})
 
 
+def train_gp(run: Experiment, own: datasets.Split, method: str) -> Posterior:
+    """The same LeNet, whose last layer gives features in place of logits. A GP takes no bfloat16."""
+    torch.manual_seed(run.seed)
+    make_model, make_guide = GPS[method]
+    net = LeNet(num_classes=GP_INPUTS, widths=run.size((20, 50, 500), (2, 2, 4)))
+    model = make_model(GP_INPUTS, 10, net=net, likelihood="categorical")
+    options = run.fit_options(method) | {"mixed_precision": False}
+    return fit(model, make_guide(model), own.train, epochs=run.size(run.settings.epochs, 1), **options)
+
+
 def one_cause(run: Experiment, own: datasets.Split, recipe: Recipe) -> dict:
     posterior, num_draws = train(run, own, recipe), run.size(run.settings.draws, 2)
     plain = posterior.predict(own.x_test, num_draws, seed=run.seed, return_samples=True)
@@ -92,7 +112,10 @@ def one_method(
     run: Experiment, method: str, own: datasets.Split, data: datasets.Split, unfamiliar: Tensor
 ) -> dict:
     recipe = Recipe(GUIDES.get(method, PointGuide))
-    members = [train(run, own, recipe, member) for member in range(5 if method == "ensemble of five" else 1)]
+    size = 5 if method == "ensemble of five" else 1
+    members = (
+        [train_gp(run, own, method)] if method in GPS else [train(run, own, recipe, m) for m in range(size)]
+    )
     posterior, seconds = Ensemble(members), sum(member.history.seconds[-1] for member in members)
     if method == "Laplace":
         began, model = time.perf_counter(), members[0].model
@@ -108,7 +131,9 @@ def one_method(
         results[name] = scores.summary(test, data.y_test) | {
             "auroc": scores.auroc(test.entropy, others.entropy)
         }
-    return results | {"parameters": sum(t.numel() for m in members for t in m.guide.state_dict().values())}
+    held = [members[0].model, members[0].guide] if method in GPS else [member.guide for member in members]
+    values = [value for module in held for value in module.state_dict().values()]
+    return results | {"parameters": sum(value.numel() for value in values if isinstance(value, Tensor))}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -120,7 +145,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     own = data.validation(run.size(1 / 12, 0.25))
     own = own._replace(x=own.x[: run.settings.images], y=own.y[: run.settings.images])
     causes = {name: run.part(f"cause-{name}", partial(one_cause, run, own, r)) for name, r in CAUSES.items()}
-    names = ["point", "ensemble of five", "Laplace", *list(GUIDES)[1:]]
+    names = ["point", "ensemble of five", "Laplace", *list(GUIDES)[1:], *GPS]
     methods = {name: run.part(name, partial(one_method, run, name, own, data, unfamiliar)) for name in names}
     run.save({"causes": causes, "methods": methods})
 

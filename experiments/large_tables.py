@@ -111,7 +111,7 @@ def fvssgp_curve(run: Experiment, data: datasets.Split, settings: dict) -> Curve
     model = SpectralGP(data.x.shape[1], num_features=settings.get("num_features"), num_data=len(data.x))
     epochs = round(settings["steps"] * 512 / len(data.x)) if settings else None
     options = {"epochs": run.size(epochs, 2), "lr": settings.get("lr"), "seed": run.seed, "device": "cpu"}
-    fit(model, FactorisedGuide(model), data.train, callback=record, **options)
+    fit(model, FactorisedGuide(model, backstop=False), data.train, callback=record, **options)
     return curve
 
 

@@ -1,4 +1,4 @@
-"""Solar irradiance with five gaps: the exact GP and four approximations of size K = 50, over five seeds."""
+"""Solar irradiance with five gaps: the exact GP and approximations of size K = 50, over five seeds."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -19,6 +19,7 @@ METHODS = {
     "SGPR": (partial(SGPR, 1, num_inducing=50), BaselineGuide),
     "SSGP": (spectral, partial(VSSGPGuide, frequencies="point")),
     "RFF": (spectral, partial(VSSGPGuide, frequencies="fixed")),
+    "VSSGP alone": (spectral, partial(VSSGPGuide, backstop=False)),
     "VSSGP": (spectral, VSSGPGuide),
 }
 
@@ -42,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     run = Experiment("solar", __doc__, argv)
     data, seeds, results = datasets.solar(run.data), run.size(5, 1), {}
     grid = torch.linspace(-1.8, 1.8, 700)
-    figure = Figure(figsize=(9, 8.5), layout="constrained")
+    figure = Figure(figsize=(9, 10), layout="constrained")
     for ax, method in zip(figure.subplots(len(METHODS), sharex=True, sharey=True), METHODS, strict=True):
         runs = [
             run.part(f"{method}-{seed}", partial(score, run, data, method, seed)) for seed in range(seeds)

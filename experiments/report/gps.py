@@ -12,6 +12,66 @@ def solar(results: Results) -> str:
     return table(header, rows) + source(results, "solar")
 
 
+def beyond(results: Results) -> str:
+    def cell(r: dict, region: str) -> str:
+        if f"{region}_coverage" not in r:
+            return ""
+        return f"{percent(r[f'{region}_coverage'], 0)}%, {number(r[f'{region}_log_likelihood'], 2)}"
+
+    rows = [
+        [
+            problem,
+            method,
+            number(r["within_rmse"]),
+            *(cell(r, region) for region in ("within", "gap", "beyond")),
+            number(r["seconds"], 1),
+        ]
+        for problem, methods in results["beyond"]["problems"].items()
+        for method, r in methods.items()
+    ]
+    header = ["Problem", "Method", "RMSE within", "Within", "In the gap", "Beyond", "CPU seconds"]
+    return table(header, rows) + source(results, "beyond")
+
+
+def digits(results: Results) -> str:
+    def cell(r: dict) -> str:
+        return f"{percent(r['error'], 1)}%" + (f", {number(r['nll'])}" if "nll" in r else "")
+
+    splits = results["digits"]["splits"]
+    rows = [
+        [
+            method,
+            *(cell(split[method]) for split in splits.values()),
+            number(r["seconds"], 0) if "seconds" in r else "",
+        ]
+        for method, r in splits["known writers"].items()
+    ]
+    return table(["Error and NLL", *map(str.capitalize, splits), "CPU seconds"], rows) + source(
+        results, "digits"
+    )
+
+
+def optimisation(results: Results) -> str:
+    result = results["optimisation"]
+    rows = []
+    for name, r in result["methods"].items():
+        best, spread = r["best"]
+        honesty = (
+            [percent(r["coverage"][0], 0), number(r["log_likelihood"][0], 2)] if "coverage" in r else ["", ""]
+        )
+        rows.append(
+            [name, number([best, spread / result["seeds"] ** 0.5], 2), *honesty, number(r["seconds"][0], 0)]
+        )
+    header = [
+        "",
+        f"Best of {result['evaluations']}",
+        "95% coverage from 15 rows, %",
+        "Log-likelihood",
+        "CPU seconds",
+    ]
+    return table(header, rows) + source(results, "optimisation")
+
+
 def co2(results: Results) -> str:
     rows = []
     for name, r in results["co2"]["methods"].items():
@@ -82,4 +142,7 @@ def gp_scaling(results: Results) -> str:
     )
 
 
-TABLES = {make.__name__: make for make in (solar, co2, forecasts, gp_to_network, large_tables, gp_scaling)}
+TABLES = {
+    make.__name__: make
+    for make in (beyond, digits, optimisation, solar, co2, forecasts, gp_to_network, large_tables, gp_scaling)
+}

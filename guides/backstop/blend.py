@@ -33,6 +33,13 @@ class Fitted(NamedTuple):
     usual_doubt: Tensor  # about f at rows like the training ones, [D]
     least_share: Tensor  # its share at such rows
 
+    @classmethod
+    def of(cls, gp: SparseGP, *others: Tensor) -> "Fitted":
+        """From the posterior, and the fields from `level` on."""
+        degrees = torch.tensor(gp.covariance.degrees, device=gp.points.device)
+        tensors = (degrees, *gp.covariance.hyperparameters, *gp[1:], *others)
+        return cls(*(tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors))
+
 
 class Shares(NamedTuple):
     """The backstop's part in a prediction, each [N, D].
@@ -126,7 +133,7 @@ class Backstop(nn.Module):
         """Its own marginals, and its shares."""
         fitted = self._fitted
         x = model.standardise(x)
-        at_once = max(1, _VALUES_AT_ONCE // fitted.basis[..., 0].numel())
+        at_once = max(1, _VALUES_AT_ONCE // max(fitted.basis[..., 0].numel(), fitted.loc.numel()))
         means, variances = zip(*map(self._gp(model).moments, x.split(at_once)), strict=True)
         mean = torch.cat(means, 1)
         variance = torch.cat(variances, 1)

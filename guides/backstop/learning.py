@@ -45,7 +45,8 @@ class Hyperparameters:
 
     def log_prior(self) -> Tensor:
         """Up to a constant, [P]."""
-        of_lengthscales = log_lengthscale_prior(self.covariance.log_lengthscale).sum(1)
+        has_labels = self.covariance.model.has_labels
+        of_lengthscales = log_lengthscale_prior(self.covariance.log_lengthscale, has_labels=has_labels).sum(1)
         of_variances = log_variance_prior(self.covariance.log_variance).sum(1)
         of_slope = log_variance_prior(self.covariance.log_slope_variance - _USUAL_SLOPE)
         return of_lengthscales + of_variances + of_slope + log_noise_prior(self.log_noise).sum(1)

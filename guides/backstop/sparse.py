@@ -1,5 +1,7 @@
 """The backstop's own posterior: the model's kind of kernel, in full, on inducing points."""
 
+import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -15,7 +17,7 @@ class Observed(NamedTuple):
 
     x: Tensor  # [N, Q]
     targets: Tensor  # [N, D]
-    noise: Tensor  # their variances, [N, D]
+    noise: Tensor  # their variances, [N, D], or [N, 1] if the outputs share them
     weights: Tensor  # [N]
 
 
@@ -23,7 +25,7 @@ class SparseGP(NamedTuple):
     """A GP whose R coordinates c = Gᵀf(z) have learned from the rows, for each of P particles and D outputs.
 
     They are independent under the prior, which is N(0, 1), and under the posterior. The rest of f keeps its
-    prior, so f(x) = k(x, z) G c + r(x).
+    prior, so f(x) = k(x, z) G c + r(x). Outputs that share their noise share G and the variance too.
     """
 
     covariance: Covariance
@@ -66,13 +68,25 @@ class SparseGP(NamedTuple):
         explained = _weighted_sum(features**2, variance)
         mean, explained = left_out(mean, explained, data.targets, precisions.mT)
         gp = cls(covariance, points, whitening @ directions, loc, variance)
-        return gp, mean, explained + gp._remainder(data.x, features)
+        return gp, mean, (explained + gp._remainder(data.x, features)).expand_as(mean)
+
+    def scaled(self, factor: float) -> "SparseGP":
+        """The posterior of `factor` times f."""
+        shift = 2 * math.log(factor)
+        covariance = replace(
+            self.covariance,
+            log_variance=self.covariance.log_variance + shift,
+            log_slope_variance=self.covariance.log_slope_variance + shift,
+            log_trend_variance=self.covariance.log_trend_variance + shift,
+        )
+        return self._replace(covariance=covariance, basis=self.basis / factor)
 
     def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and the variance of f, each [P, N, D]."""
         features = self._features(x)
         variance = _weighted_sum(features**2, self.variance) + self._remainder(x, features)
-        return _weighted_sum(features, self.loc), variance
+        mean = _weighted_sum(features, self.loc)
+        return mean, variance.expand_as(mean)
 
     def deviations(self, x: Tensor, num_draws: int) -> Tensor:
         """Draw f less its mean, [S, P, N, D], by Matheron's rule. A seed gives one function at any rows."""
@@ -101,4 +115,4 @@ def left_out(
 
 def _weighted_sum(features: Tensor, weights: Tensor) -> Tensor:
     """From [P, D, N, R] and [P, D, R] to [P, N, D]."""
-    return (features @ weights[..., None])[..., 0].mT
+    return torch.einsum("pdnr,pdr->pnd", features, weights)

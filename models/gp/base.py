@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from pyrobcnn import checks, rows
 from pyrobcnn.likelihoods.base import Likelihood
+from pyrobcnn.likelihoods.categorical import CategoricalLikelihood
 from pyrobcnn.likelihoods.prediction import shaped
 from pyrobcnn.models.base import Model
 from pyrobcnn.models.gp.body import Body
@@ -92,6 +93,11 @@ class GaussianProcess(Model):
         """The model's own copy of any network, which training changes."""
         return None if self.body is None else self.body.net
 
+    @property
+    def has_labels(self) -> bool:
+        """Whether each row has one of several classes, and f an output for each."""
+        return isinstance(self.likelihood, CategoricalLikelihood) and self.num_outputs > 1
+
     def tensor(self, values: Tensor) -> Tensor:
         """Move values to the model's device and precision, even if they are whole numbers."""
         return values.to(self.anchor)
@@ -169,6 +175,7 @@ class GaussianProcess(Model):
         """Take the units from the data, and propose up to `count` starts, the likeliest first."""
         inputs = self.tensor(rows.single(x, "A GP")).reshape(len(y), -1)
         _measure(inputs, weights, self.x_mean, self.x_scale)
+        self.x_scale.clamp_(min=_least_scale(inputs if weights is None else inputs[weights > 0]))
         if self.likelihood.is_additive:
             targets = shaped(self.tensor(y), [self.num_outputs])
             _measure(targets, weights, self.y_mean, self.y_scale)
@@ -237,3 +244,13 @@ def _measure(values: Tensor, weights: Tensor | None, mean: Tensor, scale: Tensor
     measured_mean, measured_scale = mean_and_scale(values, weights)
     mean.copy_(measured_mean)
     scale.copy_(measured_scale)
+
+
+def _least_scale(x: Tensor) -> Tensor:
+    """Half the usual size of each column's departures from its median, [Q].
+
+    A column that is nearly always the same, as a rare flag is, has a tiny standard deviation. In those units,
+    the few rows that differ would be far from every other row, however alike they were otherwise.
+    """
+    departures = x - x.median(0).values
+    return (departures.square().sum(0) / (departures != 0).sum(0).clamp_min(1)).sqrt() / 2

@@ -176,10 +176,10 @@ class Baseline(GaussianProcess):
 
     def log_hyperprior(self) -> Tensor:
         """Of the kernels and the noise, up to a constant. A user's kernel has only the user's priors."""
-        of_kernel = log_hyperprior if self.own_kernel is None else log_own_priors
         total = self.anchor.new_zeros(())
         for kernel in self.kernels:
-            total = total + of_kernel(kernel)
+            is_ours = self.own_kernel is None
+            total = total + (log_hyperprior(kernel, self.has_labels) if is_ours else log_own_priors(kernel))
         if isinstance(self.likelihood, BaselineNoise):
             total = total + sum(log_noise_prior(level.raw_noise[0]) for level in self.likelihood.levels)
         return total

@@ -36,16 +36,11 @@ class _Conditioned(Baseline):
 
     holds_rows = True
 
-    @property
-    def classifies(self) -> bool:
-        """Whether its targets are the Dirichlet transformation of labels."""
-        return not isinstance(self.likelihood, BaselineNoise)
-
     def _noise_levels(self) -> list[NoiseLevel]:
         """Classes have a known noise for each row. Their level stays at 1, and the rows' weights carry it."""
         if isinstance(self.likelihood, BaselineNoise):
             return self.likelihood.levels
-        if not _is_plain_categorical(self.likelihood) or self.num_outputs < 2:
+        if not (self.has_labels and _is_plain_categorical(self.likelihood)):
             raise ValueError(
                 f"{type(self).__name__} takes likelihood='gaussian', or 'categorical' with an output for "
                 "each of two or more classes. SVGP takes any likelihood."
@@ -63,7 +58,7 @@ class _Conditioned(Baseline):
         return slice(None)
 
     def starts(self, x: Inputs, y: Tensor, weights: Tensor | None, count: int | None) -> list[Start]:
-        if self.classifies:
+        if self.has_labels:
             targets, _ = as_regression(self.tensor(y), self.num_outputs)
             mean, scale = mean_and_scale(targets, weights)
             self.y_mean.copy_(mean)
@@ -71,7 +66,7 @@ class _Conditioned(Baseline):
         return super().starts(x, y, weights, count)
 
     def standard_targets(self, y: Tensor) -> Tensor:
-        if self.classifies:
+        if self.has_labels:
             y, _ = as_regression(self.tensor(y), self.num_outputs)
         return super().standard_targets(y)
 
@@ -85,7 +80,7 @@ class _Conditioned(Baseline):
 
     def log_evidence(self, x: Tensor, y: Tensor) -> Tensor:
         """log p(y | x) under the fitted hyperparameters, or for SGPR Titsias's bound on it."""
-        if self.classifies:
+        if self.has_labels:
             raise ValueError(
                 "The Dirichlet transformation regresses on made-up targets, so it has no evidence for the "
                 "labels. SVGP gives a bound on that."
@@ -136,7 +131,7 @@ class _Conditioned(Baseline):
         """What divides each output's noise at each row, [N, D], or None if nothing does."""
         if weights is not None:
             weights = self.tensor(weights).clamp_min(_LEAST_WEIGHT)[:, None].expand(-1, self.num_outputs)
-        if not self.classifies:
+        if not self.has_labels:
             return weights
         _, variances = as_regression(self.tensor(y), self.num_outputs)
         precisions = self.y_scale**2 / variances
@@ -150,7 +145,7 @@ class _Conditioned(Baseline):
         total = -count * self.y_scale.log().sum()
         for output, gp in enumerate(self.processes):
             own = None if row_weights is None else row_weights[:, output]
-            total = total + gp.log_evidence(inputs, targets[:, output], own, counts_rows=not self.classifies)
+            total = total + gp.log_evidence(inputs, targets[:, output], own, counts_rows=not self.has_labels)
         return total
 
 
@@ -191,7 +186,7 @@ class ExactGP(_Conditioned):
     ) -> None:
         super().__init__(num_inputs, num_outputs, **options)
         checks.optional_counts(max_fit_rows=max_fit_rows)
-        self.max_fit_rows = max_fit_rows or (_CLASS_FIT_ROWS if self.classifies else None)
+        self.max_fit_rows = max_fit_rows or (_CLASS_FIT_ROWS if self.has_labels else None)
         self.average = average
         self._build(self.kernels, self._noise_levels())
 
@@ -231,7 +226,7 @@ class ExactGP(_Conditioned):
     def finish(self) -> None:
         """Allow for what the most probable hyperparameters have got wrong."""
         num_rows = len(self.get_extra_state().get("x", ()))
-        if self.classifies or not num_rows:
+        if self.has_labels or not num_rows:
             return
         if num_rows > (self.max_fit_rows or num_rows):
             self._rescale(num_rows)

@@ -93,11 +93,11 @@ def start_kernel(kernel: Kernel, start: Start) -> None:
         kernel.base_kernel.period_length = 2 * math.pi / start.frequency.clamp_min(_LEAST_FREQUENCY)
 
 
-def log_hyperprior(kernel: Kernel) -> Tensor | float:
+def log_hyperprior(kernel: Kernel, has_labels: bool) -> Tensor | float:
     """Of a kernel from `make_kernel`. A spectral mixture has none."""
     if isinstance(kernel, kernels.SpectralMixtureKernel):
         return 0.0
-    of_lengthscales = log_lengthscale_prior(kernel.base_kernel.raw_lengthscale[0])
+    of_lengthscales = log_lengthscale_prior(kernel.base_kernel.raw_lengthscale[0], has_labels=has_labels)
     return of_lengthscales + log_variance_prior(kernel.raw_outputscale)
 
 

@@ -48,7 +48,7 @@ def draw_particles(family: Family, mode: Tensor, y: Tensor, weights: Tensor) -> 
         The particles, [P, H].
     """
     prior_precision = -torch.autograd.functional.hessian(lambda one: family.log_prior(one[None])[0], mode)
-    root = torch.linalg.cholesky(prior_precision + _information(family, mode, weights))
+    root = torch.linalg.cholesky(prior_precision + _information(family, mode, weights, len(y)))
 
     def particles_of(standard: Tensor) -> Tensor:
         return mode + torch.linalg.solve_triangular(root, standard, upper=False, left=False)
@@ -71,7 +71,7 @@ def draw_particles(family: Family, mode: Tensor, y: Tensor, weights: Tensor) -> 
     return particles_of(standard)
 
 
-def _information(family: Family, mode: Tensor, weights: Tensor) -> Tensor:
+def _information(family: Family, mode: Tensor, weights: Tensor, num_outputs: int) -> Tensor:
     """Fisher's information about θ, tr(C⁻¹ ∂ᵢC C⁻¹ ∂ⱼC)/2. It only shapes the proposals, so may be rough."""
 
     def covariances(particles: Tensor) -> Tensor:
@@ -82,4 +82,5 @@ def _information(family: Family, mode: Tensor, weights: Tensor) -> Tensor:
     values, vectors = torch.linalg.eigh(covariances(mode[None]))
     whitening = vectors / values.clamp_min(NOISE_FLOOR**2).sqrt()[..., None, :]
     whitened = (whitening.mT @ slopes @ whitening).flatten(1)
-    return whitened @ whitened.T / 2
+    outputs_for_each = num_outputs / slopes.shape[1]  # all may share one covariance
+    return outputs_for_each * whitened @ whitened.T / 2
