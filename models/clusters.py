@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 
 _ROUNDS = 6
-_USUAL_ROWS = 16  # in a cluster that points are drawn from
-_LEAST_ROWS = 8
 _DECIMALS = 6  # of a standardised value. Beyond them is rounding error, which must not break a tie
 
 
@@ -44,26 +42,3 @@ def clusters(points: Tensor, *, usual_size: int, least_size: int, most: int) -> 
     sums = torch.zeros_like(centres[is_kept]).index_add(0, labels, distinct)
     means = sums / labels.bincount()[:, None]
     return means.to(points), labels[kinds].to(points.device)
-
-
-def drawn_like(x: Tensor, count: int) -> Tensor:
-    """Points, [count, Q], from a mixture with the mean and covariance of each cluster of the rows.
-
-    A cluster has eight or more distinct rows, so the points lie where the rows do, but give none away.
-    """
-    x = x.unique(dim=0)
-    spread = x.std(0, correction=0)
-    standardised = (x - x.mean(0)) / torch.where(spread > 0, spread, 1)
-    centres, labels = clusters(standardised, usual_size=_USUAL_ROWS, least_size=_LEAST_ROWS, most=count)
-    roots = []
-    for cluster, centre in enumerate(centres):
-        offsets = standardised[labels == cluster] - centre
-        variances, directions = torch.linalg.eigh(offsets.T @ offsets / len(offsets))
-        roots.append(directions * variances.clamp_min(0).sqrt())
-
-    # Each cluster gets points in proportion to its rows, and they come in random order.
-    evenly_spaced = torch.linspace(0, len(x) - 1, count).round().long()
-    owners = labels.sort().values[evenly_spaced[torch.randperm(count)]]
-    noise = torch.randn(count, x.shape[1], 1, dtype=x.dtype).to(x.device)
-    drawn = centres[owners] + (torch.stack(roots)[owners] @ noise)[..., 0]
-    return x.mean(0) + spread * drawn

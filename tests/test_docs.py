@@ -29,6 +29,8 @@ def test_the_examples_run_in_order_and_their_assertions_hold(page, tmp_path, mon
     monkeypatch.chdir(tmp_path)
     if "transformer" in page:
         pytest.importorskip("transformers")  # `make gpu-check` runs this on machines that have no extras
+    if "gps" in page:
+        pytest.importorskip("botorch")
     if "serving" in page:
         pytest.importorskip("onnxruntime")
     if page in STAND_INS:

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.distributions import Normal
 
 from pyrobcnn.guides.backstop.blend import Fitted, Shares, blended, doubt, in_target_units
-from pyrobcnn.guides.backstop.learning import Hyperparameters, averaged, inducing_points, most_probable
+from pyrobcnn.guides.backstop.learning import Hyperparameters, averaged, most_probable
+from pyrobcnn.guides.backstop.points import inducing_points
 from pyrobcnn.guides.backstop.rows import Sample, distinct, observed_labels, observed_sites, sample_of, sites
 from pyrobcnn.guides.backstop.sparse import Observed, SparseGP, left_out
 from pyrobcnn.latent import Marginals

@@ -1,4 +1,4 @@
-"""Learning the backstop's hyperparameters, and choosing its inducing points."""
+"""Learning the backstop's hyperparameters."""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from pyrobcnn.guides.backstop.sparse import Observed
-from pyrobcnn.models.clusters import drawn_like
 from pyrobcnn.models.gp.base import NOISE_FLOOR
 from pyrobcnn.models.gp.covariance import Covariance
 from pyrobcnn.models.gp.hyperprior import log_lengthscale_prior, log_noise_prior, log_variance_prior
@@ -22,9 +21,6 @@ _ROUGHER = 3  # 2ν
 _LOSS = itemgetter(1)
 _USUAL_SLOPE = -1.0  # the log of the linear part's variance
 _FIRST_NOISE = 0.04  # of the targets' variance
-_CANDIDATES_A_POINT = 3
-_UNEXPLAINED = 0.01  # of the noise's variance, that the points may leave of f's
-_LEAST_UNEXPLAINED = 1e-8  # of f's variance, below which jitter takes over
 
 
 @dataclass(frozen=True)
@@ -108,29 +104,6 @@ def averaged(mode: Hyperparameters, data: Observed) -> Hyperparameters:
     )
     packed = torch.cat([part.flatten() for part in parts])
     return unpacked(draw_particles(family, packed, data.targets.T, data.weights))
-
-
-def inducing_points(covariance: Covariance, x: Tensor, noise: float, most: int) -> Tensor:
-    """Points that lie where the rows do, but are none of them.
-
-    Each is picked from the candidates in proportion to the variance that those before it leave unexplained
-    (randomly pivoted Cholesky), until that is negligible beside the noise's variance, or there are `most`.
-    """
-    candidates = drawn_like(x, _CANDIDATES_A_POINT * most)
-    kernel = covariance(candidates, candidates).mean(0).cpu()
-    unexplained = kernel.diagonal().clone()
-    largest = float(unexplained.max())
-    negligible = min(max(_UNEXPLAINED * noise, _LEAST_UNEXPLAINED * largest), _UNEXPLAINED * largest)
-    factor = kernel.new_zeros(most, len(candidates))
-    chosen: list[int] = []
-    while len(chosen) < most and unexplained.max() > negligible:
-        pivot = int((unexplained * (unexplained > negligible)).multinomial(1))
-        earlier = factor[: len(chosen)]
-        row = (kernel[pivot] - earlier[:, pivot] @ earlier) / unexplained[pivot].sqrt()
-        factor[len(chosen)] = row
-        unexplained = (unexplained - row**2).clamp_min(0)
-        chosen.append(pivot)
-    return candidates[chosen]
 
 
 def _improved(start: Hyperparameters, data: Observed, iterations: int) -> tuple[Hyperparameters, float]:

@@ -7,11 +7,13 @@ import torch
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
-from pyrobcnn.models.clusters import drawn_like
+from pyrobcnn.models.clusters import clusters
 from pyrobcnn.models.gp.exact import ExactGP
 from pyrobcnn.models.gp.svgp import SVGP
 from pyrobcnn.models.ledger import StateDict
 
+_USUAL_ROWS = 16  # in a cluster
+_LEAST_ROWS = 8
 _BLOCK = 32  # inducing points that are added at a time
 _UNEXPLAINED = 0.25  # of the predictive variance, that the inducing points may leave
 _JITTER = 1e-8
@@ -63,7 +65,7 @@ def without_rows(exact: ExactGP, most_inducing: int = 384) -> CompactSVGP:
         raise ValueError("This exact GP has no training rows to approximate. Fit it first.")
     x = rows["x"]
     weights = rows.get("weights", torch.ones_like(rows["y"]))
-    points = drawn_like(x, most_inducing)
+    points = _drawn_like(x, most_inducing)
     points = points[: _num_needed(exact, points)]
 
     sparse = _with_hyperparameters_of(exact, len(points))
@@ -71,6 +73,26 @@ def without_rows(exact: ExactGP, most_inducing: int = 384) -> CompactSVGP:
         sparse.set_optimal_q(output, points, x, y, weights[:, output])
     sparse.load_learned_state(sparse.own_state())  # rounds q, so that a saved copy predicts the same
     return sparse
+
+
+def _drawn_like(x: Tensor, count: int) -> Tensor:
+    """Points, [count, Q], from a mixture with the mean and covariance of each cluster of the rows."""
+    x = x.unique(dim=0)
+    spread = x.std(0, correction=0)
+    standardised = (x - x.mean(0)) / torch.where(spread > 0, spread, 1)
+    centres, labels = clusters(standardised, usual_size=_USUAL_ROWS, least_size=_LEAST_ROWS, most=count)
+    roots = []
+    for cluster, centre in enumerate(centres):
+        offsets = standardised[labels == cluster] - centre
+        variances, directions = torch.linalg.eigh(offsets.T @ offsets / len(offsets))
+        roots.append(directions * variances.clamp_min(0).sqrt())
+
+    # Each cluster gets points in proportion to its rows, and they come in random order.
+    evenly_spaced = torch.linspace(0, len(x) - 1, count).round().long()
+    owners = labels.sort().values[evenly_spaced[torch.randperm(count)]]
+    noise = torch.randn(count, x.shape[1], 1, dtype=x.dtype).to(x.device)
+    drawn = centres[owners] + (torch.stack(roots)[owners] @ noise)[..., 0]
+    return x.mean(0) + spread * drawn
 
 
 def _num_needed(exact: ExactGP, points: Tensor) -> int:
