@@ -49,7 +49,7 @@ class ClassSummary(Summary):
             further = torch.cat([self._sums(latent) for latent in redraw(rows, more)])
             sums = sums.index_add(0, rows, further)
             done = more.stop
-        return self._prediction(sums)
+        return self._prediction(sums, _shortfall(sums, most_draws))
 
     def sample(self, latent: Latent, num_samples: int, *, noise: bool) -> Tensor:
         """Draw labels, or without `noise` their probabilities, laid out as a prediction's are."""
@@ -103,13 +103,16 @@ class ClassSummary(Summary):
 
         return reduce(torch.add, (of_chunk(group.mean) for group in latent.marginals()))
 
-    def _prediction(self, sums: Tensor) -> ClassPrediction:
+    def _prediction(self, sums: Tensor, shortfall: Tensor | None = None) -> ClassPrediction:
         means = sums[..., :-1] / sums[..., -1:]
         probs = means[..., : means.shape[-1] // 2]
         total = entropy(probs)
+        information = (total - means[..., -1]).clamp_min(0)
+        if shortfall is not None:
+            information = torch.minimum(information + shortfall, total)
         doubts = {
             "entropy": total.to(self.dtype),
-            "mutual_information": (total - means[..., -1]).clamp_min(0).to(self.dtype),
+            "mutual_information": information.to(self.dtype),
             "num_samples": sums.flatten(1)[:, -1].detach().long(),
         }
         if self.class_dim is None:
@@ -129,3 +132,24 @@ def _settled(sums: Tensor, count: int) -> Tensor:
     spread = (squares.gather(-1, classes) - top**2).clamp_min(0).sqrt().sum(-1)
     apart = top[..., 0] - top[..., 1] >= _STANDARD_ERRORS * spread / (count - 1) ** 0.5
     return apart.reshape(len(sums), -1).all(1)
+
+
+def _shortfall(sums: Tensor, most_draws: int) -> Tensor:
+    """How much more mutual information each row would show after `most_draws`, by the jackknife.
+
+    Entropy is concave, so that of a mean of n draws is too low, by a term in 1/n. The jackknife needs each
+    draw, but only sums are kept. So a class's probability is taken to be equal in k draws and 0 in the rest,
+    with k such that both of its sums are right. That is exact if each draw is sure of its label, and
+    right to second order if the draws are close together.
+    """
+    n = sums[..., -1:]
+    total, squares = sums[..., :-2].chunk(2, dim=-1)
+    k = total.square() / squares.clamp_min(1e-60)
+    bias = total / n * (_left_out(k) - _left_out(n))
+    return (bias.clamp_min(0) * (1 - n / most_draws)).sum(-1)
+
+
+def _left_out(count: Tensor) -> Tensor:
+    """(count − 1) log(1 − 1/count), which falls from 0 at a count of 1 towards −1."""
+    others = (count - 1).clamp_min(1e-12)
+    return -others * others.reciprocal().log1p()

@@ -12,9 +12,11 @@ from torch import nn
 from pyrobcnn import ClassPrediction, Posterior, load
 from pyrobcnn.evaluation import scores
 from pyrobcnn.guides import BernoulliGuide, MeanFieldGuide, PointGuide
+from pyrobcnn.latent import Points
+from pyrobcnn.likelihoods.class_summary import ClassSummary
 from pyrobcnn.models import MLP, BayesianNetwork, CategoricalLikelihood, Likelihood
 from pyrobcnn.training.elbo import elbo_terms
-from tests.cases import quiet_fit
+from tests.cases import assert_same_mean, quiet_fit
 
 
 def segmenter(classes=3):
@@ -143,3 +145,29 @@ def test_bad_input(net, likelihood, y, message):
     model = BayesianNetwork(net, likelihood)
     with pytest.raises(ValueError, match=message):
         quiet_fit(model, PointGuide(model), (torch.randn(2, 2), y))
+
+
+def adaptively(f):
+    """From draws of logits that are at hand, [T, N, C]."""
+
+    def redraw(rows, draws):
+        return [Points(f[draws][:, rows])]
+
+    summary = ClassSummary(lambda logits: logits, 1.0, f.dtype)
+    return summary.predict_adaptively(redraw, torch.arange(f.shape[1]), len(f)), summary.predict(Points(f))
+
+
+def test_stopping_early_does_not_bias_the_mutual_information():
+    """Every row here stops at six draws, whose own mutual information is a sixth too low."""
+    early, full = adaptively(torch.tensor([3.0, 0.0, 0.5]) + 0.2 * torch.randn(100, 4000, 3).double())
+    assert (early.num_samples == 6).all()
+    assert_same_mean(early.mutual_information[:, None] * 100, full.mutual_information[:, None] * 100)
+
+
+@given(st.integers(0, 999), st.integers(7, 60), st.floats(0.1, 30))
+def test_the_mutual_information_stays_below_the_entropy_and_is_plain_at_the_cap(seed, most, spread):
+    torch.manual_seed(seed)
+    early, full = adaptively(spread * (2 * torch.randn(50, 3) + torch.randn(most, 50, 3)).double())
+    assert ((early.mutual_information >= 0) & (early.mutual_information <= early.entropy)).all()
+    at_cap = early.num_samples == most
+    torch.testing.assert_close(early.mutual_information[at_cap], full.mutual_information[at_cap])

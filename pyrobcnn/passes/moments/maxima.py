@@ -1,40 +1,50 @@
 """The mean and variance of the largest of several independent values."""
 
-import math
 from collections.abc import Sequence
-from functools import reduce
 from itertools import combinations
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from pyrobcnn.passes.activations import relu_moments
+from pyrobcnn.passes.moments import units
 
 ABSENT = -1e15  # the mean of padding, which never wins
 _SORTS_FOUR = ((0, 1), (2, 3), (0, 2), (1, 3), (1, 2))
 
 
-def of_gaussians(means: Sequence[Tensor], variances: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """The moments of the maximum of Gaussians, by Clark's method: two at a time, each taken as Gaussian."""
-    return reduce(_of_two, zip(means, variances, strict=True))
+class Maximum(NamedTuple):
+    """Its mean and variance, and its expected slope in each of the values that has a variance."""
+
+    mean: Tensor
+    variance: Tensor
+    slopes: Sequence[Tensor] = ()
 
 
-def of_one_noise(means: Sequence[Tensor], variances: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """The moments of the maximum of values that move together, and so keep their order."""
-    mean, winner = torch.stack(list(means)).max(0)
-    return mean, torch.stack(list(variances)).gather(0, winner[None])[0]
+def of_gaussians(means: Sequence[Tensor], variances: Sequence[Tensor]) -> Maximum:
+    """The maximum of Gaussians, by Clark's method: two at a time, each taken as Gaussian."""
+    mean = means[0]
+    variance = variances[0]
+    chances = []  # that each value passes all those before it
+    for rival, spread in zip(means[1:], variances[1:], strict=True):
+        mean, variance, (chance,) = _of_two(mean, variance, rival, spread)
+        chances.append(chance)
+    slopes = []
+    unbeaten = torch.ones_like(mean)
+    for chance in reversed(chances):
+        slopes.append(chance * unbeaten)
+        unbeaten = unbeaten - slopes[-1]
+    return Maximum(mean, variance, [unbeaten, *reversed(slopes)])
 
 
-def of_masked(
-    means: Sequence[Tensor], variances: Sequence[Tensor] | None, drop_prob: float
-) -> tuple[Tensor, Tensor]:
-    """The moments of the maximum of values under independent dropout masks.
+def of_masked(means: Sequence[Tensor], variances: Sequence[Tensor], drop_prob: float) -> Maximum:
+    """The maximum of values under independent dropout masks.
 
     The j-th largest wins if it is kept and those above it are not. A dropped value offers 0. The order is
-    that of the means. `variances` are those before the mask.
+    that of the means. `variances` are those before the mask, and are empty if the values have none.
     """
     keep_prob = 1 - drop_prob
-    ordered, spreads = _sorted(list(means), None if variances is None else list(variances))
+    ordered = _sorted(list(means))
     # A negative value wins only if nothing at all is dropped.
     num_others: Tensor | int = len(means) - 1
     if ordered[-1].min() <= ABSENT:
@@ -46,36 +56,54 @@ def of_masked(
         above = mean.relu()
         first.add_(above, alpha=drop_prob**rank)
         second.addcmul_(above, above, value=drop_prob**rank)
-        if spreads is not None:
-            second.addcmul_(spreads[rank], above.sign(), value=drop_prob**rank)
+    slopes = _chances_unbeaten(means, drop_prob) if variances else []
+    for slope, spread in zip(slopes, variances, strict=True):
+        second.addcmul_(slope, spread)
     variance = torch.addcmul(second / keep_prob, first, first, value=-1)
-    return first, variance.clamp_min(0)
+    return Maximum(first, variance.clamp_min(0), slopes)
 
 
-def _sorted(means: list[Tensor], variances: list[Tensor] | None) -> tuple[list[Tensor], list[Tensor] | None]:
+def slopes_in_masks(means: Sequence[Tensor], drop_prob: float) -> list[Tensor]:
+    """The slope of that maximum in each value's mask: the value, less what would win in its place."""
+    chances = _chances_unbeaten(means, drop_prob)
+    parts = [chance * mean for chance, mean in zip(chances, means, strict=True)]
+    slopes = [part.clone() for part in parts]
+    odds = drop_prob / (1 - drop_prob)
+    for i, j in combinations(range(len(means)), 2):
+        passes = (means[j] - means[i]).detach().gt_(0)
+        slopes[j].addcmul_(passes, parts[i], value=-1 / odds)
+        slopes[i].addcmul_(1 - passes, parts[j], value=-1 / odds)
+    return slopes
+
+
+def _chances_unbeaten(means: Sequence[Tensor], drop_prob: float) -> list[Tensor]:
+    """For each value above 0, the probability that all the larger ones are dropped. For the others, 0."""
+    values = [mean.detach() for mean in means]
+    chances = [value.clone().gt_(0) for value in values]
+    for i, j in combinations(range(len(values)), 2):
+        passes = (values[j] - values[i]).gt_(0)
+        chances[i].addcmul_(chances[i], passes, value=drop_prob - 1)
+        chances[j].addcmul_(chances[j], passes.sub_(1), value=1 - drop_prob)
+    return chances
+
+
+def _sorted(means: list[Tensor]) -> list[Tensor]:
     """The largest first, by swaps in pairs, which for a few values is far faster than `torch.sort`."""
     pairs = _SORTS_FOUR if len(means) == 4 else combinations(range(len(means)), 2)
     for i, j in pairs:
-        if variances is not None:
-            swaps = (means[j] - means[i]).detach().gt_(0)
-            of_larger = variances[i].lerp(variances[j], swaps)
-            variances[j] = variances[j].lerp(variances[i], swaps)
-            variances[i] = of_larger
         larger = torch.maximum(means[i], means[j])
         means[j] = torch.minimum(means[i], means[j])
         means[i] = larger
-    return means, variances
+    return means
 
 
-def _of_two(a: tuple[Tensor, Tensor], b: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-    """max(a, b) is the one of larger mean, plus the positive part of the other's lead over it."""
-    mean_a, variance_a = a
-    mean_b, variance_b = b
+def _of_two(mean_a: Tensor, variance_a: Tensor, mean_b: Tensor, variance_b: Tensor) -> Maximum:
+    """max(a, b) is the one of larger mean, plus the positive part of the other's lead. The slope is in b."""
     total = variance_a + variance_b
     gap = (mean_a - mean_b).abs()
-    leader = torch.where(mean_a >= mean_b, variance_a, variance_b)
-    gain, own = relu_moments(-gap.minimum(8 * total.sqrt()), total)
-    overtaken = torch.special.erfc(gap / (total.sqrt() * math.sqrt(2) + 1e-10))  # twice its probability
+    a_leads = (mean_a - mean_b).detach().ge_(0)
+    gain, own, overtaken = units.of_relu(-gap.minimum(8 * total.sqrt()), total)
+    overtaken = overtaken * total.sign()
     mean = torch.maximum(mean_a, mean_b) + gain
-    variance = own + leader * (1 - overtaken)
-    return mean, variance.clamp_min(0)
+    variance = own + variance_b.lerp(variance_a, a_leads) * (1 - 2 * overtaken)
+    return Maximum(mean, variance.clamp_min(0), [(1 - overtaken).lerp(overtaken, a_leads)])

@@ -1,52 +1,38 @@
-"""What each of torch's functions does to a mean and a variance."""
+"""What each of torch's functions does to a mean, a variance and a deviation."""
 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
+from types import EllipsisType
 from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyrobcnn.passes.activations import cos_moments, relu_moments, smooth_moments
 from pyrobcnn.passes.layers import CONVOLUTIONS
 from pyrobcnn.passes.modes import Function
-from pyrobcnn.passes.moments import maxima
+from pyrobcnn.passes.moments import maxima, units
+from pyrobcnn.passes.moments.deviation import (
+    Deviation,
+    Pullback,
+    broadcast,
+    independent,
+    transposed,
+    unchanged,
+)
+from pyrobcnn.passes.moments.products import Size, as_unsure, convolution, dense, each_dim
 from pyrobcnn.passes.moments.unsure import Unsure
 
 # Each takes the function, and then its arguments, of which those that are random are `Unsure`.
 Rule = Callable[..., Unsure]
 Operation = Callable[..., Tensor]
-Size = int | Sequence[int]
+Index = tuple[EllipsisType | slice | int, ...]
 
 
 class NoRuleError(Exception):
     """The rule does not cover these arguments. Its text, if it has one, says which."""
-
-
-def _affine(
-    function: Operation,
-    h: Unsure | Tensor,
-    weight: Unsure | Tensor,
-    bias: Unsure | Tensor | None = None,
-    *args: object,
-    **kwargs: object,
-) -> Unsure:
-    """A dense layer or a convolution. For independent h and W, Var[Wh] = E[W²] Var[h] + Var[W] E[h]²."""
-    h = _unsure(h)
-    weight = _unsure(weight)
-    offset, offset_variance = (None, None) if bias is None else _unsure(bias)[:2]
-    mean = function(h.mean, weight.mean, offset, *args, **kwargs)
-    spread = h.total_variance()
-    squares = weight.mean.square() if weight.variance is None else weight.mean.square() + weight.variance
-    variance = function(spread, squares, offset_variance, *args, **kwargs)
-    if weight.variance is not None:
-        variance = variance + function(h.mean.square(), weight.variance, None, *args, **kwargs)
-    if function is F.linear:
-        return Unsure(mean, variance, source=(weight.mean, spread) if mean.ndim == 2 else None)
-    return Unsure(mean, variance, coherent=h.merged().coherent or weight.variance is not None)
 
 
 def _activation(
@@ -59,31 +45,86 @@ def _activation(
 
     keep_prob = 1 - h.drop_prob
     at_zero = float(plain(torch.zeros(())))
-    mean = h.mean / keep_prob
-    variance = None
+    mean = h.mean / keep_prob if h.drop_prob else h.mean
     if h.variance is None:
-        mean = plain(mean)
+        result = h._replace(mean=plain(mean))
     else:
-        moments = _CLOSED_FORMS.get(function, partial(smooth_moments, plain, num_nodes=9))
-        mean, variance = moments(mean, h.variance / keep_prob**2)
-        variance = variance.clamp_min(0) * keep_prob**2
-    result = h._replace(mean=(mean - at_zero) * keep_prob, variance=variance, source=None)
+        before = h.variance / keep_prob**2 if h.drop_prob else h.variance
+        fit = _CLOSED_FORMS.get(function, partial(units.of_smooth, plain))(mean, before)
+        variance = fit.variance.clamp_min_(0)
+        if h.drop_prob:
+            variance = variance * keep_prob**2
+        residual = fit.slope.square().mul_(h.variance).neg_().add_(variance).clamp_min_(0)
+        deviation = Deviation(h.links(fit.slope.mul), [independent(residual)])
+        result = h._replace(mean=fit.mean, variance=variance, source=None, deviation=deviation)
+    if h.drop_prob or at_zero:
+        result = result._replace(mean=(result.mean - at_zero) * keep_prob)
     if not at_zero:
         return result
     return result.merged()._replace(mean=result.mean + at_zero)
 
 
-def _largest(h: Unsure, parts: Callable[[Tensor, float], list[Tensor]]) -> Unsure:
-    """The maximum of the values that `parts` takes from a tensor, padded with a given number."""
-    means = parts(h.mean, maxima.ABSENT)
-    variances = None if h.variance is None else parts(h.variance, 0.0)
-    if h.drop_prob and not h.by_channel:
-        return Unsure(*maxima.of_masked(means, variances, h.drop_prob))
-    if variances is None:
-        return h._replace(mean=torch.stack(means).amax(0))
-    maximum = maxima.of_one_noise if h.coherent else maxima.of_gaussians
-    mean, variance = maximum(means, variances)
-    return h._replace(mean=mean, variance=variance)
+def _largest(h: Unsure, margins: Sequence[int], rivals: Sequence[Index], *, overlaps: bool = False) -> Unsure:
+    """The maximum of the values at each index in `rivals`, once they are padded with those margins.
+
+    If the windows overlap, then they share masks, whose noise so cannot count as each window's own.
+    """
+
+    def padded(values: Tensor, fill: float) -> Tensor:
+        return F.pad(values, margins, value=fill) if any(margins) else values
+
+    mean = padded(h.mean, maxima.ABSENT)
+    means = [mean[index] for index in rivals]
+    variances = []
+    if h.variance is not None:
+        variance = padded(h.variance, 0.0)
+        variances = [variance[index] for index in rivals]
+
+    def pullback(slopes: Sequence[Tensor], adjoint: Tensor) -> Tensor:
+        total = torch.zeros_like(mean)
+        for index, slope in zip(rivals, slopes, strict=True):
+            total[index].addcmul_(adjoint, slope)
+        return F.pad(total, [-margin for margin in margins]) if any(margins) else total
+
+    masks_each = h.drop_prob and not h.by_channel
+    found = (
+        maxima.of_masked(means, variances, h.drop_prob)
+        if masks_each
+        else maxima.of_gaussians(means, variances)
+    )
+    links = h.links(partial(pullback, found.slopes))
+    residual = found.variance
+    for slope, variance in zip(found.slopes, variances, strict=True):
+        residual = residual.addcmul(slope * slope, variance, value=-1)
+    if masks_each and overlaps and h.mask is not None:
+        slopes = maxima.slopes_in_masks(means, h.drop_prob)
+        links.append((h.mask, partial(pullback, slopes)))
+        for slope in slopes:
+            residual = residual.addcmul(slope, slope, value=-h.drop_prob / (1 - h.drop_prob))
+    deviation = Deviation(links, [independent(residual.clamp_min(0))])
+    if masks_each:
+        return Unsure(found.mean, found.variance, deviation=deviation)
+    return h._replace(mean=found.mean, variance=found.variance, deviation=deviation)
+
+
+def _keeps_order(h: Unsure) -> bool:
+    """Whether a channel's pixels move together, so that the largest mean is always the largest value."""
+    return (h.by_channel or not h.drop_prob) and (h.coherent or h.variance is None)
+
+
+def _winners(h: Unsure, mean: Tensor, places: Tensor) -> Unsure:
+    """The values, of that mean, at some `places` [..., channels, winners] among each channel's pixels."""
+    if h.variance is None:
+        return h._replace(mean=mean)
+    shape = h.mean.shape
+    variance = h.variance.flatten(places.ndim - 1).mT  # the channels go last, as they do in memory
+
+    def pullback(adjoint: Tensor) -> Tensor:
+        total = adjoint.new_zeros(variance.shape)
+        return total.scatter_add_(-2, places.mT, adjoint.reshape(places.shape).mT).mT.view(shape)
+
+    of_winners = variance.gather(-2, places.mT).mT.view(mean.shape)
+    return h._replace(mean=mean, variance=of_winners, deviation=Deviation(h.links(pullback)))
 
 
 def _max_pool(
@@ -98,26 +139,26 @@ def _max_pool(
 ) -> Unsure:
     if return_indices or _pair(dilation) != (1, 1):
         raise NoRuleError
+    if _keeps_order(h):
+        mean, places = F.max_pool2d_with_indices(h.mean, kernel_size, stride, padding, ceil_mode=ceil_mode)
+        return _winners(h, mean, places.flatten(-2))
     height, width = function(h.mean[:1], kernel_size, stride, padding, ceil_mode=ceil_mode).shape[-2:]
     tall, wide = _pair(kernel_size)
     down, across = _pair(stride or kernel_size)
     top, left = _pair(padding)
     below = max(0, (height - 1) * down + tall - top - h.mean.shape[-2])
     right = max(0, (width - 1) * across + wide - left - h.mean.shape[-1])
-    margins = (left, right, top, below)
-
-    def windows(values: Tensor, fill: float) -> list[Tensor]:
-        if any(margins):
-            values = F.pad(values, margins, value=fill)
-        offsets = product(range(tall), range(wide))
-        return [values[..., i::down, j::across][..., :height, :width] for i, j in offsets]
-
-    return _largest(h, windows)
+    downwards = [slice(i, i + height * down, down) for i in range(tall)]
+    sideways = [slice(j, j + width * across, across) for j in range(wide)]
+    rivals = [(..., *pair) for pair in product(downwards, sideways)]
+    return _largest(h, (left, right, top, below), rivals, overlaps=tall > down or wide > across)
 
 
 def _amax(function: Operation, h: Unsure, dim: Size = ()) -> Unsure:
     _require_pixels(h, dim)
-    return _largest(h, lambda values, _: list(values.flatten(2).unbind(2)))
+    if _keeps_order(h):
+        return _winners(h, h.mean.amax(dim), h.mean.flatten(2).argmax(2, keepdim=True))
+    return _largest(h, (), [(..., *pixel) for pixel in product(*map(range, h.mean.shape[2:]))])
 
 
 def _average(function: Operation, h: Unsure, *args: object, **kwargs: object) -> Unsure:
@@ -135,7 +176,8 @@ def _average(function: Operation, h: Unsure, *args: object, **kwargs: object) ->
         variance = function(variance.sqrt(), *args, **kwargs).square()
     elif variance is not None:
         variance = function(variance, *args, **kwargs) / (count or h.mean.numel() / mean.numel())
-    return h._replace(mean=mean, variance=variance)
+    pullback = transposed(lambda values: function(values, *args, **kwargs), h.mean.shape)
+    return h._replace(mean=mean, variance=variance, deviation=Deviation(h.links(pullback)))
 
 
 def _batch_norm(
@@ -153,20 +195,23 @@ def _batch_norm(
     if training or spread is None or isinstance(weight, Unsure) or isinstance(bias, Unsure):
         raise NoRuleError
     h = h.merged()
-    gain = (1 if weight is None else weight.square()) / (spread + eps)
-    variance = h.total_variance() * gain.view(-1, *[1] * (h.mean.ndim - 2))
-    return Unsure(function(h.mean, centre, spread, weight, bias, eps=eps), variance, coherent=h.coherent)
+    gain = ((1 if weight is None else weight) * (spread + eps).rsqrt()).view(-1, *[1] * (h.mean.ndim - 2))
+    mean = function(h.mean, centre, spread, weight, bias, eps=eps)
+    variance = h.total_variance() * gain.square()
+    return Unsure(mean, variance, coherent=h.coherent, deviation=Deviation(h.links(gain.mul)))
 
 
 def _sum(function: Operation, a: Unsure | Tensor | float, b: Unsure | Tensor | float) -> Unsure:
-    """A sum or a difference, whose two terms count as independent."""
+    """A sum or a difference. The two terms' variances add, and their covariance is left to the deviation."""
     if function is Tensor.add_:
         function = Tensor.add
     means = [part.mean if isinstance(part, Unsure) else part for part in (a, b)]
     mean = function(*means)
-    parts = [part.merged() for part in (a, b) if isinstance(part, Unsure)]
-    variance = sum((part.total_variance() for part in parts), torch.zeros_like(mean))
-    return Unsure(mean, variance, coherent=any(part.coherent for part in parts))
+    slopes: list[Pullback] = [unchanged, torch.neg if function is Tensor.sub else unchanged]
+    terms = [(h.merged(), slope) for h, slope in zip((a, b), slopes, strict=True) if isinstance(h, Unsure)]
+    variance = sum((h.total_variance() for h, _ in terms), torch.zeros_like(mean))
+    deviation = Deviation([(_spread_to(mean.shape, h, slope), unchanged) for h, slope in terms])
+    return Unsure(mean, variance, coherent=any(h.coherent for h, _ in terms), deviation=deviation)
 
 
 def _scaled(function: Operation, h: Unsure | Tensor, by: Unsure | Tensor | float) -> Unsure:
@@ -175,24 +220,58 @@ def _scaled(function: Operation, h: Unsure | Tensor, by: Unsure | Tensor | float
     if isinstance(by, Unsure) or not isinstance(h, Unsure):
         raise NoRuleError(" with a noisy second operand")
     h = h.merged()
-    return Unsure(function(h.mean, by), function(h.total_variance(), by * by), coherent=h.coherent)
+    mean = function(h.mean, by)
+    slope = function(mean.new_ones(()), by)
+    deviation = _spread_to(mean.shape, h, slope.mul)
+    return Unsure(mean, h.total_variance() * slope.square(), coherent=h.coherent, deviation=deviation)
+
+
+def _spread_to(shape: torch.Size, h: Unsure, slope: Pullback) -> Deviation:
+    """The deviation of h, broadcast to that shape and multiplied by a slope."""
+    own_shape = h.mean.shape
+    spans_rows = len(own_shape) < len(shape) or own_shape[:1] != shape[:1]
+    if spans_rows and h.deviation is None:
+        return Deviation(sources=[broadcast(h.total_variance(), slope)])
+    return Deviation(h.links(lambda adjoint: slope(adjoint).sum_to_size(own_shape)), mixes_rows=spans_rows)
+
+
+def _reshaped(function: Operation, h: Unsure, *args: object, **kwargs: object) -> Unsure:
+    """A function that keeps the values in their order."""
+    mean = function(h.mean, *args, **kwargs)
+    h = h.merged()
+    variance = h.total_variance().reshape(mean.shape).to(mean.dtype)
+    shape = h.mean.shape
+    dtype = h.mean.dtype
+    source = h.source if mean.shape == shape else None
+    links = h.links(lambda adjoint: adjoint.reshape(shape).to(dtype))
+    deviation = None if h.deviation is None else Deviation(links)
+    return Unsure(mean, variance, coherent=h.coherent, source=source, deviation=deviation)
 
 
 def _moved(function: Operation, h: Unsure, *args: object, **kwargs: object) -> Unsure:
-    """A function that keeps each value, perhaps in another place."""
-    mean = function(h.mean, *args, **kwargs)
+    """A function that takes values to other places."""
+
+    def move(values: Tensor) -> Tensor:
+        return function(values, *args, **kwargs)
+
     h = h.merged()
-    source = h.source if mean.shape == h.mean.shape and function in _KEEPS_ORDER else None
-    # The variance may be laid out otherwise than the mean.
-    move = cast(Operation, Tensor.reshape) if function is Tensor.view else function
-    return Unsure(mean, move(h.total_variance(), *args, **kwargs), coherent=h.coherent, source=source)
+    mean = move(h.mean)
+    mixes_rows = not torch.equal(move(_leading_index(h.mean)), _leading_index(mean))
+    deviation = Deviation(h.links(transposed(move, h.mean.shape)), mixes_rows=mixes_rows)
+    return Unsure(mean, move(h.total_variance()), coherent=h.coherent, deviation=deviation)
 
 
-def _joined(function: Operation, parts: Sequence[Unsure | Tensor], *args: object, **kwargs: object) -> Unsure:
-    described = [_unsure(part) for part in parts]
-    means = [part.mean for part in described]
-    variances = [part.total_variance() for part in described]
-    return Unsure(function(means, *args, **kwargs), function(variances, *args, **kwargs))
+def _joined(function: Operation, parts: Sequence[Unsure | Tensor], dim: int = 0) -> Unsure:
+    described = [as_unsure(part).merged() for part in parts]
+    mean = function([part.mean for part in described], dim)
+    variance = function([part.total_variance() for part in described], dim)
+    links = []
+    start = 0
+    for part in described:
+        length = part.mean.shape[dim]
+        links += part.links(partial(torch.narrow, dim=dim, start=start, length=length))
+        start += length
+    return Unsure(mean, variance, deviation=Deviation(links, mixes_rows=dim % mean.ndim == 0))
 
 
 def _normalised(function: Operation, h: Unsure, *args: object, **kwargs: object) -> Unsure:
@@ -206,18 +285,20 @@ def _require_pixels(h: Unsure, dim: Size) -> None:
         raise NoRuleError(" over anything but all the pixels")
 
 
+def _leading_index(values: Tensor) -> Tensor:
+    """Each value's place along the first dimension."""
+    index = torch.arange(values.shape[:1].numel(), device=values.device)
+    return index.expand(values.shape[::-1] or 1).permute(*reversed(range(max(1, values.ndim))))
+
+
 def _pair(size: Size) -> tuple[int, ...]:
-    return (size, size) if isinstance(size, int) else tuple(size)
-
-
-def _unsure(value: Unsure | Tensor) -> Unsure:
-    return value if isinstance(value, Unsure) else Unsure(value)
+    return each_dim(size, 2)
 
 
 _RELUS = (F.relu, torch.relu, Tensor.relu)
-_CLOSED_FORMS: dict[Function, Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]] = {
-    **dict.fromkeys(_RELUS, relu_moments),
-    **dict.fromkeys((torch.cos, Tensor.cos), cos_moments),
+_CLOSED_FORMS: dict[Function, Callable[[Tensor, Tensor], units.Fit]] = {
+    **dict.fromkeys(_RELUS, units.of_relu),
+    **dict.fromkeys((torch.cos, Tensor.cos), units.of_cos),
 }
 _SMOOTH = (
     F.gelu,
@@ -236,7 +317,8 @@ _KEEPS_ORDER = (
 )
 
 RULES: dict[Function, Rule] = {
-    **dict.fromkeys((F.linear, *CONVOLUTIONS), _affine),
+    F.linear: dense,
+    **dict.fromkeys(CONVOLUTIONS, convolution),
     **dict.fromkeys((*_CLOSED_FORMS, *_SMOOTH), _activation),
     F.max_pool2d: _max_pool,
     **dict.fromkeys((Tensor.amax, torch.amax), _amax),
@@ -244,9 +326,8 @@ RULES: dict[Function, Rule] = {
     F.batch_norm: _batch_norm,
     **dict.fromkeys((Tensor.add, Tensor.add_, torch.add, Tensor.sub), _sum),
     **dict.fromkeys((Tensor.mul, Tensor.div), _scaled),
-    **dict.fromkeys(
-        (*_KEEPS_ORDER, Tensor.permute, Tensor.transpose, Tensor.movedim, Tensor.__getitem__), _moved
-    ),
+    **dict.fromkeys(_KEEPS_ORDER, _reshaped),
+    **dict.fromkeys((Tensor.permute, Tensor.transpose, Tensor.movedim, Tensor.__getitem__), _moved),
     torch.cat: _joined,
     **dict.fromkeys((F.log_softmax, torch.log_softmax, Tensor.log_softmax), _normalised),
 }
