@@ -1,4 +1,4 @@
-"""How far `predict_by_moments` is from sampling, on MNIST, for each built-in network and guide.
+"""How far `predict_by_moments` and adaptive T are from T = 100, on MNIST, for each network and guide.
 
 lenet-all is trained as in `experiments.mnist`. The others are small, and see images of half the size.
 """
@@ -6,6 +6,7 @@ lenet-all is trained as in `experiments.mnist`. The others are small, and see im
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from statistics import mean
 
 import torch
 import torch.nn.functional as F
@@ -44,12 +45,17 @@ def compared(run: Experiment, key: str, guide: Guide, data: datasets.Split, epoc
     sampled, between = posterior.predict(x, run.size(100, 3), seed=run.seed), time.process_time()
     carried, ended = posterior.predict_by_moments(x), time.process_time()
     ours, theirs = carried.mutual_information, sampled.mutual_information
+    # Under mean field the rows share their first few draws, so one call's ratio is itself noisy.
+    seeds = range(run.seed + 1, run.seed + 1 + run.size(5, 1))
+    adaptive = [posterior.predict(x, run.size(100, 7), seed=seed, adaptive=True) for seed in seeds]
+    ratios = [float(prediction.mutual_information.mean() / theirs.mean()) for prediction in adaptive]
     return {
         "same_labels": (carried.labels == sampled.labels).double().mean().item(),
         "sampled": scores.summary(sampled, y),
         "by_moments": scores.summary(carried, y),
         "rank_correlation": float(spearmanr(ours, theirs).statistic),
         "information_ratio": float(ours.mean() / theirs.mean()),
+        "adaptive_ratio": [mean(ratios), min(ratios), max(ratios)],
         "speed_up": (between - began) / (ended - between),
     }
 

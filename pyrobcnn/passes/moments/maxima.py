@@ -1,6 +1,7 @@
 """The mean and variance of the largest of several independent values."""
 
 from collections.abc import Sequence
+from functools import reduce
 from itertools import combinations
 from typing import NamedTuple
 
@@ -40,25 +41,29 @@ def of_gaussians(means: Sequence[Tensor], variances: Sequence[Tensor]) -> Maximu
 def of_masked(means: Sequence[Tensor], variances: Sequence[Tensor], drop_prob: float) -> Maximum:
     """The maximum of values under independent dropout masks.
 
-    The j-th largest wins if it is kept and those above it are not. A dropped value offers 0. The order is
-    that of the means. `variances` are those before the mask, and are empty if the values have none.
+    The j-th largest wins if it is kept and those above it are not. A dropped value offers 0, so the rest
+    offer their positive parts, in the order of those parts' means. `variances` are those before the mask,
+    and are empty if the values have none.
     """
     keep_prob = 1 - drop_prob
-    ordered = _sorted(list(means))
+    fits = list(map(_above_zero, means, variances))
+    offers = [fit.mean for fit in fits] or list(means)
+    ordered = _sorted(offers)
     # A negative value wins only if nothing at all is dropped.
     num_others: Tensor | int = len(means) - 1
-    if ordered[-1].min() <= ABSENT:
-        num_others = sum((mean > ABSENT).to(mean) for mean in ordered[1:])
-    lowest = ordered[0].clamp_max(0)
+    if any(mean[0].min() <= ABSENT for mean in means):
+        num_others = sum((mean > ABSENT).to(mean) for mean in means) - 1
+    lowest = (reduce(torch.maximum, means) if fits else ordered[0]).clamp_max(0)
     first = lowest * keep_prob**num_others
     second = lowest.square() * keep_prob**num_others
-    for rank, mean in enumerate(ordered):
-        above = mean.relu()
+    for rank, offer in enumerate(ordered):
+        above = offer.relu()
         first.add_(above, alpha=drop_prob**rank)
         second.addcmul_(above, above, value=drop_prob**rank)
-    slopes = _chances_unbeaten(means, drop_prob) if variances else []
-    for slope, spread in zip(slopes, variances, strict=True):
-        second.addcmul_(slope, spread)
+    chances = _chances_unbeaten(offers, drop_prob) if fits else []
+    for chance, fit in zip(chances, fits, strict=True):
+        second.addcmul_(chance, fit.variance)
+    slopes = [chance * fit.slope for chance, fit in zip(chances, fits, strict=True)]
     variance = torch.addcmul(second / keep_prob, first, first, value=-1)
     return Maximum(first, variance.clamp_min(0), slopes)
 
@@ -76,6 +81,11 @@ def slopes_in_masks(means: Sequence[Tensor], drop_prob: float) -> list[Tensor]:
     return slopes
 
 
+def _above_zero(mean: Tensor, variance: Tensor) -> units.Fit:
+    """The positive part of a Gaussian, which for padding is 0."""
+    return units.of_relu(mean.maximum(-8 * variance.detach().sqrt()), variance)
+
+
 def _chances_unbeaten(means: Sequence[Tensor], drop_prob: float) -> list[Tensor]:
     """For each value above 0, the probability that all the larger ones are dropped. For the others, 0."""
     values = [mean.detach() for mean in means]
@@ -87,8 +97,9 @@ def _chances_unbeaten(means: Sequence[Tensor], drop_prob: float) -> list[Tensor]
     return chances
 
 
-def _sorted(means: list[Tensor]) -> list[Tensor]:
+def _sorted(values: Sequence[Tensor]) -> list[Tensor]:
     """The largest first, by swaps in pairs, which for a few values is far faster than `torch.sort`."""
+    means = list(values)
     pairs = _SORTS_FOUR if len(means) == 4 else combinations(range(len(means)), 2)
     for i, j in pairs:
         larger = torch.maximum(means[i], means[j])

@@ -38,10 +38,14 @@ def points(f: Unsure, class_dim: int | None = None) -> Tensor:
         sums = (offsets * direction).sum(1 + dim, keepdim=True)
     assumed = sums.square().mean(0).clamp_min(1e-30)
     variance, skewness = _measured(f, f.deviation, direction, assumed)
+    # Cornish and Fisher bend a standard s to s + skewness (s² − 1) / 6. Skewness comes from noise that scales
+    # with the activations, so the other classes' offsets are scaled alike.
     standard = sums * assumed.rsqrt()
-    loadings = (offsets * standard).mean(0)
-    offsets = offsets.addcmul(loadings, _skewed(standard, skewness) - standard)
-    return offsets * (variance.clamp_min(1e-30).sqrt() * assumed.rsqrt()) + f.mean
+    scales = 1 + standard * (skewness / 6).clamp(-0.5, 0.5)
+    offsets = offsets * scales
+    bent = (standard * scales).var(0, correction=0).clamp_min(1)
+    gain = variance.clamp_min(1e-30).sqrt() * assumed.rsqrt() * bent.rsqrt()
+    return (offsets - offsets.mean(0)) * gain + f.mean
 
 
 def _slope_of_log_odds(logits: Tensor, dim: int) -> Tensor:
@@ -80,13 +84,6 @@ def _assumed_along(f: Unsure, probes: Tensor) -> Tensor:
     weight, spread = f.source
     own = variance - spread @ weight.square().T
     return (probes.square() * own).sum(2) + ((probes @ weight).square() * spread).sum(2)
-
-
-def _skewed(standard: Tensor, skewness: Tensor) -> Tensor:
-    """Symmetric points of variance 1, bent by Cornish and Fisher's expansion. They keep mean and variance."""
-    bend = (skewness / 6).clamp(-0.5, 0.5)
-    bent = standard + bend * (standard.square() - 1)
-    return bent * bent.square().mean(0).clamp_min(1e-30).rsqrt()
 
 
 def _offsets(f: Unsure) -> Tensor:

@@ -140,7 +140,7 @@ def _max_pool(
     if return_indices or _pair(dilation) != (1, 1):
         raise NoRuleError
     if _keeps_order(h):
-        mean, places = F.max_pool2d_with_indices(h.mean, kernel_size, stride, padding, ceil_mode=ceil_mode)
+        mean, places = F.max_pool2d(h.mean, kernel_size, stride, padding, 1, ceil_mode, return_indices=True)
         return _winners(h, mean, places.flatten(-2))
     height, width = function(h.mean[:1], kernel_size, stride, padding, ceil_mode=ceil_mode).shape[-2:]
     tall, wide = _pair(kernel_size)
