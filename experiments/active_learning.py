@@ -1,4 +1,8 @@
-"""Active learning on MNIST: accuracy against the number of labels, for BALD, BatchBALD and random choice."""
+"""Active learning on MNIST: accuracy against the number of labels, for each method of `acquire`.
+
+On the plain images the batches grow to 100, which is too many for BatchBALD. In the other case they are
+of ten, and each image is in the pool three times, with a little noise.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -7,64 +11,82 @@ import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from torch import Tensor
-from torch.utils.data import TensorDataset
 
 from experiments import datasets
 from experiments.harness import Experiment
 from pyrobcnn import Posterior, acquire, fit
-from pyrobcnn.data.images.augment import Augmentation, Augmented
 from pyrobcnn.evaluation import scores
 from pyrobcnn.guides import BernoulliGuide
 from pyrobcnn.models import BayesianNetwork, LeNet
 
-METHODS = {"random": "random choice", "bald": "BALD", "batchbald": "BatchBALD"}
-STEP, POOL = 10, 1000
+METHODS = {
+    "random": "random choice",
+    "diverse": "diverse (the default)",
+    "bald": "BALD",
+    "batchbald": "BatchBALD",
+}
+# The size of each batch, the copies of each image, and the methods.
+CASES = {
+    "MNIST": ([20, 20, 40, 100, 100], 1, ["random", "diverse", "bald"]),
+    "Repeated MNIST": ([10] * 8, 3, list(METHODS)),
+}
+POOL = 1200  # rows, with the copies
+NOISE = 0.03  # on each copy: a tenth of the pixels' standard deviation
 
 
 def train(run: Experiment, x: Tensor, y: Tensor, seed: int) -> Posterior:
     torch.manual_seed(seed)
     model = BayesianNetwork(LeNet(widths=run.size((12, 24, 96), (2, 2, 4))))
     guide = BernoulliGuide(model, {"conv2": 0.3, "fc1": 0.5})
-    data = Augmented(TensorDataset(x, y), Augmentation(shift=2))
     options = {"seed": seed, "device": run.device, "progress": False}
-    return fit(model, guide, data, epochs=run.size(100, 2), lr=0.01, **options)
+    return fit(model, guide, (x, y), epochs=run.size(50, 2), lr=0.01, **options)
 
 
-def one_run(run: Experiment, data: datasets.Split, method: str, seed: int) -> dict[int, float]:
+def one_run(run: Experiment, data: datasets.Split, case: str, method: str, seed: int) -> dict[int, float]:
     """From two labels of each digit. Each round picks from a fresh random part of the unlabelled images."""
+    batches, copies, _ = CASES[case]
     generator = torch.Generator().manual_seed(seed)
     order = torch.randperm(len(data.x), generator=generator)
     labelled = torch.cat([order[data.y[order] == digit][: run.size(2, digit < 2)] for digit in range(10)])
-    accuracies, rounds = {}, run.size(8, 1)
-    for done in range(rounds + 1):
-        posterior = train(run, data.x[labelled], data.y[labelled], seed)
-        x, y = (part[: None if done == rounds else 2000] for part in (data.x_test, data.y_test))
-        accuracies[len(labelled)] = 1 - scores.error(posterior.predict(x, 10, seed=seed), y)
+    x = data.x[labelled]
+    accuracies = {}
+    for count in [*run.size(batches, [2]), 0]:
+        posterior = train(run, x, data.y[labelled], seed)
+        prediction = posterior.predict(data.x_test[::5], 10, seed=seed)
+        accuracies[len(labelled)] = 1 - scores.error(prediction, data.y_test[::5])
+
         order = torch.randperm(len(data.x), generator=generator)
-        pool, count = order[~torch.isin(order, labelled)][:POOL], run.size(STEP, 2)
-        if method != "random" and done < rounds:
-            pool = pool[acquire(posterior, data.x[pool], count, method=method, num_samples=50, seed=seed)]
-        labelled = torch.cat([labelled, pool[:count]])
+        pool = order[~torch.isin(order, labelled)][: POOL // copies].repeat(copies)
+        images = data.x[pool]
+        if copies > 1:
+            images = images + NOISE * torch.randn(images.shape, generator=generator)
+        picks = torch.randperm(len(pool), generator=generator)[:count]
+        if method != "random" and count:
+            picks = acquire(posterior, images, count, method=method, num_samples=50, seed=seed + len(x))
+        labelled = torch.cat([labelled, pool[picks]])
+        x = torch.cat([x, images[picks]])
     return accuracies
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     run = Experiment("active_learning", __doc__, argv)
-    data, seeds = datasets.mnist(run.data), range(run.seed, run.seed + run.size(5, 2))
-    figure, results = Figure(figsize=(7, 4), layout="constrained"), {}
-    ax = figure.subplots()
-    for method, name in METHODS.items():
-        curves = [run.part(f"{method}-{seed}", partial(one_run, run, data, method, seed)) for seed in seeds]
-        labels = [int(count) for count in curves[0]]
-        std, mean = torch.std_mean(torch.tensor([[*curve.values()] for curve in curves]), 0)
-        results[name] = {"labels": labels, "accuracy": mean.tolist(), "std": std.tolist()}
-        (line,) = ax.plot(labels[:-1], mean[:-1], "o-", markersize=3, label=name)
-        ax.fill_between(labels[:-1], (mean - std)[:-1], (mean + std)[:-1], alpha=0.15, lw=0)
-        ax.errorbar(labels[-1] + len(results) - 2, mean[-1], std[-1], fmt="D", color=line.get_color())
-    title = "Five seeds. Lines: the first 2,000 test images. Diamonds: all 10,000"
-    ax.set_title(title, fontsize="medium")
-    ax.set(xlabel="labels", ylabel="accuracy on MNIST")
-    ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    data = datasets.mnist(run.data)
+    seeds = range(run.seed, run.seed + run.size(5, 2))
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    results: dict[str, dict] = {name: {} for name in METHODS.values()}
+    for case, ax in zip(CASES, figure.subplots(1, 2, sharey=True), strict=True):
+        for method in CASES[case][2]:
+            name = METHODS[method]
+            work = partial(one_run, run, data, case, method)
+            curves = [run.part(f"{case}-{method}-{seed}", partial(work, seed)) for seed in seeds]
+            labels = [int(count) for count in curves[0]]
+            std, mean = torch.std_mean(torch.tensor([[*curve.values()] for curve in curves]), 0)
+            results[name][case] = {"labels": labels, "accuracy": mean.tolist(), "std": std.tolist()}
+            ax.plot(labels, mean, "o-", markersize=3, label=name)
+            ax.fill_between(labels, mean - std, mean + std, alpha=0.15, lw=0)
+        ax.set(title=case, xlabel="labels", ylabel="test accuracy, over five seeds")
+        ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        ax.label_outer()
     ax.legend(frameon=False, loc="lower right")
     run.save({"methods": results}, figure)
 

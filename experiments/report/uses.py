@@ -116,12 +116,16 @@ def sst2(results: Results) -> str:
 
 def active_learning(results: Results) -> str:
     methods = results["active_learning"]["methods"]
-    rows = [
-        [name, *(percent(pair, 1) for pair in list(zip(r["accuracy"], r["std"], strict=True))[::2])]
-        for name, r in methods.items()
-    ]
-    counts = next(iter(methods.values()))["labels"][::2]
-    return table(["Accuracy, %", *(f"{n} labels" for n in counts)], rows) + source(results, "active_learning")
+    tables = []
+    for case, step in (("MNIST", 1), ("Repeated MNIST", 2)):
+        curves = {name: cases[case] for name, cases in methods.items() if case in cases}
+        rows = [
+            [name, *(percent(pair, 1) for pair in list(zip(r["accuracy"], r["std"], strict=True))[::step])]
+            for name, r in curves.items()
+        ]
+        counts = curves["random choice"]["labels"][::step]
+        tables.append(table([f"Accuracy on {case}, %", *(f"{n} labels" for n in counts)], rows))
+    return "\n\n".join(tables) + source(results, "active_learning")
 
 
 TABLES = {
