@@ -5,6 +5,7 @@ import itertools
 import pandas as pd
 import pytest
 import torch
+from gpytorch.kernels import RBFKernel, ScaleKernel
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -83,7 +84,7 @@ def test_each_cluster_gives_its_most_central_row_and_the_heaviest_comes_first(se
 def exact_gp():
     """With a gap, a pool, and the posterior covariance there from the textbook formula, over the noise."""
     x = torch.cat([torch.linspace(-3, -1.5, 10), torch.linspace(1, 2, 10)]).double()[:, None]
-    model = ExactGP(1)
+    model = ExactGP(1, kernel=ScaleKernel(RBFKernel()))
     y = 50 + 10 * ((3 * x).sin() + 0.1 * torch.randn_like(x))
     posterior = quiet_fit(model, BaselineGuide(model, restarts=1), (x, y), seed=0)
     pool = torch.linspace(-3.2, 3.5, 60).double()[:, None]
@@ -110,7 +111,7 @@ def test_a_large_pool_is_never_drawn_at_once(monkeypatch):
     posterior, _, _ = exact_gp()
     pool, sizes, draw = torch.linspace(-3.2, 3.5, 20_000).double()[:, None], [], ExactGP.sample_f
     monkeypatch.setattr("pyrobcnn.prediction.acquisition._JOINT_ROWS", 100)
-    monkeypatch.setattr(ExactGP, "sample_f", lambda gp, x, shape: sizes.append(len(x)) or draw(gp, x, shape))
+    monkeypatch.setattr(ExactGP, "sample_f", lambda gp, x, *rest: sizes.append(len(x)) or draw(gp, x, *rest))
     for method, count in (("batchbald", 6), ("diverse", 6), ("diverse", 110)):
         picked = pool[acquire(posterior, pool, count, method=method, seed=0), 0]
         assert len(picked.unique()) == count
