@@ -14,6 +14,7 @@ from pyrobcnn.guides.base import Guide
 from pyrobcnn.guides.bound import averaged, check_is_density, log_likelihoods
 from pyrobcnn.guides.prior_checks import check_covers_weights, refuse_learned
 from pyrobcnn.latent import Group, Request
+from pyrobcnn.likelihoods.categorical import CategoricalLikelihood
 from pyrobcnn.models.networks.bayesian import BayesianNetwork
 from pyrobcnn.passes.draws import Weights
 from pyrobcnn.passes.moments.carrying import Carried
@@ -168,7 +169,7 @@ class NetworkGuide(Guide):
             variances: The variance of each weight that has one.
 
         Returns:
-            What `by_moments` gives: points, [S, N, ...], that have the mean and covariance of f.
+            What `by_moments` gives: points, [S, N, ...], that have the mean, variance and skewness of f.
         """
         noise = self.noise(joint=False)
         inner = noise.inner_dropout and self.model.runner.inner_dropout(x)
@@ -178,7 +179,9 @@ class NetworkGuide(Guide):
             )
         carried = Carried(noise, variances, self.model.runner.output)
         self.model.run(x, means, carried)
-        return points(carried.result)[:, : rows.count(x)]
+        likelihood = self.model.likelihood
+        class_dim = (likelihood.class_dim or 1) if type(likelihood) is CategoricalLikelihood else None
+        return points(carried.result, class_dim)[:, : rows.count(x)]
 
     def log_evidence(self, x: Inputs, y: Tensor) -> Tensor:
         """The ELBO, with the whole KL of `distributions`. It is a bound only if those are all of q."""

@@ -54,6 +54,7 @@ def moments(results: Results) -> str:
             " / ".join(number(r[way]["nll"]) for way in ("by_moments", "sampled")),
             *(number(r[key], 2) for key in ("rank_correlation", "information_ratio")),
             number(r["speed_up"], 0),
+            "{:.2f} ({:.2f}–{:.2f})".format(*r["adaptive_ratio"]),
         ]
         for name, r in results["moments"]["cases"].items()
     ]
@@ -64,6 +65,7 @@ def moments(results: Results) -> str:
         "Mutual information: rank correlation",
         "ratio of means",
         "Times as fast",
+        "Ratio of means under adaptive T",
     ]
     return table(header, rows) + source(results, "moments")
 

@@ -56,4 +56,4 @@ class Summary:
 
     def class_probs(self, latent: Latent) -> Tensor:
         """Each draw's probabilities, [T, N, C]."""
-        raise ValueError("This needs a classifier. For regression, rank the rows by `epistemic_std`.")
+        raise ValueError("Only a classifier has class probabilities.")

@@ -123,7 +123,7 @@ class Predictor(BlockPredictor):
         return self._predict(x, Job(Request(approximation="mean"), self.calibration), progress)
 
     def predict_by_moments(self, x: Raw, *, progress: bool = True) -> AnyPrediction:
-        """Approximate `predict` from one pass, which propagates means and variances in place of draws.
+        """Approximate `predict` with no draws, by propagating means and variances forward, and slopes back.
 
         It is for a network under a Bernoulli, concrete or mean-field guide. A layer that has no rule raises
         an error that names it. The arguments and the result are `predict`'s.
