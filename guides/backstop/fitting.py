@@ -27,7 +27,7 @@ _MOST_POINTS = 512
 _MOST_POINTS_FOR_LABELS = 1024
 _MOST_AVERAGED_POINTS = 256
 
-_POINTS_A_ROW = 4
+_POINTS_A_ROW = 6
 _USUAL = 0.8  # the quantile of its doubt, over the training rows, up to which a row is like them
 _MOST_LEVERAGE = 0.9  # of the guide's own posterior, whose variance is not all doubt that a row removed
 _SCORE_DRAWS = 32

@@ -6,6 +6,7 @@ from torch import Tensor
 from pyrobcnn.models.gp.covariance import Covariance
 
 _NEIGHBOURS = 8
+_FEW_ROWS = 200
 _MOST_ROWS = 1024  # that the points are chosen to explain
 _FEWEST_CANDIDATES = 768
 _UNEXPLAINED = 0.01  # of the noise's variance, that the points may leave of f's
@@ -53,10 +54,15 @@ def inducing_points(covariance: Covariance, x: Tensor, noise: float, most: int) 
 
 
 def _drawn_nearby(x: Tensor, count: int) -> Tensor:
-    """Points from Gaussians, each with the mean and the covariance of eight neighbouring rows."""
+    """Points from a Gaussian for each row, with the covariance of the eight rows nearest to it.
+
+    Its mean is theirs too. But among few rows most stand alone, and that mean would be far from them. So there
+    it is the row, and a draw lies about as far from that as its neighbours do.
+    """
     size = min(_NEIGHBOURS, len(x))
     neighbours = torch.cdist(x[:count], x).topk(size, largest=False).indices
     groups = x[neighbours[torch.arange(count) % len(neighbours)]]
-    centres = groups.mean(1, keepdim=True)
+    means = groups.mean(1, keepdim=True)
+    centres = groups[:, :1] if len(x) <= _FEW_ROWS else means
     standard = torch.randn(count, 1, size, dtype=x.dtype, device=x.device)
-    return (centres + standard @ (groups - centres) / size**0.5)[:, 0]
+    return (centres + standard @ (groups - means) / size**0.5)[:, 0]

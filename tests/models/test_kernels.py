@@ -144,7 +144,9 @@ def test_the_trend_has_the_covariances_of_wiener_processes_at_its_knots():
     trend.log_variance.data.zero_()
     t = trend.knots[[50, 60, 70, 80]]
     _, level, slope = (
-        (trend.features(t) * trend.amplitude()).detach().tensor_split([2, 1 + trend.width // 2], 1)
+        (trend.features(t) * trend.amplitude(trend.log_variance))
+        .detach()
+        .tensor_split([2, 1 + trend.width // 2], 1)
     )
     low, high = torch.minimum(t[:, None], t), torch.maximum(t[:, None], t)
     torch.testing.assert_close(level @ level.T, low, rtol=1e-5, atol=1e-5)
