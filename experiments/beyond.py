@@ -60,7 +60,7 @@ def table(run: Experiment, name: str) -> Regions:
 
 
 PROBLEMS: dict[str, tuple[Callable[[Experiment], Regions], tuple[str, ...], int]] = {
-    "curve": (curve, ("VSSGP", "fVSSGP"), 5),
+    "curve": (curve, ("VSSGP", "fVSSGP"), 3),
     "six sines": (sines, ("VSSGP",), 5),
     "concrete": (partial(table, name="concrete"), ("VSSGP",), 3),
     "kin8nm": (partial(table, name="kin8nm"), ("fVSSGP",), 1),

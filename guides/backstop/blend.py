@@ -12,6 +12,8 @@ from pyrobcnn.models.gp.covariance import Covariance
 from pyrobcnn.models.gp.spectral import SpectralGP
 
 _VALUES_AT_ONCE = 2**20
+# With one set of hyperparameters, a GP's variance beyond the data of real tables is about that much too low.
+_UNAVERAGED_WIDENING = 0.5
 _TINY = 1e-12  # keeps the slope of a share's square root finite
 
 
@@ -49,12 +51,14 @@ class Shares(NamedTuple):
 
     of_spread: Tensor
     of_mean: Tensor
+    widening: Tensor  # the factor on its own variance of f
 
     @classmethod
-    def of(cls, own_doubt: Tensor, usual_doubt: Tensor, least: Tensor) -> "Shares":
-        """They are `least` up to the usual doubt, and from there they rise smoothly to 1."""
-        strangeness = (1 - usual_doubt / torch.maximum(own_doubt, usual_doubt)).square()
-        return cls(least + (1 - least) * strangeness, least + (1 - least) * strangeness**3)
+    def of(cls, mean: Tensor, variance: Tensor, usual_doubt: Tensor, least: Tensor) -> "Shares":
+        """From its moments, [P, N, D]. The shares are `least` up to the usual doubt, and then rise to 1."""
+        strangeness = (1 - usual_doubt / torch.maximum(doubt(mean, variance), usual_doubt)).square()
+        widening = 1 + (_UNAVERAGED_WIDENING if len(mean) == 1 else 0) * strangeness
+        return cls(least + (1 - least) * strangeness, least + (1 - least) * strangeness**3, widening)
 
     @property
     def of_disagreement(self) -> Tensor:
@@ -110,7 +114,7 @@ class Backstop(nn.Module):
 
         gap = second.mean[particles] - own_mean
         of_guide = (1 - share).sqrt() * (own_draws - own_mean)
-        of_backstop = share.sqrt() * model.y_scale * deviations[rounds, particles]
+        of_backstop = (share * shares.widening).sqrt() * model.y_scale * deviations[rounds, particles]
         of_disagreement = shares.of_disagreement.clamp_min(_TINY).sqrt() * gap * standard
         return own_mean + shares.of_mean * gap + of_guide + of_backstop + of_disagreement
 
@@ -137,7 +141,7 @@ class Backstop(nn.Module):
         means, variances = zip(*map(self._gp(model).moments, x.split(at_once)), strict=True)
         mean = torch.cat(means, 1)
         variance = torch.cat(variances, 1)
-        shares = Shares.of(doubt(mean, variance), fitted.usual_doubt, fitted.least_share)
+        shares = Shares.of(mean, variance, fitted.usual_doubt, fitted.least_share)
         return in_target_units(model, x, Marginals(fitted.level + mean, variance, fitted.noise)), shares
 
 
@@ -160,7 +164,8 @@ def blended(first: Marginals, second: Marginals, shares: Shares) -> Marginals:
     """A Gaussian for the mixture of the two, in which `second` has those shares."""
     share = shares.of_spread
     gap = second.mean - first.mean
-    within = (1 - share) * cast(Tensor, first.variance) + share * cast(Tensor, second.variance)
+    widened = shares.widening * cast(Tensor, second.variance)
+    within = (1 - share) * cast(Tensor, first.variance) + share * widened
     variance = within + shares.of_disagreement * gap**2
     noise = None
     if first.noise is not None and second.noise is not None:

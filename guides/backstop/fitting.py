@@ -75,25 +75,19 @@ def fit_backstop(
 
     # Both have now predicted each row without its own target. The blend that does that best is kept.
     def second(gain: float) -> Marginals:
-        return in_target_units(
-            model, data.x, Marginals(gain * (level + mean), gain**2 * variance, chosen.learned_noise)
-        )
+        standard = Marginals(gain * (level + mean), gain**2 * variance, chosen.learned_noise)
+        return in_target_units(model, data.x, standard)
 
-    gain = (
-        max(_GAINS, key=lambda gain: _score(model.likelihood, second(gain), sample))
-        if model.has_labels
-        else 1.0
-    )
-    doubts = gain**2 * doubt(mean, variance)
-    usual_doubt = doubts.quantile(_USUAL, 0).clamp_min(1e-300)
+    gains = _GAINS if model.has_labels else [1.0]
+    gain = max(gains, key=lambda gain: _score(model.likelihood, second(gain), sample))
+    usual_doubt = doubt(mean, variance).quantile(_USUAL, 0).clamp_min(1e-300)
 
     def score_of(least: Tensor) -> float:
-        return _score(
-            model.likelihood, blended(own, second(gain), Shares.of(doubts, usual_doubt, least)), sample
-        )
+        blend = blended(own, second(gain), Shares.of(mean, variance, usual_doubt, least))
+        return _score(model.likelihood, blend, sample)
 
-    least_share = max(torch.linspace(0, 1, _NUM_SHARES).to(doubts), key=score_of)
-    return Fitted.of(gp.scaled(gain), gain * level, chosen.learned_noise, usual_doubt, least_share)
+    least_share = max(torch.linspace(0, 1, _NUM_SHARES).to(mean), key=score_of)
+    return Fitted.of(gp.scaled(gain), gain * level, chosen.learned_noise, gain**2 * usual_doubt, least_share)
 
 
 def _cut(model: SpectralGP) -> float:

@@ -56,8 +56,8 @@ def inducing_points(covariance: Covariance, x: Tensor, noise: float, most: int) 
 def _drawn_nearby(x: Tensor, count: int) -> Tensor:
     """Points from a Gaussian for each row, with the covariance of the eight rows nearest to it.
 
-    Its mean is theirs too. But among few rows most stand alone, and that mean would be far from them. So there
-    it is the row, and a draw lies about as far from that as its neighbours do.
+    Its mean is theirs too. But among few rows most stand alone, and that mean would be far from them. So
+    there it is the row, and a draw lies about as far from that as its neighbours do.
     """
     size = min(_NEIGHBOURS, len(x))
     neighbours = torch.cdist(x[:count], x).topk(size, largest=False).indices

@@ -11,7 +11,7 @@ from pyro.optim import Adam
 from pyrobcnn.evaluation import scores
 from pyrobcnn.guides import BaselineGuide, FactorisedGuide, VSSGPGuide
 from pyrobcnn.guides.backstop.sparse import Observed, SparseGP
-from pyrobcnn.models import ExactGP, GaussianLikelihood, SpectralGP
+from pyrobcnn.models import CategoricalLikelihood, ExactGP, GaussianLikelihood, SpectralGP
 from pyrobcnn.models.gp.covariance import Covariance
 from tests.cases import assert_gaussian, assert_same_mean, assert_samples_agree, quiet_fit
 
@@ -66,9 +66,11 @@ def test_it_leaves_a_better_guide_alone_within_the_data(monkeypatch):
     monkeypatch.setattr("pyrobcnn.guides.backstop.fitting._MOST_POINTS", 6)
     x, y = curve(600, 0, 3)
     model = SpectralGP(1, num_features=30, lengthscale=0.5)
-    guide = quiet_fit(model, VSSGPGuide(model, restarts=1), (x, y), epochs=2, seed=0).guide
+    posterior = quiet_fit(model, VSSGPGuide(model, restarts=1), (x, y), epochs=2, seed=0)
+    guide = posterior.guide
     assert guide.backstop_share(x).median() == 0
     assert guide.backstop_share([40.0]) > 0.9
+    assert_samples_agree(posterior, torch.tensor([1.0, 3.2, 40.0]))
 
 
 @pytest.mark.parametrize("least_share", [0.0, 0.5])
@@ -158,3 +160,14 @@ def test_the_default_number_of_features_follows_the_rows_for_every_guide(make):
     assert posterior.model.num_features == len(first.q_features.w_loc) == 80
     quiet_fit(model, second, (x[:100], x[:100, 0]), epochs=1)
     assert len(second.q_features.w_loc) == 80
+
+
+def test_classes_share_one_solve_and_ignored_labels_count_for_nothing():
+    x = torch.randn(330, 2)
+    y = (3 * (torch.atan2(*x.T) + torch.pi) / (2 * torch.pi)).long().clamp_max(2)
+    model = SpectralGP(2, 3, num_features=2, likelihood=CategoricalLikelihood(ignore_index=-1))
+    labels = y.masked_fill(torch.arange(330) >= 230, -1)
+    posterior = quiet_fit(model, FactorisedGuide(model, restarts=1), (x, labels), epochs=1, seed=0)
+    assert posterior.guide.backstop.basis.shape[:2] == (1, 1)
+    assert scores.error(posterior.predict(x[230:]), y[230:]) < 0.1
+    assert_samples_agree(posterior, x[:2])
