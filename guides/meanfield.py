@@ -163,7 +163,8 @@ class MeanFieldGuide(NetworkGuide):
     def _validates(self, num_rows: int) -> bool:
         """Whether the noise level comes from cross-validation."""
         has_noise = bool(noise_parameters(self.model.likelihood))
-        return has_noise and self._is_crowded(num_rows) and 1 < num_rows <= _MOST_ROWS_TO_VALIDATE
+        may_give_up = self._is_crowded(num_rows) or bool(self.model.priors.learned)
+        return has_noise and may_give_up and 1 < num_rows <= _MOST_ROWS_TO_VALIDATE
 
     def _holding_terms(self, estimate: Tensor) -> list[Tensor]:
         """A penalty that keeps the noise at its estimate. It is never negative, so the bound stands."""

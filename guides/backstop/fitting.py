@@ -10,11 +10,12 @@ from torch.distributions import Normal
 from pyrobcnn.guides.backstop.blend import Fitted, Shares, blended, doubt, in_target_units
 from pyrobcnn.guides.backstop.learning import Hyperparameters, averaged, most_probable
 from pyrobcnn.guides.backstop.points import inducing_points
-from pyrobcnn.guides.backstop.rows import Sample, distinct, observed_labels, observed_sites, sample_of, sites
+from pyrobcnn.guides.backstop.rows import Sample, observed_labels, observed_sites, sample_of, sites
 from pyrobcnn.guides.backstop.sparse import Observed, SparseGP, left_out
 from pyrobcnn.latent import Marginals
 from pyrobcnn.likelihoods.base import Likelihood
 from pyrobcnn.likelihoods.prediction import shaped
+from pyrobcnn.models.gp.copies import without_copies
 from pyrobcnn.models.gp.metropolis import suits_averaging
 from pyrobcnn.models.gp.spectral import SpectralGP
 from pyrobcnn.rows import Inputs
@@ -32,6 +33,9 @@ _USUAL = 0.8  # the quantile of its doubt, over the training rows, up to which a
 _MOST_LEVERAGE = 0.9  # of the guide's own posterior, whose variance is not all doubt that a row removed
 _SCORE_DRAWS = 32
 _NUM_SHARES = 11
+_HEAD_START = (
+    20.0  # nats, on few rows. The guide's scores there flatter it, as it fitted one noise level to them
+)
 _GAINS = (0.25, 0.35, 0.5, 0.7, 1.0, 1.4, 2.0, 2.8, 4.0, 5.6)  # from class indicators to logits
 
 
@@ -82,9 +86,11 @@ def fit_backstop(
     gain = max(gains, key=lambda gain: _score(model.likelihood, second(gain), sample))
     usual_doubt = doubt(mean, variance).quantile(_USUAL, 0).clamp_min(1e-300)
 
+    head_start = _HEAD_START if len(mean) > 1 else 0.0
+
     def score_of(least: Tensor) -> float:
         blend = blended(own, second(gain), Shares.of(mean, variance, usual_doubt, least))
-        return _score(model.likelihood, blend, sample)
+        return _score(model.likelihood, blend, sample) + float(least) * head_start
 
     least_share = max(torch.linspace(0, 1, _NUM_SHARES).to(mean), key=score_of)
     return Fitted.of(gp.scaled(gain), gain * level, chosen.learned_noise, gain**2 * usual_doubt, least_share)
@@ -99,9 +105,11 @@ def _prior(model: SpectralGP, data: Observed) -> tuple[Hyperparameters, Tensor]:
     cut = _cut(model)
     is_learned = any(parameter.requires_grad for parameter in model.likelihood.parameters())
     learns_noise = is_learned and model.likelihood.gaussian_noise() is not None
-    # Copies of a row would show a noise of 0.
-    order = distinct(data) if learns_noise else torch.arange(len(data.x))
-    few = Observed(*(part[order[: int(_MOST_LEARNING_ROWS / cut)]] for part in data))
+    few = data
+    if learns_noise:
+        kept, weights = without_copies(data.x, data.targets, data.weights)
+        few = Observed(data.x[kept], data.targets[kept], data.noise[kept], cast(Tensor, weights))
+    few = Observed(*(part[: int(_MOST_LEARNING_ROWS / cut)] for part in few))
     hyperparameters = most_probable(model, few, learns_noise=learns_noise)
     noise = float(hyperparameters.noise(data).min())
     most_points = _MOST_POINTS_FOR_LABELS if model.has_labels else _MOST_POINTS

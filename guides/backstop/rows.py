@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import NamedTuple, cast
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -90,12 +89,6 @@ def observed_labels(model: SpectralGP, sample: Sample) -> Observed:
     targets = (indicators - chance) / (chance * (1 - chance)) ** 0.5
     noise = torch.full_like(targets[:, :1], _LABEL_NOISE)
     return Observed(model.standardise(sample.x), targets, noise, weights.clamp_min(_LEAST_INFORMATION))
-
-
-def distinct(data: Observed) -> Tensor:
-    """The positions of the first copy of each row, in order."""
-    _, firsts = np.unique(torch.cat([data.x, data.targets], 1).cpu().numpy(), axis=0, return_index=True)
-    return torch.from_numpy(firsts).sort().values
 
 
 def _lowest_keys(parts: list[list[Tensor]], most: int) -> list[Tensor]:

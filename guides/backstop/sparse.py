@@ -91,10 +91,10 @@ class SparseGP(NamedTuple):
     def deviations(self, x: Tensor, num_draws: int) -> Tensor:
         """Draw f less its mean, [S, P, N, D], by Matheron's rule. A seed gives one function at any rows."""
         standard = torch.randn(num_draws, *self.loc.shape, dtype=x.dtype, device=x.device)
-        prior = self.covariance.draw(torch.cat([x, self.points]), num_draws)
-        at_x, at_points = prior.tensor_split([len(x)], 2)
-        changes = self.variance.sqrt() * standard - torch.einsum("pdmr,spmd->spdr", self.basis, at_points)
-        return at_x + torch.einsum("pdnr,spdr->spnd", self._features(x), changes)
+        prior = self.covariance.functions(num_draws)
+        prior_coordinates = torch.einsum("pdmr,spmd->spdr", self.basis, prior(self.points))
+        changes = self.variance.sqrt() * standard - prior_coordinates
+        return prior(x) + torch.einsum("pdnr,spdr->spnd", self._features(x), changes)
 
     def _features(self, x: Tensor) -> Tensor:
         """k(x, z) G, [P, D, N, R]."""

@@ -1,6 +1,7 @@
 """The kernel that a `SpectralGP`'s features approach as K grows, in closed form."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
 
@@ -82,27 +83,33 @@ class Covariance:
         variance = variance + self._slope_variance[:, None] * x.square().sum(1)
         return variance if self.model.trend is None else variance + self._trend_features(x).square().sum(1)
 
-    def draw(self, x: Tensor, num_draws: int) -> Tensor:
-        """Functions from the prior, [S, P, N, D]. Each has its own features, so their covariance is exact."""
+    def functions(self, num_draws: int) -> Callable[[Tensor], Tensor]:
+        """Draw from the prior. Each function has its own features, so their covariance is exact.
+
+        Returns:
+            What gives their values at any rows, [S, P, N, D].
+        """
         model = self.model
-        shape = (num_draws, *self.log_variance.shape, DRAWN_FEATURES)
-        like = x.new_empty(math.prod(shape), model.num_inputs)
-        w = (StudentRows(self.degrees, like).sample() if self.degrees else like.normal_()).view(*shape, -1)
-        b = x.new_empty(*shape[:2], math.prod(shape[2:]), 1)
+        like = self.log_variance
+        shape = (num_draws, *like.shape, DRAWN_FEATURES)
+        rows = like.new_empty(math.prod(shape), model.num_inputs)
+        w = (StudentRows(self.degrees, rows).sample() if self.degrees else rows.normal_()).view(*shape, -1)
+        b = like.new_empty(*shape[:2], math.prod(shape[2:]), 1)
         b = b.uniform_(0, 2 * math.pi) if model.features == "cos" else b.normal_()
-        a = torch.randn(*shape, model.num_outputs, dtype=x.dtype, device=x.device)
+        a = like.new_empty(*shape, model.num_outputs).normal_()
+        slopes = like.new_empty(*shape[:2], model.num_inputs, model.num_outputs).normal_()
+        trends = like.new_empty(*shape[:2], model.num_amplitudes - model.width, model.num_outputs).normal_()
 
         w = w / self.log_lengthscale.exp()[:, :, None] + self.frequency[:, None]
         a = a * (2 * self.log_variance.exp() / DRAWN_FEATURES).sqrt()[:, :, None, None]
-        hidden = ACTIVATIONS[model.features](w.flatten(2, 3) @ x.T + b)
-        slopes = torch.randn(*shape[:2], model.num_inputs, model.num_outputs, dtype=x.dtype, device=x.device)
-        f = hidden.mT @ a.flatten(2, 3) + self._slope_variance.sqrt()[:, None, None] * (x @ slopes)
-        if model.trend is None:
-            return f
-        weights = torch.randn(
-            *shape[:2], model.trend.width, model.num_outputs, dtype=x.dtype, device=x.device
-        )
-        return f + self._trend_features(x) @ weights
+        slopes = slopes * self._slope_variance.sqrt()[:, None, None]
+
+        def at(x: Tensor) -> Tensor:
+            hidden = ACTIVATIONS[model.features](w.flatten(2, 3) @ x.T + b)
+            f = (a.flatten(2, 3).mT @ hidden).mT + x @ slopes
+            return f if model.trend is None else f + self._trend_features(x) @ trends
+
+        return at
 
     @property
     def _slope_variance(self) -> Tensor:

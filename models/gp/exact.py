@@ -15,6 +15,7 @@ from pyrobcnn.likelihoods.categorical import CategoricalLikelihood
 from pyrobcnn.models.gp.base import Start
 from pyrobcnn.models.gp.baseline import Baseline, Options
 from pyrobcnn.models.gp.baseline_noise import BaselineNoise, NoiseLevel
+from pyrobcnn.models.gp.copies import without_copies
 from pyrobcnn.models.gp.dirichlet import as_regression
 from pyrobcnn.models.gp.metropolis import suits_averaging
 from pyrobcnn.models.gp.particles import noise_of
@@ -74,6 +75,10 @@ class _Conditioned(Baseline):
         if torch.is_grad_enabled():
             self.require_all_rows(x, type(self).__name__)
             self.reset_posterior(x, y, weights)
+        if not self.has_labels:
+            kept, weights = without_copies(self.standardise(x), self.standard_targets(y), weights)
+            x = x[kept]
+            y = y[kept]
         rows = self._fitted_rows(len(x))
         evidence = self._log_evidence(x[rows], y[rows], None if weights is None else weights[rows])
         add_term("y", evidence * len(x) / len(x[rows]))

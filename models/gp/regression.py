@@ -1,5 +1,7 @@
 """One output of an exact GP or of SGPR: GPyTorch's model, with our factorisation and particles."""
 
+from typing import cast
+
 import gpytorch
 import torch
 from gpytorch.distributions import MultivariateNormal
@@ -8,6 +10,7 @@ from linear_operator.utils.errors import NanError, NotPSDError
 from torch import Tensor
 
 from pyrobcnn.models.gp.baseline_noise import NoiseLevel
+from pyrobcnn.models.gp.copies import without_copies
 from pyrobcnn.models.gp.factor import Factor
 from pyrobcnn.models.gp.marginal import weighting_constants
 from pyrobcnn.models.gp.particles import ParticleKernel, noise_of, posterior_particles
@@ -71,9 +74,9 @@ class Regression(gpytorch.models.ExactGP):
         """Draw the hyperparameters from their posterior, whose mode they must be at."""
         (known,) = self.train_inputs
         log_noise = self.likelihood.raw_noise
-        self.particles = posterior_particles(
-            self.kernel, log_noise, known, self.train_targets, self._weights()
-        )
+        kept, weights = without_copies(known, self.train_targets[:, None], self._weights())
+        rows = (known[kept], self.train_targets[kept], cast(Tensor, weights))
+        self.particles = posterior_particles(self.kernel, log_noise, *rows)
         self.factor = None
 
     def misjudgement(self, order: Tensor, first: int) -> Tensor:

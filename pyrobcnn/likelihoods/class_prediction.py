@@ -211,6 +211,8 @@ def check_labels(labels: Tensor, num_classes: int) -> None:
         fix = "For regression, pass likelihood='gaussian'."
         if label % 1 == 0:
             fix = f"If it means no label, pass CategoricalLikelihood(ignore_index={int(label)})."
+        if label == num_classes and labels.min() > 0:
+            fix = f"If your classes count from 1, subtract 1. {fix}"
         raise ValueError(
             f"Label {label} is out of range. For this model each label must be a whole number from 0 to "
             f"{num_classes - 1}. {fix}"

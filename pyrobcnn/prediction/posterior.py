@@ -15,7 +15,9 @@ from pyrobcnn.guides.auto import adapted
 from pyrobcnn.guides.members import MembersGuide
 from pyrobcnn.guides.sampled import SampledGuide
 from pyrobcnn.latent import Latent, Request
+from pyrobcnn.likelihoods.binary import BinaryLikelihood
 from pyrobcnn.likelihoods.calibration import HeldOut
+from pyrobcnn.likelihoods.categorical import CategoricalLikelihood
 from pyrobcnn.likelihoods.prediction import Prediction
 from pyrobcnn.likelihoods.summary import Summary
 from pyrobcnn.models.base import Model
@@ -24,7 +26,7 @@ from pyrobcnn.prediction.blocks import Job
 from pyrobcnn.prediction.features import Tap
 from pyrobcnn.prediction.history import History
 from pyrobcnn.prediction.inputs import check_inputs, check_pair
-from pyrobcnn.prediction.predictor import Predictor
+from pyrobcnn.prediction.predictor import ONLY_NUMBERS, Predictor
 from pyrobcnn.prediction.units import Units
 from pyrobcnn.rows import Array, Inputs
 from pyrobcnn.seeding import Stream
@@ -147,6 +149,8 @@ class Posterior(Predictor):
         return self._summary(f, 1.0).describe(f)
 
     def _num_targets(self) -> int:
+        if isinstance(self.model.likelihood, CategoricalLikelihood | BinaryLikelihood):
+            raise ValueError(ONLY_NUMBERS)
         if self.units is not None and self.units.y_mean is not None:
             return self.units.y_mean.numel()
         if isinstance(self.model, GaussianProcess) and self.model.likelihood.is_additive:

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 AnyPrediction = ClassPrediction | RegressionPrediction
 _FEWER = "Take fewer rows at a time, or fewer draws."
-_ONLY_NUMBERS = "BoTorch optimises numbers, but this model predicts classes. Fit a regressor."
+ONLY_NUMBERS = "BoTorch optimises numbers, but this model predicts classes. Fit a regressor."
 
 
 class Predictor(BlockPredictor):
@@ -293,7 +293,8 @@ class Predictor(BlockPredictor):
         checks.optional_counts(num_outputs=num_outputs)
         from pyrobcnn.prediction.for_botorch import BotorchModel, Source  # BoTorch is an extra
 
-        return BotorchModel(Source(self._moments, self._sets), num_outputs or self._num_targets())
+        known_outputs = self._num_targets()
+        return BotorchModel(Source(self._moments, self._sets), num_outputs or known_outputs)
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, atomically. `load` reads it."""
@@ -320,7 +321,7 @@ class Predictor(BlockPredictor):
         }
 
     def _num_targets(self) -> int:
-        """D, as far as the model can tell without a row, and otherwise 1."""
+        """D, as far as the model can tell without a row, and otherwise 1. It raises for a classifier."""
         raise NotImplementedError
 
     def _sample(
@@ -337,8 +338,6 @@ class Predictor(BlockPredictor):
 
     def _sets(self, x: Tensor, noise: bool, num_samples: int, seed: int, set_size: int) -> Tensor:
         """Draws that are joint within each set of rows. Noisy ones have the gradient of their function."""
-        if "probabilities" in self._kind(x[:1].detach()):
-            raise ValueError(_ONLY_NUMBERS)
         functions = self._sample(x, False, num_samples, seed, set_size, False)
         if not noise:
             return functions
@@ -351,7 +350,7 @@ class Predictor(BlockPredictor):
     def _moments(self, x: Tensor, noise: bool) -> tuple[Tensor, Tensor]:
         prediction = self.predict(x, seed=0, joint=True, progress=False)
         if not isinstance(prediction, RegressionPrediction):
-            raise ValueError(_ONLY_NUMBERS)
+            raise ValueError(ONLY_NUMBERS)
         return prediction.mean, (prediction.std if noise else prediction.epistemic_std) ** 2
 
     def _conformal_prediction(self, x: Raw) -> AnyPrediction:

@@ -171,3 +171,11 @@ def test_classes_share_one_solve_and_ignored_labels_count_for_nothing():
     assert posterior.guide.backstop.basis.shape[:2] == (1, 1)
     assert scores.error(posterior.predict(x[230:]), y[230:]) < 0.1
     assert_samples_agree(posterior, x[:2])
+
+
+@pytest.mark.parametrize("rows", [1, 3, 5])
+def test_a_handful_of_rows_do_not_prove_a_constant(rows):
+    x, y = torch.arange(5.0)[:rows], torch.tensor([1.0, 3, 2, 5, 3])[:rows]
+    model = SpectralGP(1, num_features=10)
+    posterior = quiet_fit(model, VSSGPGuide(model, restarts=1), (x, y), epochs=2, seed=0)
+    assert posterior.predict([1.5]).epistemic_std > 0.3

@@ -40,7 +40,7 @@ def test_it_is_the_covariance_of_the_models_prior_and_of_its_own_draws(name):
     sloped = replace(covariance, log_slope_variance=torch.zeros(1).double())
     torch.testing.assert_close(sloped(x, x), covariance(x, x) + x @ x.T / 2)
     torch.testing.assert_close(sloped.diagonal(x)[0], sloped(x, x)[0].diag(), atol=1e-5, rtol=1e-5)
-    assert_gaussian(sloped.draw(x, 4000)[:, 0, :, 0], torch.zeros(4), sloped(x, x)[0])
+    assert_gaussian(sloped.functions(4000)(x)[:, 0, :, 0], torch.zeros(4), sloped(x, x)[0])
 
 
 @settings(max_examples=15, deadline=None, derandomize=True)

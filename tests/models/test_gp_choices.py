@@ -222,3 +222,26 @@ def test_a_network_of_the_wrong_width_is_named():
     model, (x, y) = SpectralGP(5, 3, net=convnet(), likelihood="categorical"), images()
     with pytest.raises(ValueError, match=r"5 input.*shape \[3\].*nn.Linear"):
         quiet_fit(model, FactorisedGuide(model), (x, y))
+
+
+@pytest.mark.parametrize("by", ["copies", "weights"])
+def test_copies_of_the_rows_do_not_hide_the_noise(by):
+    x = 6 * torch.rand(30, 1)
+    y = x.sin() + 0.3 * torch.randn(30, 1)
+    model = ExactGP(1)
+    data, weights = (
+        ((x.repeat(3, 1), y.repeat(3, 1)), None) if by == "copies" else ((x, y), torch.full([30], 3))
+    )
+    posterior = quiet_fit(model, BaselineGuide(model, restarts=1), data, sample_weight=weights, seed=0)
+    assert posterior.model.likelihood.noise.item() == pytest.approx(
+        exact(x, y).model.likelihood.noise.item(), rel=0.01
+    )
+    assert 0.2 < posterior.model.particle_noise().median() < 0.45
+
+
+def test_rows_that_are_equal_by_chance_all_count():
+    x = torch.randint(6, (150, 1)).double()
+    y = (x > 2).double() + (torch.rand(150, 1) < 0.1)
+    assert exact(x, y, average=False).model.likelihood.noise.item() == pytest.approx(
+        (y - 1.0 * (x > 2)).std(), rel=0.05
+    )

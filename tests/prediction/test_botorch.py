@@ -94,6 +94,6 @@ def test_classes_and_a_wrong_number_of_outputs_are_refused():
     model, guide = classifier()
     x, y = images()
     with pytest.raises(ValueError, match="predicts classes"):
-        _ = quiet_fit(model, guide, (x, y), epochs=1)._moments(x, False)
+        quiet_fit(model, guide, (x, y), epochs=1).to_botorch()
     with pytest.raises(ValueError, match=r"num_outputs=1"):
         _ = fitted("exact").to_botorch(2).posterior(X).mean
