@@ -1,37 +1,26 @@
-"""The guide of a `SeriesGP`: particles over its hyperparameters."""
+"""The guide of a `SeriesGP`: particles over the latent values of each series."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from functools import partial
 
-import numpy as np
 import pyro
 import torch
-from numpy.typing import NDArray
 from pyro.distributions import Delta
 from torch import Tensor
 
 from pyrobcnn import rows
 from pyrobcnn.footprint import Footprint
+from pyrobcnn.guides import series_learning
 from pyrobcnn.guides.base import Guide
-from pyrobcnn.guides.tempering import tempered
-from pyrobcnn.latent import Gaussians, Group, Latent, Request
-from pyrobcnn.models.series.kalman import State
-from pyrobcnn.models.series.model import SeriesGP
+from pyrobcnn.latent import Group, Latent, Request
+from pyrobcnn.likelihoods.linked import LinkedGaussians
+from pyrobcnn.models.series.forecasting import Forecaster
+from pyrobcnn.models.series.model import SeriesGP, as_array
+from pyrobcnn.models.series.state_space import Particles
 from pyrobcnn.rows import Inputs
 
-_CHUNKS_A_GROUP = 8  # the filter's loop is slow, so it takes more draws at once than fit the cache
-_KEPT = 32
-_MOST_ROWS = 1000  # that the hyperparameters of a long series are learned from
-_WORK = 30_000_000  # rows × particles × states², in one pass of the filter
-
-
-def affordable_rows(total: int) -> NDArray:
-    """All the rows or, of a long series, its end and three earlier stretches."""
-    if total <= _MOST_ROWS:
-        return np.arange(total)
-    last = total - _MOST_ROWS // 2
-    starts = np.linspace(0, last, 3, endpoint=False).astype(int)
-    return np.append(starts[:, None] + np.arange(_MOST_ROWS // 6), np.arange(last, total))
+_CHUNKS_A_GROUP = 4  # the filter's loop is slow, so it takes more draws at once than fit the cache
 
 
 class SeriesGuide(Guide):
@@ -39,54 +28,67 @@ class SeriesGuide(Guide):
 
     suits = SeriesGP
     model: SeriesGP
-    particles: Tensor
+    particles: Particles
 
     def __init__(self, model: SeriesGP) -> None:
         super().__init__(model)
-        self.register_buffer("particles", model.anchor.new_zeros(_KEPT, *model.latents()["hyper"]))
-        self._last: State | None = None
+        self._kept: Forecaster | None = None
 
-    def learn(self, some: NDArray, advance: Callable[[float], object] = float) -> float:
-        """Draw the particles, given those of the model's rows. Returns their log evidence."""
-        affordable = _WORK // (len(some) * self.model.num_states**2)
-        count = int(np.clip(affordable, 48, 128))
-        prior = torch.randn(count, self.particles.shape[1], dtype=torch.float64)
-        particles, log_evidence = tempered(lambda hyper: self.model.log_evidence(hyper, some), prior, advance)
-        kept = torch.linspace(0, count - 1, _KEPT).round().long()
-        self.particles.copy_(particles[kept])
-        self._last = None
-        return log_evidence
+    def learn(self, seed: int, advance: Callable[[float], object] = float) -> None:
+        """Draw the particles, given the rows that the model was started with.
+
+        Args:
+            seed: Repeats the result.
+            advance: Told how many more series are done.
+        """
+        self.particles = series_learning.learn(self.model, seed, advance)
+        self._kept = None
+
+    def get_extra_state(self) -> dict[str, Tensor]:
+        """The particles, which stay on the CPU."""
+        return self.particles._asdict() if hasattr(self, "particles") else {}
+
+    def set_extra_state(self, state: Mapping[str, Tensor]) -> None:
+        self.particles = Particles(**state)
+        self._kept = None
 
     def forward(self, x: Inputs, y: Tensor | None = None, weights: Tensor | None = None) -> None:
-        index = self._sample_component("particle", _KEPT)
-        pyro.sample("hyper", Delta(self.particles[index], event_dim=1))
+        bank, positions, scale, warp = (values.to(self.anchor.device) for values in self.particles)
+        index = self._sample_component("particle", scale.shape[1])
+        pyro.sample("hyper", Delta(bank[positions.T[index].long()], event_dim=2))
+        pyro.sample("variance", Delta(scale.T[index] ** 2, event_dim=1))
+        pyro.sample("warp", Delta(warp.T[index].to(bank), event_dim=1))
 
     def predict_f(self, x: Inputs, request: Request) -> Latent:
         """A mixture of Gaussians, one for each particle."""
-        particles = self.particles
-        last = None
+        forecaster = self._forecaster()
         if request.approximation == "mean":
-            particles = particles.mean(0, keepdim=True)
-        else:
-            last = self._last_state()
-        marginals = partial(self.model.marginals, x, particles, last)
-        noise = self.model.noise(x, particles) if request.return_samples else None
-        return Gaussians(marginals, self._draws(x, request), noise)
+            forecaster = Forecaster(self.model.space, self.particles.mean(), forecaster.device)
+        asked = as_array(x)
+        noise, link = forecaster.noise_and_link(asked)
+        marginals = partial(forecaster.marginals, asked)
+        return LinkedGaussians(marginals, self._draws(x, request), noise, link, forecaster.errors(asked))
 
     def rows_at_once(self, x: Inputs, request: Request) -> int:
         """A path runs through all the rows."""
         return rows.count(x)
 
     def footprint(self, x: Inputs, *, joint: bool) -> Footprint:
-        """To draw a path through the training rows, the smoother keeps a state for each."""
-        num_rows = len(self.model.y) + rows.count(x)
-        return Footprint(1, 1, per_draw=num_rows * self.model.num_states // _CHUNKS_A_GROUP)
+        """A path through a series' training rows has a value at each."""
+        num_rows = int(self.model.space.panel.lengths.max()) + rows.count(x)
+        return Footprint(1, 1, per_draw=num_rows // _CHUNKS_A_GROUP)
 
     def draw(self, x: Inputs, group: Group) -> Tensor:
-        chosen = [(group.first_component + index) % _KEPT for index in group.indices]
-        last = State(*(part[..., chosen] for part in self._last_state()))
-        return self.model.sample_f(x, self.particles[chosen], last)
+        count = self.particles.scale.shape[1]
+        first = (group.first_component + group.indices.start) % count
+        paths = self._forecaster().paths(as_array(x), math.ceil(len(group.indices) / count))
+        return paths.roll(-first, 1).flatten(0, 1)[: len(group.indices)]
 
-    def _last_state(self) -> State:
-        self._last = self._last or self.model.edge(self.particles, 1)
-        return self._last
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_kept": None}
+
+    def _forecaster(self) -> Forecaster:
+        """It remembers the series' last states, for as long as the model stays on its device."""
+        if self._kept is None or self._kept.device != self.model.anchor.device:
+            self._kept = Forecaster(self.model.space, self.particles, self.model.anchor.device)
+        return self._kept

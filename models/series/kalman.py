@@ -1,11 +1,11 @@
-"""The Kalman filter and smoother of a trend with decaying components, for many hyperparameters at once.
+"""The Kalman filter and smoother of a trend with decaying components, for many series at once.
 
 A state z is a level, its slope, and S − 2 values that each decay towards zero at their own rate:
 
     z′ = A z + N(0, Q)        y = h · z + N(0, noise)
 
-B counts the sets of hyperparameters, and is each array's last dimension. The loops are NumPy's, whose calls
-on such small arrays cost a third of torch's.
+L counts the series that run side by side, N their rows, and B the sets of hyperparameters. The covariances do
+not depend on y, so each of the L takes R vectors of targets, at a small cost for each.
 """
 
 import math
@@ -13,198 +13,277 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
+from torch.special import log_ndtr
 
 LEVEL = 0
 SLOPE = 1
+_NUGGET = 1e-12  # the variance with which a path is observed, as it is drawn
 
 
 class Observations(NamedTuple):
-    """N rows, in order of time."""
+    """N rows of each of L series, in order of time. Rows of infinite noise pad the shorter ones."""
 
-    time: NDArray  # [N]
-    design: NDArray  # h, [N, S]
-    y: NDArray  # [N, 1 or B], with NaN for a row that is only asked about
-    noise: NDArray  # [N, B], a variance
+    elapsed: NDArray  # [N, L], since the row before
+    jump: Tensor  # [N, L, B], the variance that the level gains besides, just before the row
+    design: Tensor  # h, [N, L, S]
+    y: Tensor  # [N, L, R, B or 1]
+    noise: Tensor  # [N, L, B], a variance. It is infinite for a row that is not observed
 
 
 class State(NamedTuple):
     """A Gaussian over the state."""
 
-    mean: NDArray  # [S, B]
-    covariance: NDArray  # [S, S, B]
+    mean: Tensor  # [L, S, R, B]
+    covariance: Tensor  # [L, S, S, B]
 
 
 class Transition(NamedTuple):
     """A and Q over some time. Both are diagonal, but for the one entry that ties the level to the slope."""
 
-    decay: NDArray  # the diagonal of A, [S, B]
-    elapsed: float  # A[level, slope]
-    innovation: NDArray  # the diagonal of Q, [S, B]
-    coupling: NDArray  # Q[level, slope], [B]
+    decay: Tensor  # the diagonal of A, [L, S, B]
+    reach: Tensor  # A[level, slope], [L, B]
+    innovation: Tensor  # the diagonal of Q, [L, S, B]
+    coupling: Tensor  # Q[level, slope], [L, B]
 
-    def apply(self, values: NDArray, *, transposed: bool = False) -> None:
-        """values ← A values, or Aᵀ values, along the first of the dimensions [S, ..., B]."""
-        source, target = (LEVEL, SLOPE) if transposed else (SLOPE, LEVEL)
-        values *= self.decay if values.ndim == 2 else self.decay[:, None]
-        values[target] += self.elapsed * values[source]
+    def apply(self, values: Tensor) -> None:
+        """values ← A values, for values of shape [L, S, any, B]."""
+        values[:, LEVEL].addcmul_(self.reach[:, None], values[:, SLOPE])
+        values *= self.decay[:, :, None]
 
-    def conjugate(self, matrix: NDArray, *, transposed: bool = False) -> None:
-        """matrix ← A matrix Aᵀ, or Aᵀ matrix A."""
-        self.apply(matrix, transposed=transposed)
-        self.apply(matrix.swapaxes(0, 1), transposed=transposed)
-
-    def predict(self, state: State) -> None:
-        """mean ← A mean, and covariance ← A covariance Aᵀ + Q."""
-        self.apply(state.mean)
-        self.conjugate(state.covariance)
-        np.einsum("iib->ib", state.covariance)[:] += self.innovation
-        state.covariance[LEVEL, SLOPE] += self.coupling
-        state.covariance[SLOPE, LEVEL] += self.coupling
-
-    def simulate(self, z: NDArray, rng: np.random.Generator) -> None:
-        """z ← A z + N(0, Q). The level's innovation is drawn given the slope's."""
-        self.apply(z)
-        gain = self.elapsed / 2  # Q[level, slope] / Q[slope, slope]
-        variance = self.innovation.copy()
-        variance[LEVEL] -= gain * self.coupling
-        innovation = np.sqrt(variance.clip(0)) * rng.standard_normal(z.shape)
-        innovation[LEVEL] += gain * innovation[SLOPE]
-        z += innovation
+    def apply_transposed(self, values: Tensor) -> None:
+        """values ← Aᵀ values."""
+        values *= self.decay[:, :, None]
+        values[:, SLOPE].addcmul_(self.reach[:, None], values[:, LEVEL])
 
 
 class Dynamics(NamedTuple):
     """The prior over paths of the state."""
 
-    variance: NDArray  # [S, B], at the first row. The decaying values keep it
-    rate: NDArray  # [S, B], of decay. It is 0 for the level and the slope
-    level: NDArray  # [B], the variance that the level gains in a unit of time
-    slope: NDArray  # [B], and that the slope gains
+    variance: Tensor  # [L, S, B], at the first row. The decaying values keep it
+    rate: Tensor  # [L, S, B], of decay. It is 0 for the level, and damps the slope
+    level: Tensor  # [L, B], the variance that the level gains in a unit of time
+    slope: Tensor  # [L, B], and that the slope gains
 
     def initial_state(self) -> State:
         """The prior at the first row."""
-        identity = np.eye(len(self.variance))[:, :, None]
-        return State(np.zeros_like(self.variance), identity * self.variance)
+        covariance = torch.diag_embed(self.variance.transpose(1, 2), dim1=1, dim2=2)
+        return State(torch.zeros_like(self.variance)[:, :, None], covariance)
 
-    def transitions(self, time: NDArray, start: float) -> Iterator[Transition]:
-        """The transition to each of those times from the one before, and to the first from `start`."""
-        transition = None
-        for elapsed in np.diff(time, prepend=start).tolist():
-            if transition is None or elapsed != transition.elapsed:
-                transition = self._transition(elapsed)
+    def transitions(self, elapsed: NDArray) -> Iterator[Transition]:
+        """The transition over each of those times, [N, L]. Evenly spaced rows share one."""
+        is_new = np.append(True, (elapsed[1:] != elapsed[:-1]).any(1))
+        times = torch.from_numpy(elapsed.copy()).to(self.level)
+        for row, changes in enumerate(is_new.tolist()):
+            if changes:
+                transition = self._transition(times[row, :, None])
             yield transition
 
-    def _transition(self, elapsed: float) -> Transition:
-        decay = np.exp(-elapsed * self.rate)
+    def _transition(self, t: Tensor) -> Transition:
+        decay = torch.exp(-t[:, None] * self.rate)
         innovation = self.variance * (1 - decay**2)
-        innovation[LEVEL] = self.level * elapsed + self.slope * elapsed**3 / 3
-        innovation[SLOPE] = self.slope * elapsed
-        return Transition(decay, elapsed, innovation, coupling=self.slope * elapsed**2 / 2)
+
+        # The slope is an Ornstein–Uhlenbeck process, and the level its integral.
+        x = (t * self.rate[:, SLOPE]).clamp_min(1e-30)
+        mean_decay = -torch.expm1(-x) / x
+        mean_square_decay = -torch.expm1(-2 * x) / (2 * x)
+        integral = torch.where(x < 1e-3, 1 / 3 - x / 4, (1 - 2 * mean_decay + mean_square_decay) / x**2)
+        innovation[:, LEVEL] = self.level * t + self.slope * t**3 * integral
+        innovation[:, SLOPE] = self.slope * t * mean_square_decay
+        reach = t * mean_decay
+        return Transition(decay, reach, innovation, coupling=self.slope * reach**2 / 2)
 
 
-class _Step(NamedTuple):
+class Step(NamedTuple):
     """The distribution of f at one row, given the rows before it."""
 
-    mean: NDArray  # [B]
-    variance: NDArray  # [B]
-    with_state: NDArray  # [S, B], a covariance
+    mean: Tensor  # [L, R, B]
+    variance: Tensor  # [L, B]
+    with_state: Tensor  # [L, S, B], a covariance
 
 
-def log_evidence(dynamics: Dynamics, rows: Observations) -> NDArray:
-    """The log marginal likelihood of the rows, for each of B sets of hyperparameters."""
-    steps = [(step.mean, step.variance) for step in _filter(dynamics, rows, dynamics.initial_state())]
-    mean, variance = map(np.stack, zip(*steps, strict=True))
-    total = variance + rows.noise
-    return -0.5 * (np.log(2 * math.pi * total) + (rows.y - mean) ** 2 / total).sum(0)
+class Filter:
+    """The Kalman filter. `steps` predicts each row in turn, and `update` conditions on that row.
+
+    Args:
+        dynamics: The prior.
+        rows: What to run over.
+        start: The state before the first row. The default is the prior's.
+    """
+
+    def __init__(self, dynamics: Dynamics, rows: Observations, start: State | None = None) -> None:
+        mean, covariance = start or dynamics.initial_state()
+        mean = mean.expand(-1, -1, rows.y.shape[2], -1)
+        self.dynamics = dynamics
+        self.rows = rows
+        self.state = State(*(part.clone(memory_format=torch.contiguous_format) for part in (mean, covariance)))
+
+    def steps(self) -> Iterator[Step]:
+        """mean ← A mean and covariance ← A covariance Aᵀ + Q for each row, and then f at that row."""
+        mean, covariance = self.state
+        transposed = covariance.transpose(1, 2)
+        diagonal = covariance.diagonal(dim1=1, dim2=2).transpose(1, 2)
+        of_level = covariance[:, LEVEL, LEVEL]
+        couplings = covariance[:, LEVEL, SLOPE], covariance[:, SLOPE, LEVEL]
+        flat_mean = mean.flatten(2)
+        flat_covariance = covariance.flatten(2)
+        transitions = self.dynamics.transitions(self.rows.elapsed)
+        for transition, jump, h in zip(transitions, self.rows.jump, self.rows.design[:, :, None], strict=True):
+            transition.apply(mean)
+            transition.apply(covariance)
+            transition.apply(transposed)
+            diagonal += transition.innovation
+            of_level += jump
+            for coupling in couplings:
+                coupling += transition.coupling
+
+            with_state = h.bmm(flat_covariance).view(diagonal.shape)
+            variance = h.bmm(with_state)[:, 0].clamp_min(0)
+            yield Step(h.bmm(flat_mean).view(len(h), *mean.shape[2:]), variance, with_state)
+
+    def update(self, step: Step, y: Tensor, noise: Tensor | float) -> Tensor:
+        """Condition on y, [L, R, B or 1], at the row of that step. Returns the standardised innovation."""
+        root = (step.variance + noise).rsqrt()[:, None]
+        innovation = (y - step.mean) * root
+        scaled = (step.with_state * root)[:, :, None]  # the gain, times the innovation's standard deviation
+        self.state.mean.addcmul_(scaled, innovation[:, None])
+        self.state.covariance.addcmul_(scaled, scaled.transpose(1, 2), value=-1)
+        return innovation
+
+    def run(self) -> Iterator[tuple[Step, Tensor]]:
+        """Condition on each row in turn, and give its step and its standardised innovation."""
+        for step, y, noise in zip(self.steps(), self.rows.y, self.rows.noise, strict=True):
+            yield step, self.update(step, y, noise)
+
+
+class Smoothed(NamedTuple):
+    """What all the rows say about each one. Each tensor is [N, L, R, B]."""
+
+    mean: Tensor  # of f, given the other rows. It is right only at a row that is not observed
+    variance: Tensor
+    innovation: Tensor  # standardised, given the rows before
+    outlier: Tensor  # the z-score of an error in that row alone
+    shift: Tensor  # and of a lasting change of level that begins there
+
+
+def sums_of_squares(dynamics: Dynamics, rows: Observations, counted: Tensor) -> tuple[Tensor, Tensor]:
+    """The two terms of the log marginal likelihood: yᵀK⁻¹y and log det K, each [L, R, B].
+
+    `counted`, [N, L, R], is 1 at the observed rows that each vector of targets has, and 0 at the others.
+    """
+    squares = rows.noise.new_zeros(*counted.shape[1:], rows.noise.shape[2])
+    variances = []
+    for (step, innovation), weight in zip(Filter(dynamics, rows).run(), counted[..., None], strict=True):
+        squares.addcmul_(innovation * weight, innovation)
+        variances.append(step.variance)
+    logs = (torch.stack(variances) + rows.noise).log().nan_to_num(math.nan, posinf=0)
+    return squares, torch.einsum("nlr,nlb->lrb", counted, logs)
 
 
 def last_state(dynamics: Dynamics, rows: Observations) -> State:
     """The state at the last row, given them all."""
-    state = dynamics.initial_state()
-    for _ in _filter(dynamics, rows, state):
+    kalman = Filter(dynamics, rows)
+    for _ in kalman.run():
         pass
-    return state
+    return kalman.state
 
 
-def forecast(dynamics: Dynamics, state: State, ahead: NDArray, design: NDArray) -> tuple[NDArray, NDArray]:
-    """The mean and variance of f, each [M, B], at M times `ahead` of the state's."""
-    ahead = ahead[:, None]
-    decay = np.exp(-ahead[:, None] * dynamics.rate)
-    reach = design[:, :, None] * decay  # hᵀA, [M, S, B]
-    reach[:, SLOPE] = ahead
-    inherited = (reach.T * (state.covariance.T @ reach.T)).sum(1).T
-    of_decaying = (design[:, :, None] ** 2 * dynamics.variance * (1 - decay**2)).sum(1)
-    of_trend = dynamics.level * ahead + dynamics.slope * ahead**3 / 3
-    return (reach * state.mean).sum(1), inherited + of_decaying + of_trend
+def forecast(dynamics: Dynamics, rows: Observations, start: State) -> tuple[Tensor, Tensor]:
+    """The mean and variance of f, each [N, L, B], at rows that follow that state and are not observed."""
+    steps = [(step.mean[:, 0], step.variance) for step in Filter(dynamics, rows, start).steps()]
+    mean, variance = map(torch.stack, zip(*steps, strict=True))
+    return mean, variance
 
 
-def smoothed(dynamics: Dynamics, rows: Observations) -> tuple[NDArray, NDArray]:
-    """The mean and variance of f, each [M, B], at the M rows that are asked about, given all the others.
-
-    This is Bryson and Frazier's smoother, which inverts nothing and keeps no covariance of a state.
-    """
-    steps = list(_filter(dynamics, rows, dynamics.initial_state()))
-    is_asked = np.isnan(rows.y[:, 0])
-    backwards = dynamics.transitions(-rows.time[::-1], -rows.time[-1])
-    prior = dynamics.initial_state()
-    adjoint = np.zeros_like(prior.mean)
-    information = np.zeros_like(prior.covariance)
+def smoothed(dynamics: Dynamics, rows: Observations) -> Smoothed:
+    """Bryson and Frazier's smoother, which inverts nothing and keeps no covariance of a state."""
+    kalman = Filter(dynamics, rows)
+    steps = list(kalman.run())
+    adjoint = torch.zeros_like(kalman.state.mean)
+    information = torch.zeros_like(kalman.state.covariance)
+    backwards = dynamics.transitions(rows.elapsed[::-1])
     found = []
-    for row, transition in zip(range(len(steps) - 1, is_asked.argmax() - 1, -1), backwards, strict=False):
-        transition.apply(adjoint, transposed=True)
-        transition.conjugate(information, transposed=True)
-        mean, variance, with_state = steps[row]
-        informed = np.einsum("ijb,jb->ib", information, with_state)
-        shift = (with_state * adjoint).sum(0)
-        explained = (with_state * informed).sum(0)
-        if is_asked[row]:
-            found.append((mean + shift, variance - explained))
-            continue
-        h = rows.design[row, :, None]
-        total = variance + rows.noise[row]
-        adjoint += h * (rows.y[row] - mean - shift) / total
-        half = h[:, None] * (h * (total + explained) / (2 * total**2) - informed / total)
-        information += half + half.swapaxes(0, 1)
-    means, variances = map(np.stack, zip(*reversed(found), strict=True))
-    return means, variances
+    for row, transition in zip(reversed(range(len(steps))), backwards, strict=True):
+        (mean, variance, with_state), innovation = steps.pop()
+        informed = (information * with_state[:, None]).sum(2)
+        shift = (with_state[:, :, None] * adjoint).sum(1)
+        explained = (with_state * informed).sum(1, keepdim=True)
+
+        h = rows.design[row, :, :, None]
+        precision = 1 / (variance + rows.noise[row])[:, None]
+        score = innovation * precision.sqrt() - precision * shift  # of y: its entry of K⁻¹y
+        curvature = precision + precision**2 * explained  # and of the diagonal of K⁻¹
+        adjoint.addcmul_(h[..., None], score[:, None])
+        half = h[:, :, None] * (h * curvature / 2 - informed * precision)[:, None]
+        information += half + half.transpose(1, 2)
+
+        outlier = score / curvature.clamp_min(1e-5).sqrt()
+        of_level = adjoint[:, LEVEL] / information[:, LEVEL, LEVEL, None].clamp_min(1e-5).sqrt()
+        found.append((mean + shift, variance[:, None] - explained, innovation, outlier, of_level))
+        transition.apply_transposed(adjoint)
+        transition.apply_transposed(information)
+        transition.apply_transposed(information.transpose(1, 2))
+    return Smoothed(*map(torch.stack, zip(*reversed(found), strict=True)))
 
 
-def simulate(
-    dynamics: Dynamics, state: State, ahead: NDArray, design: NDArray, rng: np.random.Generator
-) -> NDArray:
-    """One path of f for each of the B sets, [M, B], at M increasing times `ahead` of the state's."""
-    variances, directions = np.linalg.eigh(state.covariance.T)
-    standard = rng.standard_normal(variances.shape)
-    z = state.mean + np.einsum("bij,bj->ib", directions, np.sqrt(variances.clip(0)) * standard)
+def simulate(dynamics: Dynamics, rows: Observations, standard: Tensor, start: State | None = None) -> Tensor:
+    """R paths of f, [N, L, R, B], from as many standard normals. Each value is drawn given those before."""
+    kalman = Filter(dynamics, rows._replace(y=standard), start)
     path = []
-    for transition, h in zip(dynamics.transitions(ahead, 0.0), design, strict=True):
-        transition.simulate(z, rng)
-        path.append(h @ z)
-    return np.stack(path)
+    for step, normal in zip(kalman.steps(), standard, strict=True):
+        path.append(step.mean + step.variance.sqrt()[:, None] * normal)
+        kalman.update(step, path[-1], _NUGGET)
+    return torch.stack(path)
 
 
-def simulate_smoothed(dynamics: Dynamics, rows: Observations, rng: np.random.Generator) -> NDArray:
-    """One path of f for each of the B sets, [M, B], at the M rows that are asked about, given all the others.
+def simulate_smoothed(dynamics: Dynamics, rows: Observations, standard: Tensor) -> Tensor:
+    """The same, given the observed rows. The paths are right only at the rows that are not observed.
 
-    By Matheron's rule, it is a path of the prior, plus the smoothed mean of what that path leaves of y.
+    By Matheron's rule, each is a path of the prior, plus the smoothed mean of what that path leaves of y.
     """
-    prior = simulate(dynamics, dynamics.initial_state(), rows.time - rows.time[0], rows.design, rng)
-    residuals = rows.y - prior - np.sqrt(rows.noise) * rng.standard_normal(prior.shape)
-    correction, _ = smoothed(dynamics, rows._replace(y=residuals))
-    return prior[np.isnan(rows.y[:, 0])] + correction
+    prior = simulate(dynamics, rows, standard)
+    errors = rows.noise.nan_to_num(posinf=0).sqrt()[:, :, None] * torch.randn_like(prior)
+    return prior + smoothed(dynamics, rows._replace(y=rows.y - prior - errors)).mean
 
 
-def _filter(dynamics: Dynamics, rows: Observations, state: State) -> Iterator[_Step]:
-    """Run the Kalman filter over the rows. It updates `state` in place."""
-    mean, covariance = state
-    size = len(mean)
-    for transition, h, y, noise in zip(dynamics.transitions(rows.time, rows.time[0]), *rows[1:], strict=True):
-        transition.predict(state)
-        with_state = (h @ covariance.reshape(size, -1)).reshape(size, -1)
-        step = _Step(h @ mean, np.maximum(h @ with_state, 0), with_state)
-        yield step
-        if not math.isnan(y[0]):
-            root = (step.variance + noise) ** -0.5
-            scaled = with_state * root  # the gain, times the innovation's standard deviation
-            mean += scaled * ((y - step.mean) * root)
-            covariance -= scaled[:, None] * scaled
+def uncensored(dynamics: Dynamics, rows: Observations, upper: Tensor) -> tuple[Observations, Tensor]:
+    """Gaussian observations to stand for ranges, by assumed density filtering.
+
+    Each row says only that f plus its noise lies between `rows.y` and `upper`, both [N, L, 1, B or 1]. What
+    stands for it gives the state the same mean and covariance as that knowledge does.
+
+    Returns:
+        Those observations, and the log probability of all the ranges, [L, B].
+    """
+    kalman = Filter(dynamics, rows)
+    found = []
+    for step, low, high, noise in zip(kalman.steps(), rows.y, upper, rows.noise, strict=True):
+        is_seen = noise.isfinite()
+        total = step.variance + noise.nan_to_num(posinf=1)
+        std = total.sqrt()
+        centre = step.mean[:, 0]
+        log_mass, mean, lost = _truncated((low[:, 0] - centre) / std, (high[:, 0] - centre) / std)
+        y = (centre + std * mean / lost)[:, None]
+        own_noise = torch.where(is_seen, total / lost - step.variance, noise)
+        kalman.update(step, y, own_noise)
+        found.append((y, own_noise, log_mass * is_seen))
+    y, noise, log_masses = map(torch.stack, zip(*found, strict=True))
+    return rows._replace(y=y, noise=noise), log_masses.sum(0)
+
+
+def _truncated(lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Of a standard normal within a range: its log mass, its mean, and 1 − its variance."""
+    sign = 1 - 2 * (lower + upper > 0)  # the cdf is precise only on the left
+    ends = torch.stack([lower, upper]) * sign
+    a = ends.amin(0).clamp_min(-1e4)
+    b = ends.amax(0).clamp_min(-1e3).maximum(a + 1e-5)
+    below_b = log_ndtr(b)
+    log_mass = below_b + torch.log(-torch.expm1(log_ndtr(a) - below_b))
+    log_normaliser = log_mass + math.log(2 * math.pi) / 2
+    at_a = torch.exp(-(a**2) / 2 - log_normaliser)
+    at_b = torch.exp(-(b**2) / 2 - log_normaliser)
+    mean = at_a - at_b
+    lost = mean**2 + b * at_b - a * at_a
+    return log_mass, sign * mean, lost.clamp(1e-12, 1)

@@ -9,8 +9,9 @@ import scipy
 from numpy.typing import NDArray
 
 from pyrobcnn.models.gp.periodogram import find_peaks
+from pyrobcnn.models.series.calendar import months
 
-_MOST_SEASONS = 3
+MOST_SEASONS = 3
 _MOST_HARMONICS = 12
 _MOST_IN_ALL = 20
 # How much of a residual is left a step later, and how much of that a moving average takes back.
@@ -25,22 +26,24 @@ class Season(NamedTuple):
 
     period: float
     harmonics: list[int]
+    days_a_step: float = 0.0  # if given, the cycles are the calendar's own months, and time starts in 1970
 
     def waves(self, time: NDArray) -> NDArray:
         """The cosine and the sine of each harmonic, [N, 2 × harmonics]."""
-        angles = 2 * math.pi / self.period * time[:, None] * np.array(self.harmonics)
+        cycles = months(time * self.days_a_step) if self.days_a_step else time / self.period
+        angles = 2 * math.pi * cycles[:, None] * np.array(self.harmonics)
         return np.stack([np.cos(angles), np.sin(angles)], 2).reshape(len(time), -1)
 
 
-def usual_step(time: NDArray) -> float:
-    """The mean of the gaps near the lower quartile, so that months count as a twelfth of a year."""
-    gaps = np.diff(np.unique(time))
+def usual_step(gaps: NDArray) -> float:
+    """The mean of the gaps between times that lie near their lower quartile. Gaps of 0 are ignored."""
+    gaps = gaps[gaps > 0]
     quartile = np.quantile(gaps, 0.25, method="lower")
     is_usual = np.abs(gaps / quartile - 1) < 0.2
     return float(gaps[is_usual].mean())
 
 
-def find_seasons(time: NDArray, y: NDArray, others: NDArray, calendar: Sequence[float]) -> list[Season]:
+def find_seasons(time: NDArray, y: NDArray, others: NDArray, calendar: Sequence[Season]) -> list[Season]:
     """Add periods for as long as one improves the BIC of a regression on their harmonics.
 
     That regression has a polynomial trend, the `others` columns, and residuals with a memory, so that a
@@ -50,7 +53,7 @@ def find_seasons(time: NDArray, y: NDArray, others: NDArray, calendar: Sequence[
     trend = np.polynomial.legendre.legvander(2 * (time - time[0]) / np.ptp(time) - 1, degree)
     known = np.column_stack([trend, others])
     seasons: list[Season] = []
-    while len(seasons) < _MOST_SEASONS:
+    while len(seasons) < MOST_SEASONS:
         season = _next_season(time, y, known, seasons, calendar)
         if season is None:
             break
@@ -60,7 +63,7 @@ def find_seasons(time: NDArray, y: NDArray, others: NDArray, calendar: Sequence[
 
 
 def _next_season(
-    time: NDArray, y: NDArray, known: NDArray, seasons: Sequence[Season], calendar: Sequence[float]
+    time: NDArray, y: NDArray, known: NDArray, seasons: Sequence[Season], calendar: Sequence[Season]
 ) -> Season | None:
     """The season that most improves the BIC beside the `known` columns, if any does."""
     regressions = [_Regression(time, y, known, *memory) for memory in _MEMORIES]
@@ -70,8 +73,8 @@ def _next_season(
     room = (len(y) - known.shape[1]) // 3
     best = None
     best_gain = 0.0
-    for period, penalty in _candidates(time, residual, calendar, cycles=12 if seasons else 3.5):
-        season = _beside(seasons, period, np.ptp(time), room)
+    for candidate, penalty in _candidates(time - time[0], residual, calendar, cycles=12 if seasons else 3.5):
+        season = beside(seasons, candidate, np.ptp(time), room)
         waves = season.waves(time) if season.harmonics else no_waves
         costs = np.array([regression.costs(waves) for regression in regressions])
         # Waves can stand in for a wandering level, so they must also help where the level may wander.
@@ -80,8 +83,8 @@ def _next_season(
         gains = np.minimum(overall, if_wandering)
         count = int(gains.argmax())
         if count and gains[count] - penalty > best_gain:
-            spare = max(count + 2, 6 * (period < 13))  # the model can shrink those that it does not need
-            best = Season(period, season.harmonics[:spare])
+            spare = max(count + 2, 6 * (season.period < 13))  # the model can shrink any needless ones
+            best = season._replace(harmonics=season.harmonics[:spare])
             best_gain = gains[count] - penalty
     return best
 
@@ -117,14 +120,14 @@ class _Regression:
 
 
 def _candidates(
-    time: NDArray, residual: NDArray, calendar: Sequence[float], cycles: float
-) -> Iterator[tuple[float, float]]:
+    time: NDArray, residual: NDArray, calendar: Sequence[Season], cycles: float
+) -> Iterator[tuple[Season, float]]:
     """Each period to try, with what it pays for having been searched for. Those must fit `cycles` times."""
     span = np.ptp(time)
     search = math.log(len(time))
-    expected = [period for period in calendar if 1.9 < period <= (span + 1) / 1.5]
+    expected = [season for season in calendar if can_show(season.period, span)]
     # A few long cycles are easily mistaken for a trend, and so need stronger evidence.
-    yield from ((period, 2 * search * (period > max(span / 4, 13))) for period in expected)
+    yield from ((season, 2 * search * (season.period > max(span / 4, 13))) for season in expected)
     found: dict[float, float] = dict.fromkeys(_COMMON, search)
     # The strongest peak may be a harmonic. Differences show a short season under a strong trend.
     latest = slice(-_SEARCHED_ROWS, None)
@@ -137,16 +140,22 @@ def _candidates(
             period = 2 * math.pi * multiple / peak.frequency
             found = {round(period): 2 * search, period: 4 * search} | found
     for period, penalty in found.items():
-        if 1.9 < period <= span / cycles and all(abs(period / other - 1) > 0.01 for other in expected):
-            yield float(period), penalty
+        if 1.9 < period <= span / cycles and all(abs(period / own.period - 1) > 0.01 for own in expected):
+            yield Season(float(period), []), penalty
 
 
-def _beside(seasons: Sequence[Season], period: float, span: float, room: int) -> Season:
-    """A season of that period, with the harmonics that the sampling can show and `seasons` lack."""
+def can_show(period: float, span: float) -> bool:
+    """Whether a series of that span can show a period that the calendar suggests."""
+    return 1.9 < period <= (span + 1) / 1.5
+
+
+def beside(seasons: Sequence[Season], candidate: Season, span: float, room: int) -> Season:
+    """The candidate with up to `room` harmonics: those that the sampling can show and `seasons` lack."""
+    period = candidate.period
     taken = [harmonic / season.period for season in seasons for harmonic in season.harmonics]
     new = [
         harmonic
         for harmonic in range(1, min(int(period / 2 + 0.05), _MOST_HARMONICS) + 1)
         if all(abs(harmonic / period - other) > max(2 / span, 0.02 * other) for other in taken)
     ]
-    return Season(period, new[: max(0, min(_MOST_IN_ALL - len(taken), room))])
+    return candidate._replace(harmonics=new[: max(0, min(_MOST_IN_ALL - len(taken), room))])

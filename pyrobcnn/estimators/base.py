@@ -76,10 +76,15 @@ class Estimator(BaseEstimator, Generic[Predicted]):
     def held_out_scores(self) -> HeldOutScores | None:
         """How the model did on the rows that `fit` held out.
 
+        For series, the first call fits a second model, without the latest stretch of each.
+
         Returns:
-            Its scores beside those of a baseline that ignores the inputs, or None if no row was held out.
+            Its scores beside a baseline's, or None if no row was held out. The baseline ignores the inputs or,
+            for series, is the seasonal naive forecast.
         """
         check_is_fitted(self)
+        if callable(self._held_out):
+            self._held_out = self._held_out()
         return None if self._held_out is None else held_out_scores(*self._held_out)
 
     def save(self, path: PathLike) -> None:

@@ -1,4 +1,4 @@
-"""How a trained model did on rows that it had not seen, beside a guess that ignores the inputs."""
+"""How a trained model did on rows that it had not seen, beside a simple guess."""
 
 from typing import NamedTuple
 
@@ -13,18 +13,14 @@ class HeldOutScores(NamedTuple):
 
     rows: int
     scores: dict[str, float]
-    baseline: dict[str, float]  # of the targets' own distribution, for every row
+    baseline: dict[str, float]  # of the seasonal naive forecast for series, and else of the targets' own distribution
     beats_baseline: bool  # by two standard errors, in CRPS or NLL
 
 
-def held_out_scores(prediction: Prediction, y: Tensor, past: Tensor | None = None) -> HeldOutScores:
-    """Score a prediction of `y`, and a baseline that ignores the inputs.
-
-    A series gives its `past` targets for the baseline, which must not know the level of the latest.
-    """
-    blind = prediction.ignoring_inputs(y if past is None else past)
+def held_out_scores(prediction: Prediction, y: Tensor, guess: Prediction | None = None) -> HeldOutScores:
+    """Score a prediction of `y` beside the baseline's `guess`, which by default ignores the inputs."""
     ours = scores.summary_terms(prediction, y)
-    baseline = scores.summary_terms(blind, y)
+    baseline = scores.summary_terms(guess or prediction.ignoring_inputs(y), y)
     gains = baseline[prediction.proper_score].values - ours[prediction.proper_score].values
     gains = gains.flatten().double()
     beats_baseline = gains.mean() > 2 * scores.standard_error(gains)

@@ -37,7 +37,7 @@ def test_a_total_may_be_of_values_that_are_shown_rounded(train):
 def test_subtotals_are_left_out_of_training_and_scoring(train, write):
     with pytest.warns(UserWarning, match="line 4 is a total.*as are 2 more"):
         table = train(GROUPED)
-    assert (table.y.tolist(), table.places) == (SALES, ["line 2", "line 3", "line 5", "line 6"])
+    assert (table.y.tolist(), list(table.places)) == (SALES, ["line 2", "line 3", "line 5", "line 6"])
     with pytest.warns(UserWarning, match="line 4 is a total"):
         assert next(stream_table(write(GROUPED), table.encoder, with_target=True)).y.tolist() == SALES
 

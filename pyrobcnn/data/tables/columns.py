@@ -7,13 +7,14 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
 from pyrobcnn.data.names import NameIndex
 from pyrobcnn.data.tables.bounds import SIGNS, is_bound, without_signs
 from pyrobcnn.data.tables.dates import read_dates
+from pyrobcnn.data.tables.local_time import on_local_clock
 from pyrobcnn.data.tables.numbers import is_number, read_numbers
 from pyrobcnn.data.tables.sheet import Cells
 
@@ -36,6 +37,8 @@ class Quantity:
     unit: str = ""
     bounds: list[str] = field(default_factory=list)  # "<" and ">", where the training data had them
     required: bool = False  # whether an empty cell is an error, as it is for the time of a forecast
+    offsets: list[float] = field(default_factory=list)  # of a series' clock, if its dates are local times
+    zone: str = ""  # that clock's name, if the column's type gave one
 
     @property
     def width(self) -> int:
@@ -54,7 +57,7 @@ class Quantity:
 
     def read(self, cells: Cells) -> np.ndarray:
         """The value of each cell and then its marks, [N, 1 + len(bounds)]."""
-        values = read_dates(cells) if self.kind == "date" else self._numbers(cells)
+        values = self._dates(cells) if self.kind == "date" else self._numbers(cells)
         if self.required:
             cells.refuse(
                 np.isnan(values), "is empty, and a forecast needs its time. Fill it in, or remove the row."
@@ -68,6 +71,13 @@ class Quantity:
             return values
         empty = np.isnan(values[:, 0])
         return np.column_stack([np.nan_to_num(values, nan=self.fill), empty])
+
+    def _dates(self, cells: Cells) -> np.ndarray:
+        distinct, positions = cells.unique()
+        days = read_dates(distinct)
+        if self.offsets:
+            days = on_local_clock(distinct, days, self.offsets, self.zone)
+        return days[positions]
 
     def _numbers(self, cells: Cells) -> np.ndarray:
         for sign in SIGNS:
@@ -116,7 +126,47 @@ class Category:
         return np.hstack([one_hot, empty]) if self.indicator else np.where(empty, np.nan, one_hot)
 
 
-Column = Quantity | Category
+@dataclass(frozen=True)
+class Key:
+    """A column that is constant within each of many series. Its one input is the position of its value.
+
+    An empty cell is a value like any other. Those that are not among the `levels` are numbered after them.
+    """
+
+    name: str
+    kind: Literal["key"]
+    levels: list[str]
+    identifies: bool  # whether it tells the series apart, or only describes them, as a shop's region does
+
+    width: ClassVar[int] = 1
+    indicator: ClassVar[bool] = False
+    required: ClassVar[bool] = True
+
+    def described(self) -> list[dict[str, object]]:
+        """How the column's input is made, for a program outside Python."""
+        return _described(self, [{"kind": "position", "values": self.levels}])
+
+    def example(self) -> np.ndarray:
+        """What `read` gives for one cell that holds the first level."""
+        return np.zeros((1, 1))
+
+    def read(self, cells: Cells) -> np.ndarray:
+        """Each cell's position, [N, 1]."""
+        distinct, positions = cells.unique()
+        codes = find_all(distinct, self.levels)
+        is_new = codes < 0
+        if self.identifies:
+            new = "was not in the training data. It is forecast as a new series, with a wide interval."
+            distinct.warn(is_new, new)
+        codes[is_new] = len(self.levels) + np.arange(is_new.sum())
+        return codes[positions, None]
+
+    def expand(self, codes: np.ndarray) -> np.ndarray:
+        """The input, [N, 1], from what `read` gave."""
+        return codes
+
+
+Column = Quantity | Category | Key
 
 
 def _described(column: Column, inputs: list[dict[str, object]]) -> list[dict[str, object]]:

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from pyrobcnn.data.names import Label, listing, quote
-from pyrobcnn.data.tables.columns import Category, Column, Quantity, find_all
+from pyrobcnn.data.tables.columns import Category, Column, Key, Quantity, find_all
 from pyrobcnn.data.tables.numbers import is_number, read_numbers
 from pyrobcnn.data.tables.options import AUTOMATIC, ReadOptions
 from pyrobcnn.data.tables.reading import Table, open_sheet
@@ -19,7 +19,7 @@ from pyrobcnn.data.tables.typed import is_frame
 Task = Literal["regression", "classification"]
 TASKS: dict[str, Task] = {"regression": "regression", "classification": "classification"}
 
-_KINDS = {"number": Quantity, "date": Quantity, "category": Category}
+_KINDS = {"number": Quantity, "date": Quantity, "category": Category, "key": Key}
 _CHUNK_VALUES = 200_000
 
 
@@ -62,6 +62,12 @@ class TableEncoder:
     def starts(self) -> list[int]:
         """The position of each column's first input."""
         return [*accumulate((column.width for column in self.columns[:-1]), initial=0)]
+
+    @property
+    def keys(self) -> dict[int, Key]:
+        """The columns that tell many series apart, by the position of their input."""
+        placed = zip(self.starts, self.columns, strict=True)
+        return {start: column for start, column in placed if isinstance(column, Key) and column.identifies}
 
     def with_column(self, position: int, column: Column) -> "TableEncoder":
         """The same encoder, with another column at that position."""

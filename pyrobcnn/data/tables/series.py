@@ -5,9 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from pyrobcnn.data.tables.columns import Column
+from pyrobcnn.messages import option
 
+FORECASTS_ONLY = (
+    option("group") + " and " + option("time") + " are for series to forecast. For any other table, leave them out."
+)
 _FEWEST_TIMES = 12
-_MOST_OTHER_INPUTS = 20
+MOST_OTHER_INPUTS = 20
 
 
 def is_series(columns: Sequence[Column], values: Sequence[np.ndarray]) -> bool:
@@ -35,12 +39,12 @@ def is_series(columns: Sequence[Column], values: Sequence[np.ndarray]) -> bool:
     return not marks_cases(times, num_others)
 
 
-def size_obstacle(times: np.ndarray, num_others: int) -> str | None:
+def size_obstacle(times: np.ndarray, num_others: int, fewest_times: int = _FEWEST_TIMES) -> str | None:
     """What a series lacks, in words, if it has too few `times` [N] or too many other inputs."""
-    if len(np.unique(times)) < _FEWEST_TIMES:
-        return f"at least {_FEWEST_TIMES} different times"
-    if num_others > _MOST_OTHER_INPUTS:
-        return f"at most {_MOST_OTHER_INPUTS} inputs beside the date, counting one for each category"
+    if len(np.unique(times)) < fewest_times:
+        return f"at least {fewest_times} different times"
+    if num_others > MOST_OTHER_INPUTS:
+        return f"at most {MOST_OTHER_INPUTS} inputs beside the date, counting one for each category"
     return None
 
 

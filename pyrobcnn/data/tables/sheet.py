@@ -20,6 +20,18 @@ _MISSING = ["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", r"\n", "?"]
 _MISSING_QUANTITY = [*_MISSING, "none", "-", "--", "–", "—", "."]  # among words, these may be real values
 
 
+@dataclass(frozen=True, eq=False)
+class Places:
+    """Where some rows are in the user's table."""
+
+    noun: str
+    numbers: np.ndarray
+
+    def __getitem__(self, row: int) -> str:
+        """As a message names it, such as "line 7"."""
+        return f"{self.noun} {self.numbers[row]}"
+
+
 @dataclass(eq=False)
 class Sheet:
     """Named columns of equal length, each fetched when it is needed."""
@@ -53,9 +65,14 @@ class Sheet:
             return self
         return replace(self, fetch=lambda position: self.fetch(position).filter(keep), lines=self.lines[keep])
 
+    @property
+    def noun(self) -> str:
+        """What a message calls a row."""
+        return "row" if self.typed else "line"
+
     def place(self, line: int) -> str:
         """How a message names the row with that number, such as "line 7"."""
-        return f"{'row' if self.typed else 'line'} {line}"
+        return f"{self.noun} {line}"
 
     def locate(self, names: Sequence[str]) -> list[int]:
         """Each named column's position. With both "x" and "X" wanted, neither stands in for the other."""
@@ -144,6 +161,13 @@ class Cells:
         """The distinct texts, and each cell's position among them."""
         encoded = self.text.dictionary_encode()
         return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+
+    def unique(self) -> tuple["Cells", np.ndarray]:
+        """The first cell that holds each distinct value, and each cell's position among those."""
+        values = self.values if self.is_text or pa.types.is_temporal(self.values.type) else self.verbatim
+        positions = values.dictionary_encode(null_encoding="encode").indices.to_numpy()
+        firsts = np.flatnonzero(np.diff(np.maximum.accumulate(positions), prepend=-1))
+        return replace(self, values=self.values.take(firsts), lines=self.lines[firsts]), positions
 
     def where(self, keep: np.ndarray) -> "Cells":
         """The cells at which `keep`, bool [N], is true."""

@@ -4,6 +4,7 @@ import zoneinfo
 from collections import defaultdict
 from datetime import datetime
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +22,14 @@ _ZONE_ALONE = r"^([^:]*\d) (UTC|[A-Z]{1,2}[DEMS]T)$"
 _AMERICAN_ZONES = ("America/New_York", "America/Chicago", "America/Denver", "America/Los_Angeles")
 
 
+class Zones(NamedTuple):
+    """Of N cells."""
+
+    offsets: np.ndarray  # the seconds by which each is ahead of UTC
+    is_given: np.ndarray  # whether the cell has a zone at all
+    is_utc: np.ndarray  # by name, as no local clock is
+
+
 def without_times(text: pa.Array) -> pa.Array:
     """Each text without its time of day and its zone."""
     return pc.replace_substring_regex(_with_midnight(text), _TIME, "", max_replacements=1)
@@ -29,7 +38,7 @@ def without_times(text: pa.Array) -> pa.Array:
 def read_times(cells: Cells) -> np.ndarray:
     """The seconds [N] from the midnight in UTC that begins each cell's date. With no zone, a time is UTC."""
     parts = pc.extract_regex(_with_midnight(cells.text), _TIME)
-    hour, minute, second, half, zone, offset = (part.fill_null("") for part in parts.flatten())
+    hour, minute, second, half, _, _ = (part.fill_null("") for part in parts.flatten())
     hours = _floats(hour)
     minutes = _floats(minute)
     seconds = _floats(second)
@@ -40,11 +49,19 @@ def read_times(cells: Cells) -> np.ndarray:
     )
     hours = np.where(has_half & (hours <= 12), hours % 12 + 12 * is_afternoon, hours)
 
+    return 3600 * hours + 60 * minutes + seconds - read_zones(cells).offsets
+
+
+def read_zones(cells: Cells) -> Zones:
+    """The time zone that each cell is written in."""
+    *_, zone, offset = (part.fill_null("") for part in pc.extract_regex(_with_midnight(cells.text), _TIME).flatten())
     zones = pc.if_else(pc.equal(offset, ""), zone, offset).dictionary_encode()
-    offsets = np.array([_offset(name) for name in zones.dictionary.to_pylist()])[zones.indices.to_numpy()]
+    names = np.array(zones.dictionary.to_pylist())
+    positions = zones.indices.to_numpy()
+    offsets = np.array([_offset(str(name)) for name in names])[positions]
     problem = "has a time zone that is unknown or has several meanings. Write its offset, such as +05:30."
     cells.refuse(np.isnan(offsets), problem)
-    return 3600 * hours + 60 * minutes + seconds - offsets
+    return Zones(offsets, (names != "")[positions], np.isin(names, ("Z", "UT", "UTC"))[positions])
 
 
 def _with_midnight(text: pa.Array) -> pa.Array:

@@ -1,31 +1,41 @@
 """Fitting an encoder to a training table."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 from os import PathLike
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from pyrobcnn.data.limits import MAX_TRAINING_VALUES, check_limit
 from pyrobcnn.data.names import listing, quote
 from pyrobcnn.data.tables.bounds import without_signs
-from pyrobcnn.data.tables.columns import Column
+from pyrobcnn.data.tables.columns import Column, Quantity
 from pyrobcnn.data.tables.dates import date_conventions, is_date
 from pyrobcnn.data.tables.encoder import TableEncoder
 from pyrobcnn.data.tables.infer_columns import infer_column
 from pyrobcnn.data.tables.infer_target import as_counts, infer_target
+from pyrobcnn.data.tables.local_time import local_clock
+from pyrobcnn.data.tables.many_series import Roles, find_roles
 from pyrobcnn.data.tables.numbers import decimal_marks, read_numbers
 from pyrobcnn.data.tables.options import AUTOMATIC, ReadOptions
 from pyrobcnn.data.tables.reading import Table, open_sheet
-from pyrobcnn.data.tables.series import is_series
-from pyrobcnn.data.tables.sheet import Cells, Sheet, matching
+from pyrobcnn.data.tables.series import MOST_OTHER_INPUTS, is_series
+from pyrobcnn.data.tables.sheet import Cells, Places, Sheet, matching
 from pyrobcnn.data.tables.totals import refuse_totals
 from pyrobcnn.data.tables.typed import to_arrow
 from pyrobcnn.messages import option, warn
 
 _NO_NAME = re.compile(r"|Unnamed: \d+(\.\d+)?|\.\.\.\d+")  # as pandas and R call a column that had none
+
+
+class Encoded(NamedTuple):
+    """A table's inputs, and what made them."""
+
+    x: np.ndarray
+    encoder: TableEncoder
 
 
 class TrainingTable(NamedTuple):
@@ -35,9 +45,11 @@ class TrainingTable(NamedTuple):
     y: np.ndarray  # [N], float64 values or int64 class indices
     encoder: TableEncoder
     weights: np.ndarray | None
-    places: list[str]  # where each row is, such as "line 7"
+    places: Places
     num_unlabelled: int = 0
     task_reason: str = ""
+    time: int | None = None  # among the encoder's columns, if it was named or if there are many series
+    plain: Callable[[], Encoded] | None = None  # of many series: gives the inputs as any other table's
 
 
 def read_training_table(
@@ -49,6 +61,8 @@ def read_training_table(
     weight: str | None = None,
     drop: Sequence[str] = (),
     categorical: Sequence[str] = (),
+    group: Sequence[str] = (),
+    time: str | None = None,
     options: ReadOptions = AUTOMATIC,
 ) -> TrainingTable:
     """Work out a table's preprocessing, and encode the rows that have a target.
@@ -61,6 +75,8 @@ def read_training_table(
         weight: The name of a column that holds each row's weight.
         drop: Columns to leave out.
         categorical: Columns to read as categories, whatever they look like.
+        group: The columns that tell many series apart. The default is any that are needed to.
+        time: The column of a series' time. The default is the one column of dates.
         options: What the file does not show about how it is written.
     """
     sheet = open_sheet(table, options, keep_empty=False)
@@ -75,36 +91,79 @@ def read_training_table(
     encoder, reason = infer_target(labels, task)
     labelled, targets = encoder.read_target(labels)
 
-    used = _usable_inputs(sheet, [cells.where(labelled) for cells in columns.values()])
-    inputs = [column for column, _ in used]
-    num_values = len(targets) * sum(column.width for column in inputs)
-    fix = "Train on fewer rows, or remove columns with many categories."
-    check_limit(num_values, MAX_TRAINING_VALUES, sheet.origin, "values once encoded", fix)
-    values = [column.read(cells) for column, cells in used]
-    if task is None and is_series(inputs, values):
-        encoder, reason = as_counts(labels, encoder, reason)
-        _, targets = encoder.read_target(labels)
+    inputs = {position: cells.where(labelled) for position, cells in columns.items()}
+    named_time = None if time is None else _named_inputs(sheet, inputs, [time], "time")[0]
+    roles = find_roles(inputs, _named_inputs(sheet, inputs, group, "group"), named_time)
+    used = _usable_inputs(sheet, inputs, roles)
+    if roles.keys and not group and time is None and _num_others(used, roles) > MOST_OTHER_INPUTS:
+        warn(
+            f"The rows look like many series, but those can have only {MOST_OTHER_INPUTS} other inputs, counting "
+            "one for each category. So they are read as a table of cases. To forecast them, leave inputs out."
+        )
+        roles = Roles()
+        used = _usable_inputs(sheet, inputs, roles)
 
-    conventions = _conventions(used)
-    if encoder.task == "regression":
-        conventions |= decimal_marks(labels)
-    encoder = replace(encoder, columns=inputs, conventions=sorted(conventions))
-    weights = None if weighing is None else _weights(sheet.cells(weighing).where(labelled))
-    places = [sheet.place(line) for line in sheet.lines[labelled].tolist()]
-    num_unlabelled = int((~labelled).sum())
-    return TrainingTable(encoder.expand(values), targets, encoder, weights, places, num_unlabelled, reason)
+    values = {position: column.read(inputs[position]) for position, column in used.items()}
+    clock = roles.time
+    if clock is None and is_series([*used.values()], [*values.values()]):
+        clock = next((position for position, column in used.items() if column.kind == "date"), min(used))
+    if clock is not None:
+        series = np.zeros(len(targets), int) if roles.series is None else roles.series
+        offsets, zone = local_clock(inputs[clock], series) if used[clock].kind == "date" else ([], "")
+        if offsets:
+            used[clock] = replace(cast(Quantity, used[clock]), offsets=offsets, zone=zone)
+            values[clock] = used[clock].read(inputs[clock])
+        if task is None:
+            encoder, reason = as_counts(labels, encoder, reason)
+            _, targets = encoder.read_target(labels)
+    marks = decimal_marks(labels) if encoder.task == "regression" else set()
+
+    def encoded(used: dict[int, Column], values: dict[int, np.ndarray]) -> Encoded:
+        num_values = len(targets) * sum(column.width for column in used.values())
+        fix = "Train on fewer rows, or remove columns with many categories."
+        check_limit(num_values, MAX_TRAINING_VALUES, sheet.origin, "values once encoded", fix)
+        conventions = marks | _conventions([(column, inputs[position]) for position, column in used.items()])
+        whole = replace(encoder, columns=[*used.values()], conventions=sorted(conventions))
+        return Encoded(whole.expand([*values.values()]), whole)
+
+    def plain() -> Encoded:
+        own = _usable_inputs(sheet, inputs, Roles())
+        return encoded(own, {position: column.read(inputs[position]) for position, column in own.items()})
+
+    x, fitted = encoded(used, values)
+    return TrainingTable(
+        x,
+        targets,
+        fitted,
+        weights=None if weighing is None else _weights(sheet.cells(weighing).where(labelled)),
+        places=Places(sheet.noun, sheet.lines[labelled]),
+        num_unlabelled=int((~labelled).sum()),
+        task_reason=reason,
+        time=None if roles.time is None else [*used].index(roles.time),
+        plain=cache(plain) if roles.keys else None,
+    )
 
 
-def _usable_inputs(sheet: Sheet, inputs: Sequence[Cells]) -> list[tuple[Column, Cells]]:
-    """Each input that can be encoded, with its encoding."""
-    used = []
-    for cells in inputs:
-        column = infer_column(cells)
-        if column is not None:
-            used.append((column, cells))
+def _named_inputs(sheet: Sheet, inputs: dict[int, Cells], names: Sequence[str], role: str) -> list[int]:
+    positions = [*dict.fromkeys(sheet.locate(names))]
+    for position in positions:
+        if position not in inputs:
+            name = quote(sheet.names[position])
+            raise ValueError(option(role) + f" names {name}, which is the target, the weight or dropped.")
+    return positions
+
+
+def _usable_inputs(sheet: Sheet, inputs: dict[int, Cells], roles: Roles) -> dict[int, Column]:
+    """The encoding of each input that can be encoded, by its position."""
+    found = {position: roles.columns.get(position) or infer_column(cells) for position, cells in inputs.items()}
+    used = {position: column for position, column in found.items() if column is not None}
     if not used:
         raise ValueError(f"{sheet.origin} has no numbers, dates or categories to predict the target from.")
     return used
+
+
+def _num_others(used: dict[int, Column], roles: Roles) -> int:
+    return sum(column.width for position, column in used.items() if position not in roles.columns)
 
 
 def _conventions(used: Sequence[tuple[Column, Cells]]) -> set[str]:
@@ -112,7 +171,7 @@ def _conventions(used: Sequence[tuple[Column, Cells]]) -> set[str]:
     conventions = set[str]()
     for column, cells in used:
         if column.kind == "date":
-            conventions |= date_conventions(cells)
+            conventions |= date_conventions(cells.unique()[0])
         elif column.kind == "number":
             conventions |= decimal_marks(without_signs(cells))
     return conventions

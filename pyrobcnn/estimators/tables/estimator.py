@@ -1,7 +1,6 @@
 """What the two estimators of tables share: reading X, and choosing how to train."""
 
 import sys
-import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from os import PathLike
@@ -12,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.utils.validation import check_consistent_length, validate_data
 
 from pyrobcnn.data.tables import TableEncoder, read_training_table
+from pyrobcnn.data.tables.sheet import Places
 from pyrobcnn.data.tables.training import TrainingTable
 from pyrobcnn.data.tables.typed import ArrayFrame, Frame, is_frame
 from pyrobcnn.estimators.base import Estimator, Predicted
@@ -38,8 +38,11 @@ class TableEstimator(Estimator[Predicted]):
             raise ValueError(
                 f"y takes the targets, not a column's name. Pass frame[{y!r}], and drop it from X."
             )
-        values = np.asarray(y, dtype=object).ravel().tolist() if y is not None else []
-        num_empty = sum(str(value) in _EMPTY and not isinstance(value, str) for value in values)
+        if getattr(getattr(y, "dtype", None), "kind", None) in ("f", "i") and np.asarray(y).dtype != object:
+            num_empty = int(np.isnan(np.asarray(y)).sum())
+        else:
+            values = np.asarray(y, dtype=object).ravel().tolist() if y is not None else []
+            num_empty = sum(str(value) in _EMPTY and not isinstance(value, str) for value in values)
         if num_empty:
             raise ValueError(f"y has {num_empty:,} NaN or empty value(s). Leave those rows out of X and y.")
 
@@ -50,36 +53,39 @@ class TableEstimator(Estimator[Predicted]):
         sample_weight: ArrayLike | None,
         target: object,
         labels: Sequence[object] = (),
+        group: Sequence[str] = (),
+        time: str | None = None,
     ) -> TableTask:
         """Fit the encoder, and set what scikit-learn expects of the columns.
 
         `y` holds numbers, or positions in `labels`. `target` is the user's own y, which may have a name.
         """
+        names_roles = bool(group) or time is not None
         if is_frame(X):
             frame = cast(Frame, X)
             check_consistent_length(range(len(frame)), y)
-            table = read_training_table(frame, np.zeros(len(y)), task="regression")
-            x = table.x
-            encoder = table.encoder
+            table = read_training_table(frame, np.zeros(len(y)), task="regression", group=group, time=time)
             self._columns = [str(name) for name in frame.columns]
             validate_data(self, X, skip_check_array=True)
+        elif names_roles:
+            raise ValueError("group= and time= name columns, so X must be a DataFrame.")
         else:
             x = validate_data(self, X, dtype=np.float64, ensure_min_samples=2)
             check_consistent_length(x, y)
-            encoder = TableEncoder.of_array(x)
+            table = TrainingTable(x, y, TableEncoder.of_array(x), None, Places("row", np.arange(len(x))))
             self._columns = []
-        self._seen = _fingerprints(x)
 
         name = str(getattr(target, "name", None) or "y")
-        weights = None if sample_weight is None else as_weights(np.asarray(sample_weight), len(x)).numpy()
-        places = [f"row {row}" for row in range(len(x))]
-        table = TrainingTable(x, y, encoder.with_target(name, labels), weights, places)
+        weights = None if sample_weight is None else as_weights(np.asarray(sample_weight), len(y)).numpy()
+        table = table._replace(y=y, encoder=table.encoder.with_target(name, labels), weights=weights)
         seed = self._draw_seed()
         task = TableTask.of(table, seed=seed, device=self.device, progress=self.verbose, epochs=self.epochs)
-        return replace(task, widths=self.widths, drop_prob=self.drop_prob)
+        return replace(task, widths=self.widths, drop_prob=self.drop_prob, names_roles=names_roles)
 
     def _train(self, task: TableTask) -> None:
         trained = train(self.method, task)
+        has_keys = cast(TableEncoder, trained.posterior.encoder).keys
+        self._seen = _fingerprints((task if has_keys else task.as_table()).x.numpy())
         self.method_ = self.method
         self._keep(trained)
         if self.verbose and self.method == "auto":
@@ -107,4 +113,9 @@ class TableEstimator(Estimator[Predicted]):
 
 
 def _fingerprints(x: NDArray) -> NDArray:
-    return np.array([zlib.crc32(row.tobytes()) for row in x], dtype=np.uint32)
+    """A hash of each row's bits."""
+    hashes = np.zeros(len(x), np.uint64)
+    for column in np.ascontiguousarray(x, np.float64).view(np.uint64).T:
+        hashes = (hashes ^ column) * np.uint64(0x9E3779B97F4A7C15)
+        hashes ^= hashes >> np.uint64(32)
+    return hashes.astype(np.uint32)

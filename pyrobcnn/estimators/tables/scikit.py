@@ -13,13 +13,16 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from pyrobcnn import checks
+from pyrobcnn.data.tables.typed import Frame
 from pyrobcnn.estimators.base import Classifier
 from pyrobcnn.estimators.methods import CLASSIFIER_METHODS, LIKELIHOODS, REGRESSOR_METHODS
 from pyrobcnn.estimators.tables.estimator import TableEstimator
+from pyrobcnn.estimators.tables.frames import like_template, template_of
 from pyrobcnn.estimators.tables.task import Seed
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
 from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
 from pyrobcnn.models.gp.kernels import Kernel
+from pyrobcnn.prediction.future import future
 from pyrobcnn.prediction.raw import Raw
 
 
@@ -32,6 +35,8 @@ class BayesianRegressor(RegressorMixin, TableEstimator[RegressionPrediction]):
             season that "auto" takes for dates.
         likelihood: Of "auto" or a network: "gaussian", "student_t", "heteroscedastic", "mixture", "poisson"
             or "negative_binomial". By default "auto" fits one to the targets, and a network takes "gaussian".
+        group: The column or columns that tell many series apart. By default they are found.
+        time: The column of the series' time, in dates or numbers. The default is the one column of dates.
         num_features: K, a sparse GP's number of features or inducing points.
         kernel: A GP's kernel, by name or from GPyTorch. The default is "matern52", or for spectral GPs
             "squared_exponential".
@@ -57,6 +62,8 @@ class BayesianRegressor(RegressorMixin, TableEstimator[RegressionPrediction]):
         method: str = "auto",
         *,
         likelihood: str = "auto",
+        group: str | Sequence[str] | None = None,
+        time: str | None = None,
         num_features: int | None = None,
         kernel: str | Kernel | None = None,
         widths: Sequence[int] | None = None,
@@ -70,6 +77,8 @@ class BayesianRegressor(RegressorMixin, TableEstimator[RegressionPrediction]):
     ) -> None:
         self.method = method
         self.likelihood = likelihood
+        self.group = group
+        self.time = time
         self.num_features = num_features
         self.kernel = kernel
         self.widths = widths
@@ -105,9 +114,31 @@ class BayesianRegressor(RegressorMixin, TableEstimator[RegressionPrediction]):
         self._check_targets(y)
         targets = validate_data(self, y=y, multi_output=True, y_numeric=True).astype(np.float64)
         self._target_shape = targets.shape[1:]
-        task = self._task(X, targets, sample_weight, y)
+        group = [] if self.group is None else [str(name) for name in np.ravel(self.group)]
+        time = None if self.time is None else str(self.time)
+        task = self._task(X, targets, sample_weight, y, group=group, time=time)
         self._train(replace(task, likelihood=likelihood, num_features=self.num_features, kernel=self.kernel))
+        self._template = template_of(X, task, self.posterior_)
         return self
+
+    def future(self, horizon: int) -> Frame | NDArray:
+        """The rows to forecast: the periods that follow each series' last one.
+
+        It raises a ValueError if the model has other inputs than time, since it cannot know their values.
+
+        Args:
+            horizon: H, the number of periods.
+
+        Returns:
+            H rows for each series in turn, as a frame or an array like the X of `fit`.
+
+        Example:
+            >>> next_year = regressor.future(12)
+            >>> lower, upper = regressor.predict_interval(next_year)
+        """
+        check_is_fitted(self)
+        rows = future(self.posterior_, horizon)
+        return rows.x if self._template is None else like_template(self._template, rows)
 
     def predict(self, X: Raw, return_std: bool = False) -> NDArray | tuple[NDArray, NDArray]:
         """The predictive mean of each row's targets.

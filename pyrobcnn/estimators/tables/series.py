@@ -1,184 +1,206 @@
-"""The default for a series: which tables are one, and a model of trend and season for those."""
+"""The default for series: which tables hold them, and a model of trend and season for those."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
+from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from pyrobcnn.data.limits import MAX_CATEGORIES
+from pyrobcnn.data.tables.columns import Key
 from pyrobcnn.data.tables.series import marks_cases, size_obstacle
 from pyrobcnn.estimators.tables import auto, targets
-from pyrobcnn.estimators.tables.task import Clock, TableTask, Trained
+from pyrobcnn.estimators.tables.series_words import in_words
+from pyrobcnn.estimators.tables.task import Clock, Trial, TableTask, Trained
 from pyrobcnn.evaluation import scores
-from pyrobcnn.guides.series import SeriesGuide, affordable_rows
+from pyrobcnn.evaluation.naive import Rows, seasonal_naive
+from pyrobcnn.guides.series import SeriesGuide
 from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
 from pyrobcnn.messages import warn
 from pyrobcnn.models.series.model import SeriesGP
-from pyrobcnn.models.series.seasons import Season, find_seasons, usual_step
-from pyrobcnn.prediction.ensemble import Ensemble
+from pyrobcnn.models.series.panel import Panel
+from pyrobcnn.models.series.state_space import Columns
+from pyrobcnn.models.series.structure import Structure
 from pyrobcnn.prediction.posterior import Posterior
-from pyrobcnn.prediction.units import Units
 from pyrobcnn.progress import progress_bar
-from pyrobcnn.seeding import Stream
 
-_CALENDAR = {"day": 1.0, "week": 7.0, "month": 365.25 / 12, "year": 365.25}
+COUNTS = ("poisson", "negative_binomial")
+_FEWEST_SHARED_TIMES = 4  # among many series
+_MOST_RIVAL_VALUES = 20_000_000  # in the inputs of a table's model, with a category for each key
 
 
-class _Fitted(NamedTuple):
-    posterior: Posterior | Ensemble
-    words: str
-    scale: str  # the likelier: the target, or its logarithm
+class Split(NamedTuple):
+    """The positions of the rows before a stretch of time, and of those within it."""
+
+    before: Tensor
+    within: Tensor
+
+
+class _Sorted(NamedTuple):
+    panel: Panel
+    order: NDArray  # the position in the task of each of its rows
 
 
 def obstacle(task: TableTask) -> str | None:
-    """What keeps this table from being a series, if anything does."""
+    """What keeps this table from being series, if anything does."""
     if task.clock is None or task.clock.dated.double().mean() < 0.5:
         return "one column of dates that is mostly filled in, or a single input that is evenly spaced"
-    if task.num_classes is not None or task.y.shape[1] > 1 or task.likelihood != "auto":
-        return "one numeric target, and no named likelihood"
-    return size_obstacle(_times(task).numpy(), _num_other_inputs(task))
+    if task.num_classes is not None or task.y.shape[1] > 1:
+        return "one numeric target"
+    if task.likelihood not in ("auto", *COUNTS):
+        return "no named likelihood but one of counts"
+    times = task.x[task.clock.dated, task.clock.column].numpy()
+    if not task.encoder.keys:
+        return size_obstacle(times, len(columns_of(task).others))
+    return size_obstacle(times, len(columns_of(task).others), _FEWEST_SHARED_TIMES)
+
+
+def holds_cases(task: TableTask) -> bool:
+    """Whether the rows of a table with a clock are separate cases, and not the steps of series."""
+    clock = cast(Clock, task.clock)
+    panel, _ = _sorted(task.of_rows(clock.dated))
+    count = panel.starts[-2] if task.encoder.keys else len(panel.y)
+    is_new = np.diff(panel.x[:count, clock.column], prepend=np.nan) != 0
+    is_new[panel.starts[panel.starts < count]] = True
+    is_short = is_new.sum() < 2.5 * (len(panel.lengths) - 1)
+    return is_short or marks_cases(is_new.cumsum(), len(columns_of(task).others))
 
 
 def suits(task: TableTask) -> bool:
     """Whether `auto` tries a forecast."""
-    return not obstacle(task) and not marks_cases(_times(task).numpy(), _num_other_inputs(task))
+    return not obstacle(task) and not holds_cases(task)
+
+
+def columns_of(task: TableTask) -> Columns:
+    """The roles of the inputs of a table with a clock."""
+    clock = cast(Clock, task.clock)
+    others: list[int] = []
+    for start, column in zip(task.encoder.starts, task.encoder.columns, strict=True):
+        if start != clock.column and not isinstance(column, Key):
+            others += range(start, start + column.width)
+    return Columns(clock.column, [*task.encoder.keys], others)
 
 
 def dated(task: TableTask) -> TableTask:
-    """The task as a series, with a warning if that leaves out rows that have no date."""
-    undated = task.places[~cast(Clock, task.clock).dated.numpy()]
-    if len(undated):
+    """The task as series, with a warning if that leaves out rows that have no date."""
+    undated = (~cast(Clock, task.clock).dated).nonzero()[:, 0].tolist()
+    if undated:
         warn(
             f"Left out of the series for having no date: {len(undated):,} of {len(task.x):,} rows, "
-            f"first {undated[0]}."
+            f"first {task.place(undated[0])}."
         )
     return task.as_series()
 
 
-def _times(task: TableTask) -> Tensor:
+def latest(task: TableTask, count: int = 1) -> list[Split]:
+    """The last `count` stretches of each series, the latest first. A short one keeps its first half out of all."""
     clock = cast(Clock, task.clock)
-    return task.x[clock.dated, clock.column]
-
-
-def _num_other_inputs(task: TableTask) -> int:
-    time = task.encoder.columns[cast(Clock, task.clock).position]
-    return task.x.shape[1] - time.width
-
-
-def latest(task: TableTask, count: int = 1) -> list[tuple[Tensor, Tensor]]:
-    """The rows before and within each of the last `count` stretches of time, the latest first."""
-    clock = cast(Clock, task.clock)
-    time = task.x[:, clock.column].where(clock.dated, -math.inf)
-    times = _times(task).unique()
-    longest = max(24, len(times) // 50)
-    length = max(1, min(len(times) // (4 + count), longest))
-    starts = [float(times[-length * (index + 1)]) for index in range(count)]
-
-    splits = []
-    for end, start in pairwise([math.inf, *starts]):
-        before = time < start
-        within = (time >= start) & (time < end)
-        splits.append((before.nonzero()[:, 0], within.nonzero()[:, 0]))
-    return splits
+    positions = clock.dated.nonzero()[:, 0]
+    panel, order = _sorted(task.of_rows(positions))
+    owners = panel.owners[: len(order)]
+    is_new = np.diff(panel.x[: len(order), clock.column], prepend=np.nan) != 0
+    ranks = (is_new | (np.diff(owners, prepend=-1) != 0)).cumsum()
+    back = ranks[panel.lasts[owners]] - ranks
+    num_times = 1 + back[panel.starts[: owners[-1] + 1]]
+    usual = int(np.median(num_times))
+    length = max(1, min(usual // (4 + count), max(24, usual // 50)))
+    stretch = torch.from_numpy(np.where(back < num_times[owners] // 2, back // length, count)[order.argsort()])
+    return [Split(positions[stretch > index], positions[stretch == index]) for index in range(count)]
 
 
 def choose(table: TableTask, *, or_table: bool) -> tuple[Trained, TableTask]:
     """Train a model of trend and season.
 
-    With `or_table`, one with other columns gets the table's model if that forecasts clearly better.
+    With `or_table`, a table with other inputs gets the table's model if that forecasts clearly better.
 
     Returns:
-        The model, and the task that it was trained on: a series leaves out the rows that have no date.
+        The model, and the task that it was trained on: series leave out the rows that have no date.
     """
-    task = table.as_series()
-    whole = _fit(task)
-    ((before, held),) = latest(task)
-    earlier = task.of_rows(before)
-    x = task.x[held]
-    y = task.y[held]
-    is_long = len(affordable_rows(len(task.x))) < len(task.x)  # then the latest rows hardly sway the scale
-    backtest = _fit(earlier, whole.scale if is_long else None)
-    forecast = backtest.posterior.predict(x, progress=False)
-    if or_table and task.x.shape[1] > 1:
-        rival = auto.choose(earlier).posterior.predict(x, seed=task.seed, progress=False)
-        series_crps = scores.crps(cast(RegressionPrediction, forecast), y)
-        table_crps = scores.crps(cast(RegressionPrediction, rival), y)
+    task = replace(table.as_series(), plain=None)
+    _check_counts(task)
+    held_out: Trial | partial[Trial] = partial(backtest, task)
+    if or_table and columns_of(task).others and _has_a_rival(table):
+        held_out = backtest(task)
+        ((before, within),) = latest(table)
+        cases = table.as_table()
+        rival = auto.choose(cases.of_rows(before)).posterior.predict(cases.x[within], seed=task.seed, progress=False)
+        series_crps = scores.crps(cast(RegressionPrediction, held_out.prediction), held_out.y)
+        table_crps = scores.crps(cast(RegressionPrediction, rival), held_out.y)
         if table_crps < 0.9 * series_crps:
-            trained = auto.choose(table)
+            trained = auto.choose(cases)
             words = f"{trained.chosen} On the latest rows it beat a model of trend and season."
-            return replace(trained, chosen=words, held_out=(rival, y, earlier.y)), table
-    trained = Trained(whole.posterior.to(task.device), whole.words, (forecast, y, earlier.y))
-    return trained, dated(table)
+            return replace(trained, chosen=words, held_out=held_out._replace(prediction=rival)), cases
+    task = dated(table)
+    panel, order = _sorted(task)
+    posterior = _fit(task, panel)
+    return Trained(posterior, in_words(task, posterior, order), held_out), task
 
 
-def _fit(task: TableTask, only: str | None = None) -> _Fitted:
-    """One model for the target and one for its logarithm, weighed by their evidence."""
-    time = task.x[:, cast(Clock, task.clock).column]
-    task = task.of_rows(time.argsort(stable=True))
-    scales = targets.series_scales(task.x, task.y, task.row_weights)
-    if only in scales:
-        scales = {only: scales[only]}
-
-    rows = affordable_rows(len(task.x))
-    log_evidences = []
-    with progress_bar("series", shown=task.progress, unit="stage", brief=True) as bar:
-        posteriors = {name: _unfitted(task, units) for name, units in scales.items()}
-        with Stream(task.seed):
-            for name, units in scales.items():
-                log_evidence = cast(SeriesGuide, posteriors[name].guide).learn(rows, bar.update)
-                log_jacobian = float(units.log_slope(task.y[rows]).sum())
-                log_evidences.append(log_evidence + log_jacobian)
-    probabilities = torch.tensor(log_evidences).softmax(0)
-    shares = dict(zip(scales, probabilities.tolist(), strict=True))
-
-    kept = [name for name in shares if shares[name] >= auto.LEAST_WEIGHT]
-    names = sorted(kept, key=shares.__getitem__)[::-1]
-    members = [posteriors[name] for name in names]
-    seasons = cast(SeriesGP, members[0].model).seasons
-    words = f"a GP of {_in_words(task, seasons)}, for {' and '.join(names)}."
-    posterior = members[0] if len(members) == 1 else Ensemble(members, [shares[name] for name in names])
-    return _Fitted(posterior, words, names[0])
+def backtest(task: TableTask) -> Trial:
+    """Forecast the latest stretch, with a model that has not seen it and with the seasonal naive forecast."""
+    ((before, within),) = latest(task)
+    earlier = task.of_rows(before)
+    panel, _ = _sorted(earlier)
+    posterior = _fit(earlier, panel)
+    x = task.x[within]
+    baseline = _naive(panel, columns_of(task), cast(SeriesGP, posterior.model).structure, x)
+    return Trial(posterior.predict(x, progress=task.progress), task.y[within], baseline)
 
 
-def _unfitted(task: TableTask, units: Units) -> Posterior:
-    """Find the seasons of rows that are in order of time, and start a model with them."""
-    _, column, is_date, _ = cast(Clock, task.clock)
-    x = units.inputs(task.x)
-    y = units.targets(task.y)
-    time = task.x[:, column].numpy()
-    others = np.delete(x.numpy(), column, 1)
-    step = usual_step(time)
-    calendar = _CALENDAR.values() if is_date else [1.0]  # numbers that rise in small steps may count years
-    periods = [period / step for period in calendar]
-    seasons = find_seasons((time - time[0]) / step, y[:, 0].numpy(), others, periods)
-    model = SeriesGP(x.shape[1], time=column, step=step / float(units.x_scale[column]), seasons=seasons)
-    model.start(x, y, task.row_weights)
-    posterior = Posterior(model, SeriesGuide(model))
-    posterior.units = units
+def naive(earlier: TableTask, x: Tensor) -> RegressionPrediction:
+    """The seasonal naive forecast of the rows `x`, which follow those of the task."""
+    panel, _ = _sorted(earlier)
+    return _naive(panel, columns_of(earlier), _structure(earlier, panel), x)
+
+
+def _naive(panel: Panel, columns: Columns, found: Structure, x: Tensor) -> RegressionPrediction:
+    steps = found.clock.steps
+    is_real = panel.weights > 0
+    past = Rows(panel.owners[is_real], steps(panel.x[is_real, columns.time]))
+    asked = Rows(panel.find(x.numpy()[:, columns.keys], columns.keys), steps(x.numpy()[:, columns.time]))
+    periods = [round(season.period) for season in found.seasons]
+    whole_weeks = [round(period * 364 / 365.25) for period in periods if period > 360]
+    return seasonal_naive(past, panel.y[is_real], asked, periods + whole_weeks)
+
+
+def _has_a_rival(task: TableTask) -> bool:
+    sizes = [len(column.levels) for column in task.encoder.columns if isinstance(column, Key)]
+    return max(sizes, default=0) <= MAX_CATEGORIES and sum(sizes) * len(task.x) <= _MOST_RIVAL_VALUES
+
+
+def _check_counts(task: TableTask) -> None:
+    wrong = ((task.y < 0) | (task.y != task.y.round()))[:, 0].nonzero()[:, 0].tolist()
+    if task.likelihood in COUNTS and wrong:
+        raise ValueError(
+            f"The likelihood {task.likelihood} takes whole numbers from 0, but {task.place(wrong[0])} has "
+            f"{task.y[wrong[0]].item():g}. Correct it, or leave the likelihood out."
+        )
+
+
+def _sorted(task: TableTask) -> _Sorted:
+    time, keys, _ = columns_of(task)
+    return _Sorted(*Panel.of(task.x.numpy(), task.y[:, 0].numpy(), task.row_weights.numpy(), time, keys))
+
+
+def _structure(task: TableTask, panel: Panel) -> Structure:
+    time, _, others = columns_of(task)
+    return Structure.of(panel, time, others, is_date=cast(Clock, task.clock).is_date)
+
+
+def _fit(task: TableTask, panel: Panel) -> Posterior:
+    with progress_bar("series", shown=task.progress, unit="series", brief=True) as bar:
+        bar.total = len(panel.lengths)
+        time, keys, others = columns_of(task)
+        whole, bounded = targets.series_kind(task.y)
+        found = _structure(task, panel)
+        model = SeriesGP(
+            task.x.shape[1], time=time, structure=found, keys=keys, others=others, whole=whole, bounded=bounded
+        )
+        model.keep(panel)
+        guide = SeriesGuide(model)
+        posterior = Posterior(model, guide).to(task.device)
+        guide.learn(task.seed, bar.update)
     return posterior
-
-
-def _in_words(task: TableTask, seasons: Sequence[Season]) -> str:
-    clock = cast(Clock, task.clock)
-    step = usual_step(task.x[:, clock.column].numpy())
-
-    words = "a trend with no season"
-    if seasons:
-        periods = " and ".join(_period_in_words(season.period * step, clock.is_date) for season in seasons)
-        words = f"a trend and {'seasons' if len(seasons) > 1 else 'a season'} of {periods}"
-    if task.x.shape[1] > 1:
-        words += ", with a slope in each other input"
-    return words
-
-
-def _period_in_words(period: float, is_date: bool) -> str:
-    if not is_date:
-        return f"{period:.4g}"
-    for name, days in _CALENDAR.items():
-        if math.isclose(period, days, rel_tol=1e-3):
-            return f"a {name}"
-    return f"{period:.4g} days"

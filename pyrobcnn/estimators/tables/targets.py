@@ -12,7 +12,7 @@ from pyrobcnn.prediction.units import Units
 _KNEES = (3.0, 1.0, 0.3, 0.1, 0.02)  # in units of the median size of the targets
 _STRAIGHT = 1e12  # a knee this far out bends nothing
 _LEAST_GAIN = 0.03  # nats a row that a bend must be worth, beyond two in all for luck
-_MOST_GROWTH = 20.0  # times the largest target, past which a forecast stops growing exponentially
+_ENOUGH_ROWS = 100_000  # to show what the targets look like
 
 
 def units_of(x: Tensor, y: Tensor, weights: Tensor) -> Units:
@@ -40,35 +40,12 @@ def units_of(x: Tensor, y: Tensor, weights: Tensor) -> Units:
     return Units(*mean_and_scale(x, weights), mean, scale, warp if needs_warp else None)
 
 
-def series_scales(x: Tensor, y: Tensor, weights: Tensor) -> dict[str, Units]:
-    """The scales on which a series might be modelled.
-
-    Args:
-        x: The inputs, [N, Q].
-        y: The target, [N, 1].
-        weights: Of the rows, [N].
-
-    Returns:
-        Units by their name in words: the target as it is and, if it is positive but for a few zeros, a
-        logarithm that is straight near 0.
-    """
-    usual = units_of(x, y, weights)
-    if not y.max() > y.min():
-        return {"the target": usual}
-
-    size = y.abs().amax(0)
-    straight = None if usual.warp is None else usual.warp._replace(knee=_STRAIGHT * size, top=size)
-    warps = {"the target": straight}
-    if y.min() >= 0 and (y == 0).double().mean() <= 0.1:
-        knee = 0.1 * y.amin(0) if y.min() > 0 else 0.3 * y[y > 0].median()[None]
-        is_whole = usual.warp is not None and usual.warp.whole
-        warps["its logarithm"] = Warp(knee, _MOST_GROWTH * size, 0 * size, is_whole)
-
-    scales = {}
-    for name, warp in warps.items():
-        mean, scale = mean_and_scale(y if warp is None else warp.latent(y), weights)
-        scales[name] = Units(usual.x_mean, usual.x_scale, mean, scale, warp)
-    return scales
+def series_kind(y: Tensor) -> tuple[bool, bool]:
+    """Whether the targets of some series, [N, 1], are whole numbers, and whether they are never negative."""
+    is_whole = bool((y == y.round()).all() and y.abs().max() < 2**40)
+    some = y[:: 1 + len(y) // _ENOUGH_ROWS]
+    warp = units_of(some, some, torch.ones_like(some[:, 0])).warp
+    return is_whole, bool(y.min() >= 0) and warp is not None and bool(warp.floor == 0)
 
 
 def least_spread(units: Units, y: Tensor) -> float:

@@ -1,20 +1,20 @@
 """A table with an estimator's settings, and what training on it gives."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, cast
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from sklearn.utils import check_random_state
 from torch import Tensor
 
 from pyrobcnn.data.tables import TableEncoder
 from pyrobcnn.data.tables.columns import Quantity
 from pyrobcnn.data.tables.series import is_evenly_spaced
-from pyrobcnn.data.tables.training import TrainingTable
+from pyrobcnn.data.tables.sheet import Places
+from pyrobcnn.data.tables.training import Encoded, TrainingTable
 from pyrobcnn.estimators.networks import FitOptions
 from pyrobcnn.likelihoods.prediction import Prediction
 from pyrobcnn.locks import cached_property
@@ -47,7 +47,10 @@ class TableTask:
     x: Tensor  # [N, Q]
     y: Tensor  # [N, D], or [N] for classes
     weights: Tensor | None
-    places: NDArray  # [N], where each row is in the user's table, such as "line 7"
+    rows: Tensor  # [N], the position of each in the table that was read
+    places: Places  # of that table's rows
+    time: int | None  # as in `TrainingTable`
+    plain: Callable[[], Encoded] | None
     seed: int
     device: str
     progress: bool
@@ -55,6 +58,7 @@ class TableTask:
     widths: Sequence[int] | None = None
     drop_prob: float | None = None
     likelihood: str = "auto"
+    names_roles: bool = False  # whether the user gave the group or the time, and so asked for a forecast
     num_features: int | None = None
     kernel: str | Kernel | None = None
 
@@ -69,7 +73,10 @@ class TableTask:
             x=torch.tensor(table.x),
             y=torch.tensor(y),
             weights=None if table.weights is None else torch.tensor(table.weights),
-            places=np.array(table.places),
+            rows=torch.arange(len(y)),
+            places=table.places,
+            time=table.time,
+            plain=table.plain,
             seed=seed,
             device=device,
             progress=progress,
@@ -88,27 +95,38 @@ class TableTask:
 
     @cached_property
     def clock(self) -> Clock | None:
-        """The table's one column of dates, or its only column if that is evenly spaced but for gaps."""
+        """The named time, or the one column of dates, or the only column if that is evenly spaced but for gaps."""
         columns = self.encoder.columns
         dates = [position for position, column in enumerate(columns) if column.kind == "date"]
         has_one_input = len(columns) == 1 and columns[0].width <= 1 + columns[0].indicator
-        if len(dates) != 1 and not has_one_input:
+        if self.time is None and len(dates) != 1 and not has_one_input:
             return None
-        position = dates[0] if dates else 0
+        position = next(iter(dates), 0) if self.time is None else self.time
         start = self.encoder.starts[position]
         dated = torch.ones(len(self.x), dtype=torch.bool)
         if columns[position].indicator:
             dated = self.x[:, start + 1] == 0
-        is_known_time = dates or getattr(columns[position], "required", False)
+        is_known_time = dates or self.time is not None or getattr(columns[position], "required", False)
         if is_known_time or is_evenly_spaced(self.x[dated, start].numpy()):
-            return Clock(position, start, bool(dates), dated)
+            return Clock(position, start, position in dates, dated)
         return None
 
     def of_rows(self, rows: Tensor) -> "TableTask":
         """The task on some of its rows, given by position or by a mask."""
         weights = None if self.weights is None else self.weights[rows]
-        places = self.places[rows.numpy()]
-        return replace(self, x=self.x[rows], y=self.y[rows], weights=weights, places=places)
+        return replace(self, x=self.x[rows], y=self.y[rows], weights=weights, rows=self.rows[rows])
+
+    def place(self, row: int) -> str:
+        """Where one of its rows is in the user's table, such as "line 7"."""
+        return self.places[int(self.rows[row])]
+
+    def as_table(self) -> "TableTask":
+        """The task with the keys of many series encoded as any other inputs are."""
+        if self.plain is None:
+            return self
+        x, encoder = self.plain()
+        encoder = replace(self.encoder, columns=encoder.columns, conventions=encoder.conventions)
+        return replace(self, x=torch.from_numpy(x)[self.rows], encoder=encoder, time=None, plain=None)
 
     def as_series(self) -> "TableTask":
         """The rows that have a time, under an encoder that refuses any without."""
@@ -130,13 +148,21 @@ class TableTask:
         return self.epochs or max(2, round(steps / steps_per_epoch))
 
 
+class Trial(NamedTuple):
+    """The prediction of rows that the model had not trained on."""
+
+    prediction: Prediction
+    y: Tensor
+    baseline: Prediction | None = None  # what it has to beat. The default ignores the inputs
+
+
 @dataclass(frozen=True)
 class Trained:
     """A trained posterior, with an account of how it was chosen."""
 
     posterior: Posterior | Ensemble
     chosen: str  # in words
-    # Of rows that it had not trained on: the prediction, their targets, and for a series the earlier targets.
-    held_out: tuple[Prediction, Tensor] | tuple[Prediction, Tensor, Tensor] | None = None
+    # A `Trial` or its first two fields. If it takes a second model, a function that makes it when it is wanted.
+    held_out: Trial | tuple[Prediction, Tensor] | Callable[[], Trial] | None = None
     scores: dict[str, float] = field(default_factory=dict)  # each candidate's held-out log-likelihood
     weights: dict[str, float] = field(default_factory=dict)  # and its share of the mixture

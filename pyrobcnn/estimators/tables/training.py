@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from pyrobcnn.data.tables.series import FORECASTS_ONLY
 from pyrobcnn.estimators.methods import CLASSIFIER_METHODS, GP_METHODS
 from pyrobcnn.estimators.tables import auto, named, series
 from pyrobcnn.estimators.tables.task import TableTask, Trained
@@ -25,14 +26,14 @@ def train(method: str, task: TableTask) -> Trained:
         )
     if task.weights is not None:
         task = task.of_rows(task.weights > 0)
+    is_forecast = forecasts(method, task)
+    if not is_forecast:
+        task = task.as_table()
     if task.num_classes is None:
         task = _checked(task, leave_out=method == "auto")
-    lacking = series.obstacle(task) if method == "series" else None
-    if lacking:
-        raise ValueError(f"The model of a series needs {lacking}. Leave out " + option("method") + ".")
 
-    if method == "series" or (method == "auto" and series.suits(task)):
-        trained, task = series.choose(task, or_table=method == "auto")
+    if is_forecast:
+        trained, task = series.choose(task, or_table=method == "auto" and not task.names_roles)
     elif method == "auto":
         trained = auto.choose(task)
     else:
@@ -45,6 +46,25 @@ def train(method: str, task: TableTask) -> Trained:
     return trained
 
 
+def forecasts(method: str, task: TableTask) -> bool:
+    """Whether that method takes the table for series. It raises if the user said so, and it cannot."""
+    if task.names_roles:
+        if method not in ("auto", "series"):
+            raise ValueError(f"The method {method} does not forecast series. " + FORECASTS_ONLY)
+        if lacking := series.obstacle(task):
+            raise ValueError(f"The model of a series needs {lacking}. " + FORECASTS_ONLY)
+        if series.holds_cases(task):
+            raise ValueError(
+                "These rows are not series: most share their time with another of their group, or their groups "
+                "have under three rows. If other columns tell the series apart, add them to the group. "
+                + FORECASTS_ONLY
+            )
+        return True
+    if method == "series" and (lacking := series.obstacle(task)):
+        raise ValueError(f"The model of a series needs {lacking}. Leave out " + option("method") + ".")
+    return method == "series" or (method == "auto" and series.suits(task))
+
+
 def _checked(task: TableTask, *, leave_out: bool) -> TableTask:
     """Point out targets that are constant or wild."""
     if (task.y == task.y[0]).all(0).any():
@@ -52,6 +72,8 @@ def _checked(task: TableTask, *, leave_out: bool) -> TableTask:
             "The target has one value in every row, so there is nothing to learn. Check that "
             "it is the right one."
         )
+    if task.encoder.keys:  # series differ in size, and their model finds the outliers of each
+        return task
     wild = wild_rows(task.x, task.y)
     left_out = wild.mistakes & (leave_out and task.likelihood == "auto")
     kept = wild.suspects & ~left_out
@@ -68,7 +90,7 @@ def _checked(task: TableTask, *, leave_out: bool) -> TableTask:
 def _far_targets(task: TableTask, far: Tensor) -> str:
     """A sentence that names the first few of the rows that `far` marks."""
     rows = far.nonzero()[:, 0].tolist()
-    listed = ", ".join(f"{_value(task.y[row])} in {task.places[row]}" for row in rows[:5])
+    listed = ", ".join(f"{_value(task.y[row])} in {task.place(row)}" for row in rows[:5])
     more = f" and {len(rows) - 5} more" if len(rows) > 5 else ""
     return f"Some targets lie far from all the others, and no input explains it: {listed}{more}."
 

@@ -1,0 +1,124 @@
+"""Each series' own units, and the W warps of its targets between which the evidence chooses."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import scipy
+import torch
+from numpy.typing import NDArray
+
+from pyrobcnn.likelihoods.warp import Warp
+from pyrobcnn.likelihoods.warped_mixture import Link
+from pyrobcnn.models.series.panel import Panel
+
+WARPS = ("the target", "a scale between the target and its logarithm", "its logarithm")
+_STRAIGHT = 1e12  # a knee this far out bends nothing
+_MOST_GROWTH = 3.0  # times the largest target, past which a forecast stops growing exponentially
+_MOST_ZEROS = 0.1  # of a series, beyond which its zeros are censored
+_CENSORED_SPREAD = 3.0
+
+
+class Scales(NamedTuple):
+    """The model of a series sees (warp(y) − centre) / unit. Near its usual size that is a relative change."""
+
+    knees: NDArray  # [G, W], as in `Warp`
+    top: NDArray  # [G]
+    floor: NDArray  # [G]
+    centre: NDArray  # [G, W]
+    unit: NDArray  # [G, W]
+    level_spread: NDArray  # [G], the prior standard deviation of the level. Infinite if the data decide it
+    is_censored: NDArray  # [G], whether a target says only which range its latent lies in
+    input_centre: NDArray  # [G, R], of the other inputs
+    input_unit: NDArray  # [G, R]
+
+    @classmethod
+    def of(cls, panel: Panel, others: NDArray, *, bounded: bool, whole: bool) -> "Scales":
+        """The scales of a panel's series.
+
+        Args:
+            panel: The rows. Its outliers are ignored.
+            others: Their other inputs, [N, R].
+            bounded: Whether the table's targets are of a kind that is never negative.
+            whole: Whether they are whole numbers.
+        """
+        y = np.where(panel.is_seen, panel.y, np.nan)
+        count = panel.total(panel.is_seen)
+        is_new = count == 0
+        lowest = np.nan_to_num(np.fmin.reduceat(y, panel.starts[:-1]))
+        largest = np.nan_to_num(np.fmax.reduceat(np.abs(y), panel.starts[:-1]))
+        zeros = panel.total(y == 0)
+        middle = medians(panel, y)
+        size = medians(panel, np.where(y == 0, np.nan, np.abs(y)))
+        usual_size = np.nanmedian(size) if largest.any() else 1.0
+        size = np.nan_to_num(size, nan=1.0 if whole else usual_size)
+        if lowest.min() < 0:  # then a few values that are near 0 say nothing of a series' size
+            size = np.where(count < 12, np.maximum(size, usual_size), size)
+
+        is_bounded = (lowest >= 0) & (bounded | (zeros > 1))
+        is_censored = is_bounded & (zeros > _MOST_ZEROS * count)
+        bends = (lowest >= 0) & (lowest < largest) | is_bounded & (count < 3)
+        log_knee = np.where(lowest > 0, 0.1 * lowest, 0.3 * size)
+        knees = np.column_stack([_STRAIGHT * size, size, log_knee])
+        knees = np.where(bends[:, None], knees, knees[:, :1])
+        knees = np.where(is_censored[:, None], size[:, None], knees)
+        top = _MOST_GROWTH * np.maximum(largest, size)
+        centre = knees * np.arcsinh(np.nan_to_num(middle)[:, None] / knees)
+        unit = size[:, None] / np.hypot(1, size[:, None] / knees)
+
+        spread = np.sqrt(panel.total(np.nan_to_num(y - middle[panel.owners]) ** 2) / count.clip(1))
+        unit[is_censored] = np.clip(spread, 0.5 * whole + 0.2 * size, 0.5 * whole + size)[is_censored, None]
+        level_spread = np.where(is_censored, _CENSORED_SPREAD, math.inf)
+        floor = np.where(is_bounded, 0, -math.inf)
+        scales = cls(knees, top, floor, centre, unit, level_spread, is_censored, *_input_scales(panel, others))
+        if is_new[-1]:
+            scales._place_stand_in(_latest_levels(panel)[:-1], usual_size, whole)
+        return scales
+
+    def link(self, series: NDArray, warps: torch.Tensor, whole: bool) -> Link:
+        """The link at N rows of those series, under the warp that each of P components takes, [P, N]."""
+        knees, top, floor, centre, unit = (
+            torch.from_numpy(values[series].T[..., None]).to(warps.device) for values in self[:5]
+        )
+        return Link(Warp(knees, top, floor, whole), centre, unit, warps[..., None])
+
+    def _place_stand_in(self, levels: NDArray, usual_size: float, whole: bool) -> None:
+        """A new series starts at a level like those of the others, on a logarithmic scale if they allow."""
+        count = len(levels)
+        knee = _STRAIGHT * usual_size
+        least_spread = usual_size
+        if levels.min() >= 0 and levels.any():
+            knee = least_spread = max(0.1 * levels[levels > 0].min(), 0.1 * whole)
+        latents = knee * np.arcsinh(levels / knee)
+        variance = (count * latents.var() + least_spread**2) / count
+        margin = scipy.stats.t.ppf(0.975, count + 1) / scipy.stats.norm.ppf(0.975)
+        self.knees[-1] = knee
+        self.top[-1] = self.top[:-1].max()
+        self.floor[-1] = self.floor[:-1].min()
+        self.centre[-1] = latents.mean()
+        self.unit[-1] = least_spread
+        self.level_spread[-1] = margin * math.sqrt(variance * (1 + 1 / count)) / least_spread
+
+
+def medians(panel: Panel, values: NDArray) -> NDArray:
+    """Of each series, [G], from a value for each row. It ignores NaN, and is NaN where there is no other."""
+    ordered = values[np.lexsort([values, panel.owners])]
+    counts = panel.total(~np.isnan(values)).astype(int)
+    return ordered[panel.starts[:-1] + counts // 2]
+
+
+def _latest_levels(panel: Panel) -> NDArray:
+    is_late = panel.is_seen & (panel.lasts[panel.owners] - np.arange(len(panel.y)) < 12)
+    return panel.total(panel.y * is_late) / panel.total(is_late).clip(1)
+
+
+def _input_scales(panel: Panel, others: NDArray) -> tuple[NDArray, NDArray]:
+    """Half of each input's range, to a power of 2 so that series with like inputs get the same."""
+    own = np.maximum.reduceat(others, panel.starts[:-1]) - np.minimum.reduceat(others, panel.starts[:-1])
+    is_telling = (own > 0) & (panel.lengths >= 12)[:, None]
+    ranges = np.where(is_telling, own, np.ptp(others, axis=0))
+    ranges = np.where(ranges > 0, ranges, 2)
+    centre = others[panel.lasts]
+    if not panel.weights[-1]:
+        centre[-1] = others.mean(0)
+    return centre, 2 ** np.round(np.log2(ranges / 2))
