@@ -219,7 +219,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     run.runs.mkdir(parents=True, exist_ok=True)
     sizes = {f"1 × {run.size(20_000, 60):,}": partial(hourly, run.size(20_000, 60))}
     sizes |= {f"{count:,} × 36": partial(made_up, count) for count in run.size([10_000, 100_000], [5])}
-    results: dict = {"costs": {name: run.part(name, partial(cost, run, make)) for name, make in sizes.items()}}
+    results: dict = {
+        "costs": {name: run.part(name, partial(cost, run, make)) for name, make in sizes.items()}
+    }
 
     homes = txhousing()
     results["sets"] = {f"M3 {kind}": compared(run, kind, m3(kind)) for kind in run.size(M3_PERIODS, [])}

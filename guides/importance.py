@@ -19,6 +19,7 @@ ROUND = 128  # points
 _ENOUGH = 40.0  # effective points, for the median posterior
 _FITTED = 24.0  # effective points, to which a posterior is tempered before a proposal is fitted to it
 _MOST_CENTRES = 32
+_EM_STEPS = 3  # more would trust the shared prior further than forecasts bear out
 
 
 class Bank(NamedTuple):
@@ -82,14 +83,11 @@ def empirical_prior(bank: Bank, log_likelihoods: Tensor, weight: float) -> tuple
     count = len(log_likelihoods)
     loc = torch.zeros_like(bank.points[0])
     scale = torch.ones_like(loc)
-    for _ in range(STEPS):
+    for _ in range(_EM_STEPS):
         masses = (log_likelihoods + bank.log_ratios(loc, scale)).softmax(1).sum(0)
         loc = masses @ bank.points / (count + weight)
         scale = ((masses @ (bank.points - loc) ** 2 + weight * (1 + loc**2)) / (count + weight)).sqrt()
     return loc, scale
-
-
-STEPS = 3
 
 
 def effective_size(log_weights: Tensor) -> Tensor:
@@ -98,7 +96,7 @@ def effective_size(log_weights: Tensor) -> Tensor:
 
 
 def systematic_resample(log_weights: Tensor, count: int) -> Tensor:
-    """For each row of [G, B], that many positions, each about as often as its weight says, in random order."""
+    """That many positions in each row of [G, B], shuffled, each about as often as its weight says."""
     shape = (len(log_weights), count)
     levels = (torch.rand(shape).argsort(1) + torch.rand(len(log_weights), 1, dtype=torch.float64)) / count
     return torch.searchsorted(log_weights.softmax(1).cumsum(1), levels).clamp_max(log_weights.shape[1] - 1)

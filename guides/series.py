@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 import pyro
-import torch
 from pyro.distributions import Delta
 from torch import Tensor
 

@@ -98,10 +98,11 @@ def find_special_days(days: NDArray, residuals: NDArray) -> list[SpecialDay]:
 
 
 def _clearest(kind: str, codes: NDArray, scores: NDArray) -> tuple[float, SpecialDay]:
-    """The code whose days' normal scores are furthest from 0, with the z-score of their mean."""
+    """The code whose days' normal scores are furthest from 0, with about the z-score of their mean."""
     counts = np.bincount(codes + 1, minlength=2)[1:]
     sums = np.bincount(codes + 1, scores, minlength=2)[1:]
     z = np.abs(sums) / np.sqrt(np.where(counts > 1, counts, math.inf))
+    z -= 0.6 * (counts > 10)  # a day that comes often can afford a stricter test
     return float(z.max()), SpecialDay(kind, int(z.argmax()))
 
 

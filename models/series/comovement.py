@@ -36,7 +36,7 @@ class Factors:
         self._loadings = torch.from_numpy(loadings * is_first[:, None]).to(device)
 
     def surprises(self, count: int) -> Callable[[NDArray], Tensor]:
-        """Draw the factors. The result gives the surprises at any rows, [rows, count], each asked for once."""
+        """Draw the factors. The result gives the surprises at any rows, [rows, count], once for each."""
         normal = partial(torch.randn, dtype=torch.float64, device=self._loadings.device)
         factors = normal(self._loadings.shape[1], self._num_times, count)
 
@@ -50,7 +50,9 @@ class Factors:
         return at
 
 
-def find_loadings(times: NDArray, owners: NDArray, innovations: NDArray, count: int) -> tuple[NDArray, NDArray]:
+def find_loadings(
+    times: NDArray, owners: NDArray, innovations: NDArray, count: int
+) -> tuple[NDArray, NDArray]:
     """How the lasting surprises of each series load on the factors, and how the passing ones do.
 
     Independent noise hides a shared trend from one step's innovations, but not from their sums over many.
@@ -64,7 +66,7 @@ def find_loadings(times: NDArray, owners: NDArray, innovations: NDArray, count: 
     Returns:
         The two sets of loadings, each [G, K].
     """
-    distinct, positions, sizes = np.unique(times.round(), return_inverse=True, return_counts=True)
+    _, positions, sizes = np.unique(times.round(), return_inverse=True, return_counts=True)
     shared = np.flatnonzero(sizes > 1)[-_MOST_TIMES:]
     if len(shared) < _FEWEST_TIMES:
         return np.zeros((count, 0)), np.zeros((count, 0))
@@ -80,7 +82,7 @@ def find_loadings(times: NDArray, owners: NDArray, innovations: NDArray, count: 
 
 
 def _loadings(table: NDArray) -> NDArray:
-    """Probabilistic PCA of [T, G], with 0 for an empty cell. Parallel analysis chooses the number of factors."""
+    """Probabilistic PCA of [T, G], with 0 for an empty cell. Parallel analysis counts the factors."""
     is_known = (table != 0).sum(0) >= min(_FEWEST_TIMES, len(table) // 2)
     if is_known.sum() < 2:
         return np.zeros((table.shape[1], 0))

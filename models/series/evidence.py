@@ -2,20 +2,20 @@
 
 import math
 from collections import defaultdict
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pyrobcnn.models.series import kalman, prior
+from pyrobcnn.models.series import censoring, kalman, prior
 from pyrobcnn.models.series.panel import Batch
-from pyrobcnn.models.series.scales import WARPS
+from pyrobcnn.models.series.scales import NUM_WARPS
 from pyrobcnn.models.series.state_space import Particles, Sets, StateSpace
 
-_MOST_ROWS = 1000  # that the hyperparameters of a long series are learned from
-_MOST_SHARING = 32  # series in one run of the filter, so that their means stay in the cache
+MOST_ROWS = 1000  # that the hyperparameters of a long series are learned from
+_MOST_PADDED = 32  # series in a team, up to which teams of about one size are padded to run together
 
 
 class Evidence(NamedTuple):
@@ -31,10 +31,10 @@ class Evidence(NamedTuple):
 
 def affordable_rows(total: int) -> NDArray:
     """How far each chosen row lies before the last: all of them, or the end and three earlier stretches."""
-    if total <= _MOST_ROWS:
+    if total <= MOST_ROWS:
         return np.arange(total)
-    latest = _MOST_ROWS // 2
-    stretch = _MOST_ROWS // 6
+    latest = MOST_ROWS // 2
+    stretch = MOST_ROWS // 6
     starts = np.linspace(total - stretch, latest - stretch, 3, endpoint=False).astype(int)
     return np.union1d(np.arange(latest), starts[:, None] + np.arange(stretch))
 
@@ -46,7 +46,7 @@ def evidence(space: StateSpace, series: NDArray, bank: Tensor) -> Evidence:
     """
     among = affordable_rows(int(space.panel.lengths.max()))
     degrees, guess = torch.from_numpy(space.population.scale[series]).to(bank).unbind(1)
-    shape = (len(series), len(WARPS), len(bank))
+    shape = (len(series), NUM_WARPS, len(bank))
     if space.scales.is_censored[series[0]]:
         log_masses = _log_masses(space, series, bank, among)
         return Evidence(log_masses[:, None].expand(shape), degrees[:, None, None].expand(shape), degrees)
@@ -58,7 +58,9 @@ def evidence(space: StateSpace, series: NDArray, bank: Tensor) -> Evidence:
     squares = squares + (degrees * guess**2)[:, None, None] / log_step.exp()
     log_determinant = log_determinant + (degrees - num_diffuse)[:, None] * log_step
     degrees = degrees + count - num_diffuse
-    log_evidence = -(degrees[:, None, None] * squares.log() + log_determinant[:, None]) / 2 + log_slopes[..., None]
+    log_evidence = (
+        -(degrees[:, None, None] * squares.log() + log_determinant[:, None]) / 2 + log_slopes[..., None]
+    )
     return Evidence(log_evidence, squares, degrees)
 
 
@@ -69,10 +71,14 @@ def log_likelihood(space: StateSpace, particles: Particles, device: torch.device
     for series in space.groups(everyone, space.panel.lengths, len(total), device):
         sets = particles.of(series, device)
         batch = space.panel.batch(series, space.columns.time)
-        dynamics, rows, _, log_mass = space.system(batch, sets)
-        if log_mass is None:
+        dynamics, rows, _, upper = space.system(batch, sets)
+        if upper is not None:
+            _, log_mass = censoring.filtered(dynamics, rows, upper)
+        else:
             counted = torch.from_numpy(batch.weights > 0).to(total)[..., None]
-            squares, log_determinant = (sums[:, 0] for sums in kalman.sums_of_squares(dynamics, rows, counted))
+            squares, log_determinant = (
+                sums[:, 0] for sums in kalman.sums_of_squares(dynamics, rows, counted)
+            )
             log_slopes, count, num_diffuse = _counts(space, batch, device)
             log_determinant -= num_diffuse[:, None] * prior.diffuse_variance(sets.hyper).log()
             log_normaliser = (count - num_diffuse)[:, None] * (2 * math.pi * sets.scale**2).log()
@@ -103,7 +109,8 @@ def _log_masses(space: StateSpace, series: NDArray, bank: Tensor, among: NDArray
     lengths = space.panel.lengths[series].clip(max=len(among))
     for some in space.groups(series, lengths, len(bank), bank.device):
         batch = space.panel.batch(series[some], space.columns.time, among=among)
-        found[some] = torch.as_tensor(space.system(batch, _shared_sets(bank, len(some))).log_mass)
+        dynamics, rows, _, upper = space.system(batch, _shared_sets(bank, len(some)))
+        _, found[some] = censoring.filtered(dynamics, rows, cast(Tensor, upper))
     return found
 
 
@@ -112,15 +119,19 @@ def _sums_of_squares(space: StateSpace, batch: Batch, bank: Tensor) -> tuple[Ten
     design = space.design(batch)
     warp, centre, unit = space.warp(batch.series, bank.device)
     y = torch.from_numpy(batch.y).to(bank)[..., None]
-    latents = (warp.latent(y) - centre) / unit - torch.from_numpy(space.offset(batch, design)).to(bank)[..., None]
+    latents = (warp.latent(y) - centre) / unit - torch.from_numpy(space.offset(batch, design)).to(bank)[
+        ..., None
+    ]
     counted = torch.from_numpy(batch.weights > 0).to(bank)[..., None].expand_as(latents)
     lengths = (batch.rows >= 0).sum(0)
 
-    squares = bank.new_empty(len(lengths), len(WARPS), len(bank))
+    squares = bank.new_empty(len(lengths), NUM_WARPS, len(bank))
     log_determinant = bank.new_empty(len(lengths), len(bank))
     for teams in _teams(space, batch, design):
-        width = teams.shape[1] * len(WARPS)
-        for some in space.groups(batch.series[teams[:, 0]], lengths[teams[:, 0]], len(bank), bank.device, width):
+        width = min(teams.shape[1] * NUM_WARPS, len(design))
+        for some in space.groups(
+            batch.series[teams[:, 0]], lengths[teams[:, 0]], len(bank), bank.device, width
+        ):
             members = teams[some]
             first = members[:, 0]
             rows = slice(lengths[first].max())
@@ -129,7 +140,7 @@ def _sums_of_squares(space: StateSpace, batch: Batch, bank: Tensor) -> tuple[Ten
             observations = observations._replace(y=latents[rows, members].flatten(2)[..., None])
             sums = kalman.sums_of_squares(dynamics, observations, counted[rows, members].flatten(2))
             squares[members.ravel()] = sums[0].reshape(-1, *squares.shape[1:])
-            log_determinant[members.ravel()] = sums[1][:, :: len(WARPS)].flatten(0, 1)
+            log_determinant[members.ravel()] = sums[1][:, ::NUM_WARPS].flatten(0, 1)
     return squares, log_determinant
 
 
@@ -142,7 +153,12 @@ def _teams(space: StateSpace, batch: Batch, design: NDArray) -> list[NDArray]:
     structure = space.structure
     num_waves = structure.width - len(structure.special_days)
     time = batch.x[..., space.columns.time] * any(season.days_a_step for season in structure.seasons)
-    traits = [space.ahead(batch.x, batch.series).round(1), batch.weights, batch.epochs[0] - batch.epochs, time]
+    traits = [
+        space.ahead(batch.x, batch.series).round(1),
+        batch.weights,
+        batch.epochs[0] - batch.epochs,
+        time,
+    ]
     traits = np.dstack([*traits, design[..., prior.NUM_TREND_STATES + num_waves :]]) + 0.0
     lengths = (batch.rows >= 0).sum(0)
     signatures = [traits[:length, index].tobytes() for index, length in enumerate(lengths)]
@@ -151,12 +167,12 @@ def _teams(space: StateSpace, batch: Batch, design: NDArray) -> list[NDArray]:
 
     teams: list[list[int]] = []
     for index in sorted(range(len(signatures)), key=signatures.__getitem__, reverse=True):
-        if teams and len(teams[-1]) < _MOST_SHARING and signatures[teams[-1][0]].startswith(signatures[index]):
+        if teams and signatures[teams[-1][0]].startswith(signatures[index]):
             teams[-1].append(index)
         else:
             teams.append([index])
     by_size = defaultdict(list)
     for team in teams:
-        size = 2 ** math.ceil(math.log2(len(team)))
+        size = 2 ** math.ceil(math.log2(len(team))) if len(team) <= _MOST_PADDED else len(team)
         by_size[size].append(team + team[-1:] * (size - len(team)))
     return [np.array(alike) for alike in by_size.values()]

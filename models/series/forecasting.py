@@ -25,7 +25,9 @@ class _Run(NamedTuple):
     batch: Batch
     sets: Sets
     system: System
-    start: kalman.State | None  # if the rows all lie beyond the training rows, the state at the nearest of those
+    start: (
+        kalman.State | None
+    )  # if the rows all lie beyond the training rows, the state at the nearest of those
 
 
 class Forecaster:
@@ -98,9 +100,13 @@ class Forecaster:
 
         share, size = space.population.outliers[series].T
         first = np.floor(_GOLDEN * (ahead.round() + 7 * series) % 1 * self._count)
-        is_wild = (np.arange(self._count) - first[:, None]) % self._count < (share * self._count).round()[:, None]
+        is_wild = (np.arange(self._count) - first[:, None]) % self._count < (share * self._count).round()[
+            :, None
+        ]
         noise = noise.hypot(torch.from_numpy(is_wild * size[:, None]).to(noise))
-        return noise.T[..., None].contiguous(), space.scales.link(series, sets.warp.T.contiguous(), space.whole)
+        return noise.T[..., None].contiguous(), space.scales.link(
+            series, sets.warp.T.contiguous(), space.whole
+        )
 
     def series_of(self, x: NDArray) -> NDArray:
         """The series of each row, [M]."""
@@ -143,7 +149,8 @@ class Forecaster:
                     yield self._beyond(own[some], sets, asked, direction)
                 else:
                     batch = space.panel.batch(own[some], time, asked=asked)
-                    yield _Run(batch, sets, space.system(batch, sets, doubts_last_row=True), None)
+                    system = space.system(batch, sets, doubts_last_row=True)
+                    yield _Run(batch, sets, system._replace(rows=system.gaussian(), upper=None), None)
 
     def _beyond(self, series: NDArray, sets: Sets, asked: Asked, direction: int) -> _Run:
         """A run from the last training row onwards or, in the direction −1, from the first backwards."""
@@ -158,8 +165,8 @@ class Forecaster:
         if all(one in kept for one in series.tolist()):
             return kalman.State(*map(torch.stack, zip(*map(kept.__getitem__, series.tolist()), strict=True)))
         batch = self.space.panel.batch(series, self.space.columns.time, direction=direction)
-        dynamics, rows, _, _ = self.space.system(batch, sets, doubts_last_row=direction == 1)
-        state = kalman.last_state(dynamics, rows)
+        system = self.space.system(batch, sets, doubts_last_row=direction == 1)
+        state = kalman.last_state(system.dynamics, system.gaussian())
         if (len(kept) + len(series)) * state.covariance[0].numel() <= _KEPT_VALUES:
             kept.update(zip(series.tolist(), map(kalman.State, *state), strict=True))
         return state

@@ -16,7 +16,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.special import log_ndtr
 
 LEVEL = 0
 SLOPE = 1
@@ -118,7 +117,9 @@ class Filter:
         mean = mean.expand(-1, -1, rows.y.shape[2], -1)
         self.dynamics = dynamics
         self.rows = rows
-        self.state = State(*(part.clone(memory_format=torch.contiguous_format) for part in (mean, covariance)))
+        self.state = State(
+            *(part.clone(memory_format=torch.contiguous_format) for part in (mean, covariance))
+        )
 
     def steps(self) -> Iterator[Step]:
         """mean ← A mean and covariance ← A covariance Aᵀ + Q for each row, and then f at that row."""
@@ -130,7 +131,9 @@ class Filter:
         flat_mean = mean.flatten(2)
         flat_covariance = covariance.flatten(2)
         transitions = self.dynamics.transitions(self.rows.elapsed)
-        for transition, jump, h in zip(transitions, self.rows.jump, self.rows.design[:, :, None], strict=True):
+        for transition, jump, h in zip(
+            transitions, self.rows.jump, self.rows.design[:, :, None], strict=True
+        ):
             transition.apply(mean)
             transition.apply(covariance)
             transition.apply(transposed)
@@ -161,7 +164,7 @@ class Filter:
 class Smoothed(NamedTuple):
     """What all the rows say about each one. Each tensor is [N, L, R, B]."""
 
-    mean: Tensor  # of f, given the other rows. It is right only at a row that is not observed
+    mean: Tensor  # of f
     variance: Tensor
     innovation: Tensor  # standardised, given the rows before
     outlier: Tensor  # the z-score of an error in that row alone
@@ -173,10 +176,22 @@ def sums_of_squares(dynamics: Dynamics, rows: Observations, counted: Tensor) -> 
 
     `counted`, [N, L, R], is 1 at the observed rows that each vector of targets has, and 0 at the others.
     """
-    squares = rows.noise.new_zeros(*counted.shape[1:], rows.noise.shape[2])
+    num_rows, count, num_targets = counted.shape
+    targets = rows.y[..., 0].permute(1, 2, 0).contiguous()
+    by_products = num_targets > num_rows and rows.y.shape[3] == 1
+    if by_products:  # innovations are linear in y, so those of the N unit vectors give all the others
+        identity = torch.eye(num_rows, dtype=counted.dtype, device=counted.device)
+        rows = rows._replace(y=identity[:, None, :, None].expand(-1, count, -1, -1))
+
+    squares = rows.noise.new_zeros(count, num_targets, rows.noise.shape[2])
     variances = []
-    for (step, innovation), weight in zip(Filter(dynamics, rows).run(), counted[..., None], strict=True):
-        squares.addcmul_(innovation * weight, innovation)
+    for row, (step, innovation) in enumerate(Filter(dynamics, rows).run()):
+        weight = counted[row, :, :, None]
+        if by_products:
+            innovation = (weight * targets[:, :, : row + 1]) @ innovation[:, : row + 1]
+        else:
+            innovation = weight * innovation
+        squares.addcmul_(innovation, innovation)
         variances.append(step.variance)
     logs = (torch.stack(variances) + rows.noise).log().nan_to_num(math.nan, posinf=0)
     return squares, torch.einsum("nlr,nlb->lrb", counted, logs)
@@ -221,7 +236,11 @@ def smoothed(dynamics: Dynamics, rows: Observations) -> Smoothed:
 
         outlier = score / curvature.clamp_min(1e-5).sqrt()
         of_level = adjoint[:, LEVEL] / information[:, LEVEL, LEVEL, None].clamp_min(1e-5).sqrt()
-        found.append((mean + shift, variance[:, None] - explained, innovation, outlier, of_level))
+        prior = variance[:, None]
+        kept = 1 - prior * precision
+        found.append(
+            (mean + shift + prior * score, kept * (prior - kept * explained), innovation, outlier, of_level)
+        )
         transition.apply_transposed(adjoint)
         transition.apply_transposed(information)
         transition.apply_transposed(information.transpose(1, 2))
@@ -239,51 +258,10 @@ def simulate(dynamics: Dynamics, rows: Observations, standard: Tensor, start: St
 
 
 def simulate_smoothed(dynamics: Dynamics, rows: Observations, standard: Tensor) -> Tensor:
-    """The same, given the observed rows. The paths are right only at the rows that are not observed.
+    """The same, given the observed rows.
 
     By Matheron's rule, each is a path of the prior, plus the smoothed mean of what that path leaves of y.
     """
     prior = simulate(dynamics, rows, standard)
     errors = rows.noise.nan_to_num(posinf=0).sqrt()[:, :, None] * torch.randn_like(prior)
     return prior + smoothed(dynamics, rows._replace(y=rows.y - prior - errors)).mean
-
-
-def uncensored(dynamics: Dynamics, rows: Observations, upper: Tensor) -> tuple[Observations, Tensor]:
-    """Gaussian observations to stand for ranges, by assumed density filtering.
-
-    Each row says only that f plus its noise lies between `rows.y` and `upper`, both [N, L, 1, B or 1]. What
-    stands for it gives the state the same mean and covariance as that knowledge does.
-
-    Returns:
-        Those observations, and the log probability of all the ranges, [L, B].
-    """
-    kalman = Filter(dynamics, rows)
-    found = []
-    for step, low, high, noise in zip(kalman.steps(), rows.y, upper, rows.noise, strict=True):
-        is_seen = noise.isfinite()
-        total = step.variance + noise.nan_to_num(posinf=1)
-        std = total.sqrt()
-        centre = step.mean[:, 0]
-        log_mass, mean, lost = _truncated((low[:, 0] - centre) / std, (high[:, 0] - centre) / std)
-        y = (centre + std * mean / lost)[:, None]
-        own_noise = torch.where(is_seen, total / lost - step.variance, noise)
-        kalman.update(step, y, own_noise)
-        found.append((y, own_noise, log_mass * is_seen))
-    y, noise, log_masses = map(torch.stack, zip(*found, strict=True))
-    return rows._replace(y=y, noise=noise), log_masses.sum(0)
-
-
-def _truncated(lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Of a standard normal within a range: its log mass, its mean, and 1 − its variance."""
-    sign = 1 - 2 * (lower + upper > 0)  # the cdf is precise only on the left
-    ends = torch.stack([lower, upper]) * sign
-    a = ends.amin(0).clamp_min(-1e4)
-    b = ends.amax(0).clamp_min(-1e3).maximum(a + 1e-5)
-    below_b = log_ndtr(b)
-    log_mass = below_b + torch.log(-torch.expm1(log_ndtr(a) - below_b))
-    log_normaliser = log_mass + math.log(2 * math.pi) / 2
-    at_a = torch.exp(-(a**2) / 2 - log_normaliser)
-    at_b = torch.exp(-(b**2) / 2 - log_normaliser)
-    mean = at_a - at_b
-    lost = mean**2 + b * at_b - a * at_a
-    return log_mass, sign * mean, lost.clamp(1e-12, 1)

@@ -90,11 +90,20 @@ class SeriesGP(Model):
         if not hasattr(self, "space"):
             return {}
         space = self.space
-        parts = {"panel": vars(space.panel), "scales": space.scales._asdict(), "population": vars(space.population)}
-        return {part: {name: torch.as_tensor(own) for name, own in fields.items()} for part, fields in parts.items()}
+        parts = {
+            "panel": vars(space.panel),
+            "scales": space.scales._asdict(),
+            "population": vars(space.population),
+        }
+        return {
+            part: {name: torch.as_tensor(own) for name, own in fields.items()}
+            for part, fields in parts.items()
+        }
 
     def set_extra_state(self, state: Mapping[str, Mapping[str, Tensor]]) -> None:
-        arrays = {part: {name: own.cpu().numpy() for name, own in fields.items()} for part, fields in state.items()}
+        arrays = {
+            part: {name: own.cpu().numpy() for name, own in fields.items()} for part, fields in state.items()
+        }
         self._hold(Panel(**arrays["panel"]), Scales(**arrays["scales"]), Population(**arrays["population"]))
 
     def forward(self, x: Inputs, y: Tensor | None = None, weights: Tensor | None = None) -> None:
@@ -135,11 +144,13 @@ class SeriesGP(Model):
         return {"num_inputs": self.num_inputs, "structure": self.structure, **self.columns._asdict(), **kinds}
 
     def _hold(self, panel: Panel, scales: Scales, population: Population) -> None:
-        self.space = StateSpace(self.columns, self.structure, self.whole, self.damped, panel, scales, population)
+        self.space = StateSpace(
+            self.columns, self.structure, self.whole, self.damped, panel, scales, population
+        )
 
     def _sample_sites(self) -> "_Sites":
         population = self.space.population
-        kinds = self.space.scales.is_censored.astype(int)
+        kinds = self.space.scales.is_censored.astype(int), population.is_young.astype(int)
         loc, spread = self._tensor(population.hyper[kinds]).unbind(1)
         hyper = pyro.sample("hyper", Normal(loc, spread).to_event(2))
         degrees, guess = self._tensor(population.scale).unbind(1)

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from pyrobcnn.models.series.panel import Panel
 from pyrobcnn.models.series.prior import NUM_TREND_STATES, default_prior
-from pyrobcnn.models.series.scales import WARPS, Scales
+from pyrobcnn.models.series.scales import NUM_WARPS, Scales
 from pyrobcnn.models.series.structure import Structure
 
 _VAGUE = 0.1  # degrees of freedom, in the prior of a scale that the series itself decides
@@ -17,12 +17,13 @@ _LEAST_SCALE = 1e-4  # of a series' usual step
 
 @dataclass
 class Population:
-    """Point estimates, by empirical Bayes. Where a first dimension is 2, the second entry is for censored series.
+    """Point estimates, by empirical Bayes. A first dimension of 2 has other series, then censored ones.
 
     Attributes:
         span: Of a typical series, in steps.
-        hyper: The mean and the standard deviation of the hyperparameters' prior, [2, 2, H].
-        warps: The prior probability of each warp, [2, W].
+        hyper: The mean and the standard deviation of the hyperparameters' prior, [2, 2, 2, H]: the default,
+            and then the one that is learned for young series.
+        warps: The probability of each warp under those two priors, [2, 2, W].
         scale: The degrees of freedom and the guess of each series' inverse-gamma prior for its scale, [G, 2].
         pattern: The mean state of the longer series, without their trends, [2, S].
         is_young: Whether each series is too short to show its own seasons, and so starts from that, [G].
@@ -51,19 +52,19 @@ class Population:
         spans = ends[1] - ends[0]
         span = max(np.quantile(spans[panel.total(panel.is_seen) > 0], 0.75), 1)
         hyper = np.stack([default_prior(structure, span, censored=kind).numpy() for kind in (False, True)])
-        warps = np.stack([np.full(len(WARPS), 1 / len(WARPS)), np.eye(len(WARPS))[0]])
+        warps = np.stack([np.full(NUM_WARPS, 1 / NUM_WARPS), np.eye(NUM_WARPS)[0]])
 
         guess = np.where(scales.is_censored, 1, (_LEAST_SCALE * usual_steps(panel, scales)).clip(1e-14))
         scale = np.column_stack([np.where(scales.is_censored, _FIXED, _VAGUE), guess])
 
         num_states = NUM_TREND_STATES + structure.width + scales.input_unit.shape[1]
         periods = [season.period for season in structure.seasons]
-        enough = min(max([11, *(2 * period for period in periods)]), 0.6 * span)
-        is_young = (spans < enough) | (panel.total(panel.is_seen) < min(12, np.quantile(panel.lengths, 0.75) / 2))
+        enough = min(2 * max(periods, default=0), 0.6 * span)
+        is_young = (spans < enough) | (panel.total(panel.is_seen) < 12)
         return cls(
             span=np.array(float(span)),
-            hyper=hyper,
-            warps=warps,
+            hyper=np.stack([hyper, hyper], 1),
+            warps=np.stack([warps, warps], 1),
             scale=scale,
             pattern=np.zeros((2, num_states)),
             is_young=is_young & (count > 1),

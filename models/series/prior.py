@@ -24,12 +24,13 @@ def default_prior(structure: Structure, span: float, *, censored: bool) -> Tenso
     """The mean and the standard deviation of each hyperparameter, [2, H], for series of about that span."""
     length = math.log(max(span, 20) / 20)
     size = -1.0 * censored
+    trend = -2.5 * censored  # zeros hardly show a trend, so a strong prior one would stay
     entries = [
-        (size - 0.3, 1.2),  # the noise
-        (size - 0.3 - 0.3 * length, 1.2),  # a step of the level
-        (size - 1.5 - length, 1.2),  # the slope
-        (-1.5 - 0.7 * length, 1.0),  # the rate at which that is damped
-        (size - 0.8 - length, 1.0),  # the drift, which is never damped
+        (-0.6, 1.2),  # the noise
+        (trend + 0.1 - 0.3 * length, 1.2),  # a step of the level
+        (trend - 0.4 - 1.5 * length, 1.3),  # the slope
+        (-1.5 - 0.35 * length, 1.0),  # the rate at which that is damped
+        (trend - 1.0 - length, 1.0),  # the drift, which is never damped
         (size - 0.5, 1.2),  # the memory
         (-1.5, 1.2),  # the rate at which that fades
         (size + 0.5, 1.8),  # the effect of another input, or of a special day
@@ -39,7 +40,7 @@ def default_prior(structure: Structure, span: float, *, censored: bool) -> Tenso
         entries += [
             (size - 0.2, 1.6),  # the first harmonic
             (0.9, 0.7),  # the power by which the later ones fall
-            (-math.log(200 * season.period), 1.8),  # the rate at which its shape changes
+            (-math.log(120 * season.period), 1.8),  # the rate at which its shape changes
         ]
     return torch.tensor(entries, dtype=torch.float64).T
 
@@ -76,7 +77,7 @@ def dynamics(
         first_level: The variance of the level at the first row, [L, B].
         structure: Has the seasons and the special days.
         num_others: The number of other inputs.
-        damped: Whether the slope returns to 0. Otherwise it wanders without end, as fast as it would begin to.
+        damped: Whether the slope returns to 0. Otherwise it is a random walk, with the same steps.
     """
     values = hyper.exp().unbind(-1)
     zeros = torch.zeros_like(first_level)

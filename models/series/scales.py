@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from pyrobcnn.likelihoods.warp import Warp
 from pyrobcnn.likelihoods.warped_mixture import Link
-from pyrobcnn.models.series.panel import Panel
+from pyrobcnn.models.series.panel import Panel, ranks_within
 
-WARPS = ("the target", "a scale between the target and its logarithm", "its logarithm")
+NUM_WARPS = 3  # the target itself, a scale that bends at its usual size, and its logarithm
 _STRAIGHT = 1e12  # a knee this far out bends nothing
-_MOST_GROWTH = 3.0  # times the largest target, past which a forecast stops growing exponentially
+_GROWTH = (1.5, 20.0)  # times the largest target, past which a forecast stops growing exponentially
 _MOST_ZEROS = 0.1  # of a series, beyond which its zeros are censored
 _CENSORED_SPREAD = 3.0
 
@@ -56,21 +56,34 @@ class Scales(NamedTuple):
             size = np.where(count < 12, np.maximum(size, usual_size), size)
 
         is_bounded = (lowest >= 0) & (bounded | (zeros > 1))
-        is_censored = is_bounded & (zeros > _MOST_ZEROS * count)
-        bends = (lowest >= 0) & (lowest < largest) | is_bounded & (count < 3)
+        has_many_zeros = zeros > _MOST_ZEROS * count
+        spells = panel.total((y == 0) & ((np.roll(y, 1) != 0) | (np.diff(panel.owners, prepend=-1) > 0)))
+        is_closure = (
+            (spells < 3) & (zeros < count) & (size > 10 * whole)
+        )  # or a launch, which is a level shift
+        is_censored = is_bounded & has_many_zeros & ~is_closure
+        bends = ((lowest >= 0) & (lowest < largest) | is_bounded & (count < 3)) & ~has_many_zeros
         log_knee = np.where(lowest > 0, 0.1 * lowest, 0.3 * size)
         knees = np.column_stack([_STRAIGHT * size, size, log_knee])
         knees = np.where(bends[:, None], knees, knees[:, :1])
-        knees = np.where(is_censored[:, None], size[:, None], knees)
-        top = _MOST_GROWTH * np.maximum(largest, size)
+        # The noise of counts grows with their rate, so a series with both small and large ones bends sooner.
+        least = np.fmin.reduceat(np.where(y > 0, y, np.nan), panel.starts[:-1])
+        count_knee = np.fmax(0.5 * np.sqrt(size * np.fmax(least, size / 25)), 2 * np.fmax(least, 1))
+        knees = np.where(is_censored[:, None], (count_knee if whole else 4 * size)[:, None], knees)
+        is_early = 4 * ranks_within(panel.owners) < 3 * panel.lengths[panel.owners]
+        earlier = np.fmax.reduceat(np.where(is_early, y, np.nan), panel.starts[:-1])
+        growth = largest / np.where(earlier > 0, earlier, size)  # in the last quarter, so about as much again
+        top = np.where(is_censored, 1, growth.clip(*_GROWTH)) * np.maximum(largest, size)
         centre = knees * np.arcsinh(np.nan_to_num(middle)[:, None] / knees)
         unit = size[:, None] / np.hypot(1, size[:, None] / knees)
 
-        spread = np.sqrt(panel.total(np.nan_to_num(y - middle[panel.owners]) ** 2) / count.clip(1))
-        unit[is_censored] = np.clip(spread, 0.5 * whole + 0.2 * size, 0.5 * whole + size)[is_censored, None]
+        typical = knees[:, 0] * np.arcsinh(size / knees[:, 0])
+        unit[is_censored] = (0.5 * whole + 0.5 * typical)[is_censored, None]
         level_spread = np.where(is_censored, _CENSORED_SPREAD, math.inf)
         floor = np.where(is_bounded, 0, -math.inf)
-        scales = cls(knees, top, floor, centre, unit, level_spread, is_censored, *_input_scales(panel, others))
+        scales = cls(
+            knees, top, floor, centre, unit, level_spread, is_censored, *_input_scales(panel, others)
+        )
         if is_new[-1]:
             scales._place_stand_in(_latest_levels(panel)[:-1], usual_size, whole)
         return scales

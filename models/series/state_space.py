@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pyrobcnn.devices import sized_for
 from pyrobcnn.likelihoods.warp import Warp
-from pyrobcnn.models.series import kalman, prior
+from pyrobcnn.models.series import censoring, kalman, prior
 from pyrobcnn.models.series.panel import Batch, Panel, chunks
 from pyrobcnn.models.series.population import Population
 from pyrobcnn.models.series.scales import Scales
@@ -74,12 +74,16 @@ class System(NamedTuple):
     dynamics: kalman.Dynamics
     rows: kalman.Observations
     offset: Tensor  # [N, L, 1], the prior mean of f, which is not in those units
-    log_mass: Tensor | None  # [L, B], of the ranges that a censored series' rows stand for
+    upper: Tensor | None  # if the series are censored, the upper ends of the ranges that begin at `rows.y`
+
+    def gaussian(self) -> kalman.Observations:
+        """The rows, or Gaussian observations that stand for them."""
+        return self.rows if self.upper is None else censoring.propagated(self.dynamics, self.rows, self.upper)
 
 
 @dataclass(frozen=True)
 class StateSpace:
-    """Everything about the series but their particles. It stays on the CPU, and makes tensors on any device."""
+    """Everything about the series but their particles. It is on the CPU, and makes tensors anywhere."""
 
     columns: Columns
     structure: Structure
@@ -134,7 +138,9 @@ class StateSpace:
 
     def warp(self, series: NDArray, device: torch.device) -> tuple[Warp, Tensor, Tensor]:
         """The W warps of L series, and their centres and units, each [L, W]."""
-        knees, top, floor, centre, unit = (torch.from_numpy(own[series]).to(device) for own in self.scales[:5])
+        knees, top, floor, centre, unit = (
+            torch.from_numpy(own[series]).to(device) for own in self.scales[:5]
+        )
         return Warp(knees, top[:, None], floor[:, None], self.whole), centre, unit
 
     def covariances(self, batch: Batch, sets: Sets) -> tuple[kalman.Dynamics, kalman.Observations]:
@@ -157,10 +163,14 @@ class StateSpace:
         )
         diffuse = prior.diffuse_variance(hyper)
         first_level = torch.where(spread.isinf()[:, None], diffuse, (spread[:, None] / sets.scale) ** 2)
-        dynamics = prior.dynamics(hyper, first_level, self.structure, len(self.columns.others), damped=self.damped)
+        dynamics = prior.dynamics(
+            hyper, first_level, self.structure, len(self.columns.others), damped=self.damped
+        )
         noise = prior.noise_variance(hyper, back) / weights[..., None]
         jump = shifts[..., None] * diffuse + to_come[..., None] / sets.scale**2
-        return dynamics, kalman.Observations(elapsed, jump, design, noise.new_zeros(*weights.shape, 1, 1), noise)
+        return dynamics, kalman.Observations(
+            elapsed, jump, design, noise.new_zeros(*weights.shape, 1, 1), noise
+        )
 
     def system(self, batch: Batch, sets: Sets, *, doubts_last_row: bool = False) -> System:
         """A batch with its targets.
@@ -187,5 +197,4 @@ class StateSpace:
         if not self.scales.is_censored[batch.series[0]]:
             return System(dynamics, rows._replace(y=standardised(warp.latent(y))), offset, None)
         lower, upper = map(standardised, warp.cell(y))
-        rows, log_mass = kalman.uncensored(dynamics, rows._replace(y=lower - _EXACT), upper + _EXACT)
-        return System(dynamics, rows, offset, log_mass)
+        return System(dynamics, rows._replace(y=lower - _EXACT), offset, upper + _EXACT)

@@ -71,7 +71,9 @@ class Structure(NamedTuple):
             return cls(clock, [], [], 0)
         span = max(np.ptp(clock.steps(sample.time)) for sample in samples)
         expected = _calendar_seasons(clock, is_date=is_date)
-        found = [sample.search(clock, expected, has_days=is_date and clock.length < 1.5) for sample in samples]
+        found = [
+            sample.search(clock, expected, has_days=is_date and clock.length < 1.5) for sample in samples
+        ]
 
         seasons = _agreed([own for own, _ in found], expected, span)
         num_found = len(seasons)
@@ -116,7 +118,8 @@ class _Sample(NamedTuple):
         seasons = find_seasons(steps, y, self.others, expected)
         if not has_days:
             return seasons, []
-        short = [season.waves(steps) for season in seasons if season.period * clock.length < 15]
+        periods = [season.period for season in expected if season.period * clock.length < 15]
+        short = [season.waves(steps) for season in seasons if season.period in periods]
         known = np.column_stack([np.ones(len(y)), self.others, *short])
         residuals = self.y - known @ np.linalg.lstsq(known, y, rcond=None)[0]
         days = calendar.find_special_days(self.time, residuals)
@@ -184,7 +187,7 @@ def _agreed(found: Sequence[Sequence[Season]], expected: Sequence[Season], span:
     while votes and len(agreed) < MOST_SEASONS:
         alike = [[other for other in votes if abs(other.period / one.period - 1) < 0.02] for one in votes]
         best = max(alike, key=lambda group: len(group) + (group[0].period in periods))
-        if len(best) + 2 * (best[0].period in periods) < min(3, len(found) // 3):
+        if len(best) + (best[0].period in periods) < min(3, len(found) // 3):
             break
         votes = [season for season in votes if season not in best]
         own = [season.period for season in best]

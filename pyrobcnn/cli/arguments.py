@@ -43,8 +43,18 @@ def _predict(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--level", type=_level, default=0.95, help="of the interval from lower to upper (default: 0.95)"
     )
-    _predicting(command)
+    _predicting(command, needs_data=False)
     _columns(command, "--keep", "copy these columns of a table to the output, as text")
+    command.add_argument(
+        "--horizon", type=_whole(1), metavar="H", help="in place of DATA: the next H periods of each series"
+    )
+    command.add_argument(
+        "--sum-by",
+        nargs="*",
+        action="extend",
+        metavar="COLUMN",
+        help="write the total of the rows that agree in these columns or, with none, of all the rows",
+    )
 
 
 def _evaluate(command: argparse.ArgumentParser) -> None:
@@ -106,6 +116,10 @@ def _training(command: argparse.ArgumentParser) -> None:
     )
     _columns(tables, "--drop", "leave these columns out, such as identifiers")
     _columns(tables, "--categorical", "read these columns as categories, whatever they look like")
+    _columns(tables, "--group", "the columns that tell many series apart (default: found)")
+    tables.add_argument(
+        "--time", metavar="COLUMN", help="the time of a series (default: the column of dates)"
+    )
     tables.add_argument("--weight", metavar="COLUMN", help="how much each row counts in training")
     tables.add_argument(
         "--likelihood",
@@ -138,9 +152,10 @@ def _drawing(command: argparse.ArgumentParser) -> None:
     )
 
 
-def _predicting(command: argparse.ArgumentParser) -> None:
+def _predicting(command: argparse.ArgumentParser, *, needs_data: bool = True) -> None:
     _drawing(command)
-    command.add_argument("data", type=Path, metavar="DATA", help=_DATA)
+    data = command.add_argument("data", type=Path, metavar="DATA" if needs_data else "[DATA]", help=_DATA)
+    data.required = needs_data  # with nargs="?", argparse would not take it after an option
     _running(command)
     _table_options(command)
 

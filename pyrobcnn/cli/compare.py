@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pyrobcnn.cli.console import aligned, check_output, say
 from pyrobcnn.cli.page import to_html
-from pyrobcnn.cli.problems import ImageProblem, Problem, open_problem
+from pyrobcnn.cli.problems import ImageProblem, Problem, TableProblem, open_problem
 from pyrobcnn.cli.report import Report
 from pyrobcnn.estimators.methods import NETWORK_METHODS
 from pyrobcnn.evaluation.comparison import Result, ranked
@@ -69,6 +69,8 @@ def _default_methods(problem: Problem) -> list[str]:
         return [*NETWORK_METHODS]
     if problem.classes is not None:
         return ["auto", *NETWORK_METHODS]
+    if isinstance(problem, TableProblem) and problem.task.encoder.keys:  # no other tells series apart
+        return ["auto"]
     gp = "exact" if len(problem.y) <= _MOST_FOR_EXACT else "svgp"
     if problem.is_series:  # the others cannot carry a trend on, and two of them show that well enough
         return ["auto", gp, "bernoulli"]
@@ -84,7 +86,7 @@ def _result(problem: Problem, method: str, splits: Splits, tested: Tensor) -> Re
         say(f"{method}, split {index} of {len(splits)}")
         posterior = problem.train(method, train).posterior
         with warnings.catch_warnings(action="ignore", category=NoveltyWarning):  # the report counts them
-            parts.append(posterior.predict(problem.inputs(test), seed=0))
+            parts.append(problem.predict(posterior, test))
         histories.append(posterior.history)
     seconds = (time.perf_counter() - began) / len(splits)
     prediction = parts[0].join(parts)
@@ -102,6 +104,9 @@ def _references(problem: Problem, splits: Splits, tested: Tensor, seed: int) -> 
     for name in names:
         began = time.perf_counter()
         parts = [REFERENCES[name](x[train], y[train], x[test], num_classes, seed) for train, test in splits]
+        if name == "baseline" and problem.is_series:
+            name = "seasonal naive"
+            parts = [problem.baseline(*split, part) for split, part in zip(splits, parts, strict=True)]
         seconds = (time.perf_counter() - began) / len(splits)
         results.append(Result.of(name, parts[0].join(parts), y[tested], History(), seconds))
     return results

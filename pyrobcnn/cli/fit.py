@@ -32,11 +32,13 @@ def run(args: Namespace) -> None:
     if held_out is None:
         say("There are too few rows to hold some out, so the model is unchecked.")
     else:
-        _say_scores(held_out, "latest row" if problem.is_series else "held-out row")
+        _say_scores(held_out, is_series=problem.is_series or trained.posterior.expects_novelty)
 
 
 def _held_out_scores(problem: Problem, trained: Trained, args: Namespace) -> HeldOutScores | None:
-    if trained.held_out is not None:
+    if callable(trained.held_out):
+        return held_out_scores(*trained.held_out())
+    if trained.held_out is not None and (len(trained.held_out) > 2 or not problem.is_series):
         return held_out_scores(*trained.held_out)
     if len(problem.y) < _FEWEST_ROWS:
         return None
@@ -46,8 +48,8 @@ def _held_out_scores(problem: Problem, trained: Trained, args: Namespace) -> Hel
         return None
     posterior = problem.train(args.method, kept).posterior
     with warnings.catch_warnings(action="ignore", category=NoveltyWarning):  # a series' latest rows are novel
-        prediction = posterior.predict(problem.inputs(held), seed=0)
-    return held_out_scores(prediction, problem.y[held], problem.y[kept])
+        prediction = problem.predict(posterior, held)
+    return held_out_scores(prediction, problem.y[held], problem.baseline(kept, held, prediction))
 
 
 def _listed(scores: dict[str, float]) -> str:
@@ -55,9 +57,13 @@ def _listed(scores: dict[str, float]) -> str:
     return ", ".join(f"{SCORE_NAMES[name]} {format_score(name, scores[name])}" for name in shown)
 
 
-def _say_scores(held_out: HeldOutScores, kind: str) -> None:
+def _say_scores(held_out: HeldOutScores, *, is_series: bool) -> None:
+    kind = "latest row" if is_series else "held-out row"
+    baseline = (
+        "The seasonal naive forecast, as a baseline" if is_series else "A baseline that ignores the inputs"
+    )
     say(f"On {counted(held_out.rows, kind)}: {_listed(held_out.scores)}.")
-    say(f"A baseline that ignores the inputs: {_listed(held_out.baseline)}.")
+    say(f"{baseline}: {_listed(held_out.baseline)}.")
     if "coverage" in held_out.scores:
         say(f"The 95% intervals hold {held_out.scores['coverage']:.1%} of those rows.")
     if not held_out.beats_baseline:

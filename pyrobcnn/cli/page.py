@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pyrobcnn.cli.problems import ImageProblem, TableProblem
 from pyrobcnn.cli.report import Report
-from pyrobcnn.cli.series_plot import forecasts
+from pyrobcnn.cli.series_plot import Forecasts
 from pyrobcnn.evaluation import plots
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
 
@@ -50,10 +50,7 @@ def _sections(report: Report) -> Iterator[tuple[str, str, str]]:
     y = report.problem.y[report.rows]
     best = report.results[0]
     if report.problem.is_series:
-        figure = forecasts(cast(TableProblem, report.problem), best, report.num_splits)
-        text = "Each forecast was made at the dotted line before it. The band is its 95% interval."
-        body = _plot("The series and its forecasts", figure)
-        yield f"The series, and the forecasts of {best.method}", text, body
+        yield from _series_sections(report)
 
     figure = Figure(figsize=(10, 4), layout="constrained")
     left, right = figure.subplots(1, 2)
@@ -83,6 +80,25 @@ def _sections(report: Report) -> Iterator[tuple[str, str, str]]:
         figure = Figure(figsize=(10, 3), layout="constrained")
         plots.training_curves(figure.subplots(), best.history)
         yield f"How {best.method} trained", "On the first split.", _plot("The losses in each epoch", figure)
+
+
+def _series_sections(report: Report) -> Iterator[tuple[str, str, str]]:
+    best = report.results[0]
+    forecasts = Forecasts(cast(TableProblem, report.problem), report.num_splits, best, report.references[-1:])
+    text = "Each forecast was made at the dotted line before it. The band is its 95% interval."
+    if forecasts.count == 1:
+        body = _plot("The series and its forecasts", forecasts.whole_and_end())
+        yield f"The series, and the forecasts of {best.method}", text, body
+        return
+    worst = (
+        "These have the largest CRPS for their size, which is the mean change from one row to the next. "
+        f"{best.method} beats the seasonal naive forecast on {forecasts.share_won():.0%} of all the series."
+    )
+    for title, words, chosen in (
+        (f"The largest series, and the forecasts of {best.method}", text, forecasts.largest()),
+        ("The worst forecast series", worst, forecasts.worst()),
+    ):
+        yield title, words, _plot(title, forecasts.grid(chosen)) + _table(forecasts.table(chosen))
 
 
 def _gallery(report: Report, ranking: Tensor) -> str:

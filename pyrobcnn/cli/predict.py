@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from pyrobcnn.cli.console import check_output, kept_names, say
 from pyrobcnn.cli.output import write_rows
 from pyrobcnn.cli.saved import SavedModel
+from pyrobcnn.cli.totals import total_lines
 from pyrobcnn.likelihoods.prediction import rounded
 from pyrobcnn.prediction.conformal import threshold
 from pyrobcnn.storage.atomic import atomic_path
@@ -16,15 +17,23 @@ from pyrobcnn.storage.atomic import atomic_path
 
 def run(args: Namespace) -> None:
     """Write a line of CSV for each row or image, to --out or to standard output."""
+    if (args.data is None) == (args.horizon is None):
+        raise ValueError(
+            "Give either DATA, the rows to predict, or for series --horizon, the periods to come."
+        )
+    if args.sum_by is not None and args.keep:
+        raise ValueError(
+            "A total has no one row to keep cells from. Leave out --keep, or add its columns to --sum-by."
+        )
     if args.out is not None:
-        check_output(args.out, args.data, args.model)
+        check_output(args.out, args.model, *filter(None, [args.data]))
     model = SavedModel(args)
     if model.posterior.familiar is None:
         say(
             f"{args.model} does not know its training data, so there is no `novelty` column. To add it, fit "
             "the model again, or in Python: pyrobcnn.load(MODEL).fit_novelty(TRAINING_DATA).save(MODEL)"
         )
-    rows = _lines(model, args.level)
+    rows = _lines(model, args.level) if args.sum_by is None else total_lines(model, args.level)
     header = [str(name) for name in next(rows)]
 
     if args.out is not None:

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from dataclasses import replace
+from typing import cast
 
 from torch import Tensor
 from torch.utils.data import Subset
@@ -9,13 +10,15 @@ from torch.utils.data import Subset
 from pyrobcnn.cli.console import counted, read_options, say, say_unlabelled
 from pyrobcnn.data.images import open_images
 from pyrobcnn.data.kinds import is_images
-from pyrobcnn.data.tables import read_training_table
+from pyrobcnn.data.tables import TableEncoder, read_training_table
 from pyrobcnn.devices import resolve_device
 from pyrobcnn.estimators.images.task import ImageTask
 from pyrobcnn.estimators.methods import CLASSIFIER_METHODS, GP_METHODS
 from pyrobcnn.estimators.tables import series
 from pyrobcnn.estimators.tables.task import TableTask, Trained, draw_seed
-from pyrobcnn.estimators.tables.training import train
+from pyrobcnn.estimators.tables.training import forecasts, train
+from pyrobcnn.likelihoods.prediction import Prediction
+from pyrobcnn.prediction.predictor import AnyPrediction, Predictor
 from pyrobcnn.training.folds import fold_of_each_row
 
 
@@ -34,9 +37,17 @@ class Problem:
         """Train by that method on the rows at these positions."""
         raise NotImplementedError
 
+    def predict(self, posterior: Predictor, rows: Tensor) -> AnyPrediction:
+        """The prediction of the rows at these positions, by a posterior that `train` gave."""
+        return posterior.predict(self.inputs(rows), seed=0)
+
+    def baseline(self, kept: Tensor, held: Tensor, prediction: Prediction) -> Prediction:
+        """What that prediction of the `held` rows has to beat, from the `kept` ones."""
+        return prediction.ignoring_inputs(self.y[kept])
+
     @property
     def is_series(self) -> bool:
-        """Whether the rows are the steps of one series, and so are tested by forecasting."""
+        """Whether the rows are the steps of series, and so are tested by forecasting."""
         return False
 
     def splits(self, count: int, seed: int) -> list[tuple[Tensor, Tensor]]:
@@ -68,6 +79,8 @@ class TableProblem(Problem):
             weight=args.weight,
             drop=args.drop,
             categorical=args.categorical,
+            group=args.group,
+            time=args.time,
             options=read_options(args),
         )
         encoder = table.encoder
@@ -80,10 +93,14 @@ class TableProblem(Problem):
             raise ValueError(f"--kernel is for a GP. Name one with --method: {', '.join(GP_METHODS)}.")
         seed = draw_seed(args.seed)
         task = TableTask.of(table, seed=seed, device=args.device, progress=True, epochs=args.epochs)
-        self.task = replace(task, likelihood=args.likelihood, kernel=args.kernel)
+        names_roles = bool(args.group) or args.time is not None
+        self.task = replace(task, likelihood=args.likelihood, kernel=args.kernel, names_roles=names_roles)
+        self._is_series = forecasts("auto", self.task)
+        if not self._is_series:
+            self.task = self.task.as_table()
 
         rows = counted(len(table.x), "row")
-        columns = counted(len(encoder.columns), "column")
+        columns = counted(len(self.task.encoder.columns), "column")
         say(f"Read {rows}, to predict {encoder.target!r} from {columns}.")
         say_unlabelled(table.num_unlabelled)
         hint = "" if args.task else " --task changes it."
@@ -96,11 +113,20 @@ class TableProblem(Problem):
 
     @property
     def is_series(self) -> bool:
-        return series.suits(self.task)
+        return self._is_series
 
     def splits(self, count: int, seed: int) -> list[tuple[Tensor, Tensor]]:
         """A series is tested on its latest stretches, each after training on all that came before."""
-        return series.latest(self.task, count) if self.is_series else super().splits(count, seed)
+        return [*series.latest(self.task, count)] if self.is_series else super().splits(count, seed)
+
+    def predict(self, posterior: Predictor, rows: Tensor) -> AnyPrediction:
+        has_keys = cast(TableEncoder, posterior.encoder).keys
+        return posterior.predict((self.task if has_keys else self.task.as_table()).x[rows], seed=0)
+
+    def baseline(self, kept: Tensor, held: Tensor, prediction: Prediction) -> Prediction:
+        if self.is_series:
+            return series.naive(self.task.of_rows(kept).as_series(), self.task.of_rows(held).as_series().x)
+        return super().baseline(kept, held, prediction)
 
     def inputs(self, rows: Tensor) -> Tensor:
         return self.task.x[rows]
@@ -113,11 +139,11 @@ class ImageProblem(Problem):
     """Images to classify."""
 
     def __init__(self, args: Namespace) -> None:
-        names_columns = args.target or args.drop or args.categorical or args.weight
+        names_columns = args.target or args.drop or args.categorical or args.weight or args.group or args.time
         if names_columns or args.task == "regression" or args.kernel or args.likelihood != "auto":
             raise ValueError(
-                "--target, --task, --drop, --categorical, --weight, --kernel and --likelihood are for "
-                f"tables, but {args.data} holds images to classify."
+                "--target, --task, --drop, --categorical, --group, --time, --weight, --kernel and "
+                f"--likelihood are for tables, but {args.data} holds images to classify."
             )
         source = open_images(args.data, split="train")
         if source.classes is None:

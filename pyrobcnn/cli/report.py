@@ -56,12 +56,17 @@ class Report:
         )
         if self.problem.is_series:
             yield (
-                "This is a series, so each split forecasts one of its latest stretches from all before it. "
+                "Each split forecasts one of the latest stretches of the series, from all before it. "
                 "Neighbouring errors go together, so those standard errors are too small."
             )
         if any(result.ties_with(self.results[0]) for result in [*self.results[1:], *self.references]):
             yield "* Better than the best, or within two standard errors of it, compared row by row."
-        yield "The rows without a rank are for reference. The baseline ignores the inputs."
+        baseline = "The baseline ignores the inputs."
+        if self.problem.is_series:
+            baseline = (
+                "The seasonal naive forecast repeats the last cycle or, with no season, the last value."
+            )
+        yield f"The rows without a rank are for reference. {baseline}"
         y = self.problem.y
         if self.problem.classes is None and (y == 0).any() and any(r.method == "auto" for r in self.results):
             yield "auto may give zeros a probability, and the others a density. CRPS is fair to both."

@@ -11,18 +11,22 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
+from pyrobcnn import rows
 from pyrobcnn.cli.console import read_options, say, say_unlabelled
 from pyrobcnn.data.images import ImageEncoder, open_images
 from pyrobcnn.data.kinds import is_images
+from pyrobcnn.data.names import NameIndex, listing, quote
 from pyrobcnn.data.tables import TableEncoder, stream_table
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
 from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
+from pyrobcnn.prediction.future import Future, future
 from pyrobcnn.prediction.loading import load
 from pyrobcnn.prediction.novelty import NoveltyWarning, warn_if_novel
 from pyrobcnn.prediction.predictor import Predictor
 from pyrobcnn.progress import progress_bar
 
 _Batch = tuple[Tensor, Tensor | None, list[str] | None, list[list[str]]]  # inputs, then as in Block
+_FUTURE_ROWS = 2**16  # at a time
 
 
 class Block(NamedTuple):
@@ -56,13 +60,16 @@ class SavedModel:
             )
         self.encoder = encoder
         self._takes_images = isinstance(encoder, ImageEncoder)
-        has_data = args.data.exists() or str(args.data) == "-"
+        has_data = args.data is not None and (args.data.exists() or str(args.data) == "-")
         if has_data and is_images(args.data) != self._takes_images:
             kind = "images" if self._takes_images else "a table"
             raise ValueError(f"{args.model} was trained on {kind}, which {args.data} is not.")
-        self.keep: list[str] = list(dict.fromkeys(getattr(args, "keep", [])))
+        self.keep: list[str] = list(dict.fromkeys(getattr(args, "sum_by", None) or getattr(args, "keep", [])))
         if self.keep and self._takes_images:
-            raise ValueError(f"--keep is for tables, but {args.model} was trained on images.")
+            raise ValueError(f"--keep and --sum-by are for tables, but {args.model} was trained on images.")
+        self._future = None if args.data is not None else future(self.posterior, args.horizon)
+        if self._future is not None and args.sum_by is None and not self.keep:
+            self.keep = [column.name for column in cast(TableEncoder, encoder).columns]
         self.num_unlabelled = 0
 
     def blocks(self, *, labelled: bool) -> Iterator[Block]:
@@ -74,7 +81,7 @@ class SavedModel:
         predict = partial(self.posterior.predict, seed=seed, joint=True, progress=False)
         novelties = []
         with progress_bar("predict", unit="row", brief=True) as bar:
-            batches = self._images(labelled, bar) if self._takes_images else self._table(labelled)
+            batches = self._images(labelled, bar) if self._takes_images else self.table(labelled)
             for x, y, names, kept in batches:
                 with warnings.catch_warnings(action="ignore", category=NoveltyWarning):  # one is enough
                     prediction = predict(x, num_samples)
@@ -88,8 +95,12 @@ class SavedModel:
         if labelled:
             say_unlabelled(self.num_unlabelled)
 
-    def _table(self, labelled: bool) -> Iterator[_Batch]:
+    def table(self, labelled: bool) -> Iterator[_Batch]:
+        """The rows of a table, or of --horizon, encoded a chunk at a time."""
         encoder = cast(TableEncoder, self.encoder)
+        if self._future is not None:
+            yield from _future_batches(self._future, encoder, self.keep)
+            return
         options = read_options(self.args)
         chunks = stream_table(self.args.data, encoder, with_target=labelled, keep=self.keep, options=options)
         for chunk in chunks:
@@ -109,3 +120,15 @@ class SavedModel:
             else:
                 yield batch, None, list(source.names[first : first + len(batch)]), []
                 first += len(batch)
+
+
+def _future_batches(ahead: Future, encoder: TableEncoder, keep: list[str]) -> Iterator[_Batch]:
+    texts = ahead.texts(encoder)
+    names = [*texts]
+    found = [NameIndex(names).find(name) for name in keep]
+    if -1 in found:
+        raise ValueError(
+            f"The rows of --horizon have no column {quote(keep[found.index(-1)])}, only {listing(names)}."
+        )
+    for some in rows.slices(len(ahead.x), _FUTURE_ROWS):
+        yield torch.from_numpy(ahead.x[some]), None, None, [texts[names[at]][some] for at in found]

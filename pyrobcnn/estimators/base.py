@@ -79,8 +79,8 @@ class Estimator(BaseEstimator, Generic[Predicted]):
         For series, the first call fits a second model, without the latest stretch of each.
 
         Returns:
-            Its scores beside a baseline's, or None if no row was held out. The baseline ignores the inputs or,
-            for series, is the seasonal naive forecast.
+            Its scores beside a baseline's, or None if no row was held out. The baseline ignores the inputs
+            or, for series, is the seasonal naive forecast.
         """
         check_is_fitted(self)
         if callable(self._held_out):

@@ -13,7 +13,9 @@ class HeldOutScores(NamedTuple):
 
     rows: int
     scores: dict[str, float]
-    baseline: dict[str, float]  # of the seasonal naive forecast for series, and else of the targets' own distribution
+    baseline: dict[
+        str, float
+    ]  # of the seasonal naive forecast for series, and else of the targets' own distribution
     beats_baseline: bool  # by two standard errors, in CRPS or NLL
 
 

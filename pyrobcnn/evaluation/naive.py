@@ -56,6 +56,8 @@ def seasonal_naive(past: Rows, y: NDArray, asked: Rows, periods: Sequence[int]) 
     for own in (squares.get(1), squares.get(period)):  # each replaces the one before, where it is known
         if own is not None:
             counts = np.bincount(past.series, ~np.isnan(own))
-            variance = np.where(counts > 0, np.bincount(past.series, np.nan_to_num(own)) / counts.clip(1), variance)
+            variance = np.where(
+                counts > 0, np.bincount(past.series, np.nan_to_num(own)) / counts.clip(1), variance
+            )
     std = np.sqrt(cycles * variance[asked.series])
     return RegressionPrediction.from_moments(mean, std.clip(1e-6 * std.max() + 1e-12))

@@ -100,7 +100,9 @@ class LinkedSummary(NumberSummary):
             return super()._belief(latent)
         mean, variance = latent.closed_form()
         epistemic = variance.clamp_min(1e-300)
-        return WarpedMixture(Gaussian(mean, (epistemic + latent.noise**2).sqrt(), epistemic.sqrt()), latent.link)
+        return WarpedMixture(
+            Gaussian(mean, (epistemic + latent.noise**2).sqrt(), epistemic.sqrt()), latent.link
+        )
 
     def _calibrated(self, belief: Belief, factor: float) -> Belief:
         return belief if factor == 1 else cast(WarpedMixture, belief).stretched(factor)

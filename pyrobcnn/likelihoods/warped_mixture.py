@@ -68,7 +68,9 @@ class Link(NamedTuple):
 
     def to(self, device: torch.device | str) -> "Link":
         """The same link on another device."""
-        return Link(self.warps.to(device), self.centre.to(device), self.unit.to(device), self.choice.to(device))
+        return Link(
+            self.warps.to(device), self.centre.to(device), self.unit.to(device), self.choice.to(device)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +91,9 @@ class WarpedMixture(Belief):
     def stretched(self, factor: float) -> "WarpedMixture":
         """With its latents `factor` times as far from their mean."""
         mean = torch.lerp(self.latent.mean.mean(0), self.latent.mean, factor)
-        return replace(self, latent=Gaussian(mean, factor * self.latent.std, factor * self.latent.epistemic_std))
+        return replace(
+            self, latent=Gaussian(mean, factor * self.latent.std, factor * self.latent.epistemic_std)
+        )
 
     @cached_property
     def moments(self) -> Moments:

@@ -59,7 +59,8 @@ def future(predictor: Posterior | Ensemble, horizon: int) -> Future:
     encoder = predictor.encoder
     if not isinstance(model, SeriesGP) or not isinstance(encoder, TableEncoder):
         raise ValueError(
-            _ASKING + " is for a model of series from time alone, and this is a table's model, which needs the "
+            _ASKING
+            + " is for a model of series from time alone, and this is a table's model, which needs the "
             "values of all its inputs. " + _GIVING + " that holds them."
         )
     if encoder.width != model.num_inputs:
@@ -101,7 +102,9 @@ def _dates_after(lasts: NDArray, horizon: int, clock: Clock, known: NDArray, zon
         return _localised(days[positions].ravel(), zone)
 
     seconds = round(clock.step * DAY, 0 if clock.step * DAY > 1 else 3)
-    step = (round(clock.step) * DAY if clock.step > 0.99 and abs(clock.step % 1 - 0.5) > 0.49 else seconds) / DAY
+    step = (
+        round(clock.step) * DAY if clock.step > 0.99 and abs(clock.step % 1 - 0.5) > 0.49 else seconds
+    ) / DAY
     rows = []
     for last in distinct:
         count = horizon
@@ -132,7 +135,7 @@ def _months_after(lasts: NDArray, horizon: int, step: int, known: NDArray) -> ND
 
 
 def _is_open(days: NDArray, known: NDArray, step: float) -> NDArray:
-    """Whether the known times ever have those weekdays and those times of day. Shops close, and so do markets."""
+    """Whether the known times ever have those weekdays and times of day. Shops and markets close."""
     is_open = np.ones(len(days), bool)
     span = np.ptp(known)
     if step <= 1 and span >= 18:
@@ -146,4 +149,6 @@ def _is_open(days: NDArray, known: NDArray, step: float) -> NDArray:
 
 def _localised(days: NDArray, zone: str) -> pa.Array:
     timestamps = as_timestamps(days)
-    return pc.assume_timezone(timestamps, zone, ambiguous="latest", nonexistent="latest") if zone else timestamps
+    return (
+        pc.assume_timezone(timestamps, zone, ambiguous="latest", nonexistent="latest") if zone else timestamps
+    )

@@ -42,3 +42,54 @@ def test_a_kernel_goes_to_a_gp_and_to_nothing_else(cli):
     assert cli("fit sales.csv --method exact --kernel rational_quadratic --epochs 1 --out m").status == 0
     assert load("m").model.kernel == "rational_quadratic"
     assert "--kernel is for a GP" in cli("fit sales.csv --kernel linear --out m").err
+
+
+def table(text):
+    return list(csv.DictReader(io.StringIO(text)))
+
+
+def test_many_series_are_forecast_summed_and_reported(cli):
+    rng = np.random.default_rng(0)
+    lines = [
+        f"{shop},{month},{size * (1 + 0.3 * np.sin(index * np.pi / 6) + 0.02 * rng.normal()):.2f}"
+        for shop, size in (("<b>", 10), ("東京", 100), ("NA", 1000))
+        for index, month in enumerate(np.arange(36).astype("datetime64[M]"))
+    ]
+    Path("shops.csv").write_text("\n".join(["shop,month,sales", *lines]), "utf-8")
+    err = cli("fit shops.csv --group shop --time month --out m").err
+    assert "each of 3 series" in err
+    assert "The seasonal naive forecast" in err
+
+    rows = table(cli("predict m --horizon 12").out)
+    assert list(rows[0]) == ["mean", "std", "epistemic_std", "lower", "upper", "novelty", "shop", "month"]
+    assert [(row["shop"], row["month"]) for row in rows[11:13]] == [
+        ("<b>", "1973-12-01"),
+        ("東京", "1973-01-01"),
+    ]
+    totals = table(cli("predict m --horizon 12 --sum-by shop").out)
+    for total, size in zip(totals, (10, 100, 1000), strict=True):
+        assert float(total["mean"]) == pytest.approx(
+            sum(float(r["mean"]) for r in rows if r["shop"] == total["shop"])
+        )
+        assert 11 * size < float(total["lower"]) < 12 * size < float(total["upper"]) < 13 * size
+    assert len(table(cli("predict m --seed 1 shops.csv --sum-by month").out)) == 36
+    assert len(table(cli("predict m --horizon 2 --sum-by").out)) == 1
+    assert "no column 'town'" in cli("predict m --horizon 2 --sum-by town").err
+    assert "either DATA" in cli("predict m").err
+
+    out = cli("compare shops.csv --methods auto point --splits 1 --epochs 1").out
+    assert "seasonal naive" in out
+    assert "failed" not in out
+    page = Path("comparison/report.html").read_text("utf-8")
+    assert "The worst forecast series" in page
+    assert page.index("<td>NA</td>") < page.index("<td>東京</td>") < page.index("<td>&lt;b&gt;</td>")
+
+
+def test_a_table_of_cases_refuses_what_is_for_series(cli):
+    Path("cases.csv").write_text(
+        "\n".join(["kind,a,b,y", *(f"{'uv'[i % 2]},{i % 7},{i % 5},{i / 3}" for i in range(15))])
+    )
+    assert "are for series to forecast" in cli("fit cases.csv --group kind --out m").err
+    assert cli("fit cases.csv --method point --epochs 1 --out m").status == 0
+    assert "needs the values of all its inputs" in cli("predict m --horizon 3").err
+    assert len(table(cli("predict m cases.csv --sum-by kind").out)) == 2

@@ -50,7 +50,9 @@ def test_an_additive_series_that_crosses_zero_is_left_as_it_is():
     fitted = regressor().fit(t[:, None], 10 - 0.3 * t + np.random.default_rng(0).normal(size=80))
     assert fitted.chosen_ == "a GP of a trend with no season, for the target."
     assert fitted.predict([[100]]) == pytest.approx(-20, abs=2)
-    assert fitted.held_out_scores().baseline["rmse"] > 10  # it does not know the level of the latest rows
+    assert (
+        1.5 < fitted.held_out_scores().baseline["rmse"] < 5
+    )  # it repeats the last value, 16 steps of 0.3 back
 
 
 def test_other_columns_count_and_only_they_can_be_novel():
@@ -100,3 +102,79 @@ def test_degenerate_series_get_intervals_that_hold_them(y):
     assert ((lower <= y[34:]) & (y[34:] <= upper)).all()
     assert (lower >= 0).all()
     assert (upper - lower < 5).all()
+
+
+def days(count, start="2024-03-01", freq="D"):
+    return pd.DataFrame({"day": pd.date_range(start, periods=count, freq=freq)})
+
+
+@pytest.mark.parametrize("at", [30, 37])
+def test_a_jump_is_no_trend(at):
+    y = 50 + 100 * (np.arange(40) >= at) + np.random.default_rng(0).normal(size=40)
+    fitted = regressor().fit(days(40), y)
+    assert f"one level shift, at row {at}" in fitted.chosen_
+    lower, upper = fitted.predict_interval(fitted.future(14))
+    assert 135 < lower.min() < 150 < upper.max() < 165
+
+
+def test_a_jump_in_the_last_row_may_or_may_not_last():
+    y = 50 + 100 * (np.arange(40) == 39) + np.random.default_rng(0).normal(size=40)
+    lower, upper = regressor().fit(days(40), y).predict_interval(days(41)[40:])
+    assert 40 < lower[0] < 50 < 149 < upper[0] < 160
+
+
+@pytest.mark.parametrize("bad", [[62], [20, 21, 22]])
+def test_bad_readings_do_not_widen_the_intervals(bad):
+    X = days(96, freq="h")
+    clean = 1000 + 400 * np.sin(np.arange(96) * np.pi / 12) + 30 * np.random.default_rng(0).normal(size=96)
+    y = np.where(np.isin(np.arange(96), bad), 6000, clean)
+    lower, upper = regressor().fit(X[:72], y[:72]).predict_interval(X[72:])
+    assert (upper - lower).mean() < 2.5 * 2 * 1.96 * 30
+    assert ((lower < clean[72:]) & (clean[72:] < upper)).mean() > 0.8
+
+
+def test_outliers_that_keep_coming_are_expected():
+    rng = np.random.default_rng(0)
+    y = rng.normal(size=200) + 30 * rng.choice([-1, 0, 1], 200, p=[0.04, 0.92, 0.04])
+    prediction = regressor().fit(days(200), y).predict_distribution(days(205)[200:])
+    assert (prediction.quantile(0.9) < 3).all()
+    assert (prediction.quantile(0.995) > 15).all()
+
+
+@pytest.mark.parametrize("form", ["typed", "text", "asked in UTC"])
+def test_a_daily_peak_follows_the_local_clock(form):
+    hours = pd.date_range("2023-03-21", "2023-03-27 23:00", freq="h", tz="Europe/Berlin")
+    y = (
+        100
+        + 50 * np.exp(-((hours.hour.to_numpy() - 18) ** 2) / 4)
+        + np.random.default_rng(0).normal(size=167)
+    )
+    X = pd.DataFrame({"hour": hours.astype(str) if form == "text" else hours})
+    asked = pd.DataFrame({"hour": hours.tz_convert("UTC")}) if form == "asked in UTC" else X
+    fitted = regressor().fit(X[:120], y[:120])
+    assert fitted.predict(asked[-24:]).argmax() == 18
+    if form == "text":
+        with pytest.warns(UserWarning, match="another zone than the training data"):
+            fitted.predict(pd.DataFrame({"hour": ["2023-03-27 16:00Z"]}))
+
+
+def test_a_pattern_of_the_calendars_months_is_sharp():
+    X = days(430, "2023-01-01")
+    truth = 100 + 40 * X.day.dt.is_month_end + 20 * (X.day.dt.day == 15)
+    fitted = regressor().fit(X[:365], truth[:365] + np.random.default_rng(0).normal(size=365))
+    assert np.abs(fitted.predict(X[365:]) - truth[365:]).max() < 2
+
+
+@pytest.mark.parametrize("likelihood", ["auto", "poisson"])
+def test_counts_that_are_mostly_zero_keep_their_season(likelihood):
+    X = days(96, freq="MS")
+    is_summer = X.day.dt.month.isin([6, 7, 8]).to_numpy()
+    y = np.random.default_rng(0).poisson(np.where(is_summer, 9, 0.1))
+    fitted = regressor(likelihood=likelihood).fit(X[:84], y[:84])
+    mean = fitted.predict(X[84:])
+    assert mean[~is_summer[84:]].mean() < 0.3
+    assert mean[is_summer[84:]].mean() == pytest.approx(9, rel=0.25)
+    paths = fitted.posterior_.sample(X[84:], 200)
+    assert ((paths >= 0) & (paths == paths.round())).all()
+    with pytest.raises(ValueError, match=r"whole numbers from 0, but row 0 has 0\.5"):
+        regressor(likelihood="poisson").fit(X, y + 0.5)

@@ -36,7 +36,9 @@ def local_clock(cells: Cells, series: np.ndarray) -> tuple[list[float], str]:
     if np.abs(offsets - one_of_each[series]).max() > _CHANGE:
         return [], ""
     latest = float(offsets[-1])
-    return [*sorted(set(np.unique(offsets).tolist()) - {latest}), latest], getattr(cells.values.type, "tz", "") or ""
+    return [*sorted(set(np.unique(offsets).tolist()) - {latest}), latest], getattr(
+        cells.values.type, "tz", ""
+    ) or ""
 
 
 def on_local_clock(cells: Cells, days: np.ndarray, offsets: Sequence[float], zone: str) -> np.ndarray:
@@ -48,8 +50,8 @@ def on_local_clock(cells: Cells, days: np.ndarray, offsets: Sequence[float], zon
     is_foreign = is_given & (gaps > np.where(is_utc, 0, _CHANGE))
     cells.warn(
         is_foreign,
-        f"is in another zone than the training data. It is moved to UTC{offsets[-1] / 3600:+g}, which is an hour "
-        "out if the clocks have changed since. To be sure, write it in local time.",
+        f"is in another zone than the training data. It is moved to UTC{offsets[-1] / 3600:+g}, which is "
+        "an hour out if the clocks have changed since. To be sure, write it in local time.",
     )
     return (DAY * days + np.where(is_foreign, offsets[-1], own)).round(3) / DAY
 

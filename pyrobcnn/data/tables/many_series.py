@@ -7,7 +7,7 @@ from math import prod
 
 import numpy as np
 
-from pyrobcnn.data.names import fold, listing, quote
+from pyrobcnn.data.names import fold, quote
 from pyrobcnn.data.tables.columns import Column, Key, Quantity
 from pyrobcnn.data.tables.dates import is_date
 from pyrobcnn.data.tables.infer_columns import infer_column
@@ -33,15 +33,17 @@ class Roles:
 
     time: int | None = None
     keys: Sequence[int] = ()
-    columns: Mapping[int, Column] = field(default_factory=dict)  # the time, and all that is constant in a series
+    columns: Mapping[int, Column] = field(
+        default_factory=dict
+    )  # the time, and all that is constant in a series
     series: np.ndarray | None = None  # of each row
 
 
 def find_roles(inputs: Mapping[int, Cells], group: Sequence[int], time: int | None) -> Roles:
     """Take the columns that the user named, and find the others where the table shows them.
 
-    Unaided, it finds a key if the dates repeat, if some columns of text or whole numbers make each row unique,
-    and if the series that they give are long and regular enough. A lone series needs no roles.
+    Unaided, it finds a key if the dates repeat, if some columns of text or whole numbers make each row
+    unique, and if the series that they give are long and regular enough. A lone series needs no roles.
 
     Args:
         inputs: The columns, by position.
@@ -55,7 +57,9 @@ def find_roles(inputs: Mapping[int, Cells], group: Sequence[int], time: int | No
         time = _find_time({position: cells for position, cells in inputs.items() if position not in group})
     if time is None:
         if group:
-            raise ValueError("No column is plainly the time. Name it with " + option("time") + ". " + FORECASTS_ONLY)
+            raise ValueError(
+                "No column is plainly the time. Name it with " + option("time") + ". " + FORECASTS_ONLY
+            )
         return Roles()
     distinct, positions = inputs[time].unique()
     if not is_named and (len(inputs) < 2 or len(distinct.values) > (1 - _MOST_REPEATS) * len(positions)):
@@ -96,7 +100,9 @@ class _Times:
     def are_steps_of(self, series: np.ndarray) -> bool:
         """Whether each row is a step of its series, and not a case that happens to have a date."""
         pairs = self.pairs(series)
-        if len(pairs) < (1 - _MOST_REPEATS) * len(self.ranks) or len(pairs) < _FEWEST_ROWS * (series.max() + 1):
+        if len(pairs) < (1 - _MOST_REPEATS) * len(self.ranks) or len(pairs) < _FEWEST_ROWS * (
+            series.max() + 1
+        ):
             return False
         owners, ranks = np.divmod(pairs, len(self.distinct))
         gaps = np.diff(self.distinct[ranks])[owners[1:] == owners[:-1]]
@@ -105,14 +111,16 @@ class _Times:
 
 
 def _find_time(inputs: Mapping[int, Cells]) -> int | None:
-    """The one column of dates. Failing that, the only column of numbers, if it is alone or named like a time."""
+    """The one column of dates. Or else the only one of numbers, if it is alone or named like a time."""
     heads = {position: cells.head(_LOOKED_AT) for position, cells in inputs.items()}
     heads = {position: cells.where(~cells.no_quantity) for position, cells in heads.items()}
     heads = {position: cells for position, cells in heads.items() if len(cells.values)}
     dates = [position for position, cells in heads.items() if _holds_dates(cells)]
     if dates:
         return dates[0] if len(dates) == 1 else None
-    numbers = [position for position, cells in heads.items() if not cells.categorical and is_number(cells).all()]
+    numbers = [
+        position for position, cells in heads.items() if not cells.categorical and is_number(cells).all()
+    ]
     if len(numbers) != 1:
         return None
     name = fold(inputs[numbers[0]].name)
@@ -160,7 +168,9 @@ def _coded(cells: Cells, times: _Times, *, identifies: bool) -> tuple[Key, np.nd
         if len(firsts) == len(texts) or len(times.pairs(merged[positions])) == len(times.pairs(positions)):
             break
     order = np.argsort(firsts)
-    return Key(cells.name, "key", texts[firsts[order]].tolist(), identifies), order.argsort()[merged][positions]
+    return Key(cells.name, "key", texts[firsts[order]].tolist(), identifies), order.argsort()[merged][
+        positions
+    ]
 
 
 def _joined(codes: Sequence[np.ndarray]) -> np.ndarray:

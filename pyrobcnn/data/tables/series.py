@@ -8,7 +8,10 @@ from pyrobcnn.data.tables.columns import Column
 from pyrobcnn.messages import option
 
 FORECASTS_ONLY = (
-    option("group") + " and " + option("time") + " are for series to forecast. For any other table, leave them out."
+    option("group")
+    + " and "
+    + option("time")
+    + " are for series to forecast. For any other table, leave them out."
 )
 _FEWEST_TIMES = 12
 MOST_OTHER_INPUTS = 20

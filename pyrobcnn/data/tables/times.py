@@ -54,7 +54,9 @@ def read_times(cells: Cells) -> np.ndarray:
 
 def read_zones(cells: Cells) -> Zones:
     """The time zone that each cell is written in."""
-    *_, zone, offset = (part.fill_null("") for part in pc.extract_regex(_with_midnight(cells.text), _TIME).flatten())
+    *_, zone, offset = (
+        part.fill_null("") for part in pc.extract_regex(_with_midnight(cells.text), _TIME).flatten()
+    )
     zones = pc.if_else(pc.equal(offset, ""), zone, offset).dictionary_encode()
     names = np.array(zones.dictionary.to_pylist())
     positions = zones.indices.to_numpy()

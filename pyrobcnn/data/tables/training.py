@@ -97,8 +97,9 @@ def read_training_table(
     used = _usable_inputs(sheet, inputs, roles)
     if roles.keys and not group and time is None and _num_others(used, roles) > MOST_OTHER_INPUTS:
         warn(
-            f"The rows look like many series, but those can have only {MOST_OTHER_INPUTS} other inputs, counting "
-            "one for each category. So they are read as a table of cases. To forecast them, leave inputs out."
+            f"The rows look like many series, but those can have only {MOST_OTHER_INPUTS} other inputs, "
+            "counting one for each category. So they are read as a table of cases. To forecast them, leave "
+            "some inputs out."
         )
         roles = Roles()
         used = _usable_inputs(sheet, inputs, roles)
@@ -155,7 +156,9 @@ def _named_inputs(sheet: Sheet, inputs: dict[int, Cells], names: Sequence[str], 
 
 def _usable_inputs(sheet: Sheet, inputs: dict[int, Cells], roles: Roles) -> dict[int, Column]:
     """The encoding of each input that can be encoded, by its position."""
-    found = {position: roles.columns.get(position) or infer_column(cells) for position, cells in inputs.items()}
+    found = {
+        position: roles.columns.get(position) or infer_column(cells) for position, cells in inputs.items()
+    }
     used = {position: column for position, column in found.items() if column is not None}
     if not used:
         raise ValueError(f"{sheet.origin} has no numbers, dates or categories to predict the target from.")

@@ -13,7 +13,7 @@ from pyrobcnn.prediction.future import Future
 
 
 def template_of(X: object, task: TableTask, posterior: object) -> Frame | None:
-    """One row of X for each of the model's series, in its order. None if X is no frame, or holds no series."""
+    """One row of X for each of the model's series, in its order. None unless X is a frame of series."""
     model = getattr(posterior, "model", None)
     if not is_frame(X) or not isinstance(model, SeriesGP):
         return None
@@ -30,7 +30,9 @@ def like_template(template: Frame, future: Future) -> Frame:
     name = next(name for name in frame.columns if str(name).strip() == future.time_name)
     kind = to_arrow(template[name]).type
     is_date = pa.types.is_timestamp(future.time.type)
-    keeps_type = pa.types.is_temporal(kind) if is_date else pa.types.is_integer(kind) or pa.types.is_floating(kind)
+    keeps_type = (
+        pa.types.is_temporal(kind) if is_date else pa.types.is_integer(kind) or pa.types.is_floating(kind)
+    )
     time = future.time.cast(kind, safe=False) if keeps_type else pa.array(future.time_texts())
     if not hasattr(frame, "iloc"):
         import polars

@@ -14,7 +14,7 @@ from pyrobcnn.data.tables.columns import Key
 from pyrobcnn.data.tables.series import marks_cases, size_obstacle
 from pyrobcnn.estimators.tables import auto, targets
 from pyrobcnn.estimators.tables.series_words import in_words
-from pyrobcnn.estimators.tables.task import Clock, Trial, TableTask, Trained
+from pyrobcnn.estimators.tables.task import Clock, TableTask, Trained, Trial
 from pyrobcnn.evaluation import scores
 from pyrobcnn.evaluation.naive import Rows, seasonal_naive
 from pyrobcnn.guides.series import SeriesGuide
@@ -96,7 +96,7 @@ def dated(task: TableTask) -> TableTask:
 
 
 def latest(task: TableTask, count: int = 1) -> list[Split]:
-    """The last `count` stretches of each series, the latest first. A short one keeps its first half out of all."""
+    """The last `count` stretches of each series, the latest first. None reaches into its first half."""
     clock = cast(Clock, task.clock)
     positions = clock.dated.nonzero()[:, 0]
     panel, order = _sorted(task.of_rows(positions))
@@ -107,7 +107,9 @@ def latest(task: TableTask, count: int = 1) -> list[Split]:
     num_times = 1 + back[panel.starts[: owners[-1] + 1]]
     usual = int(np.median(num_times))
     length = max(1, min(usual // (4 + count), max(24, usual // 50)))
-    stretch = torch.from_numpy(np.where(back < num_times[owners] // 2, back // length, count)[order.argsort()])
+    stretch = torch.from_numpy(
+        np.where(back < num_times[owners] // 2, back // length, count)[order.argsort()]
+    )
     return [Split(positions[stretch > index], positions[stretch == index]) for index in range(count)]
 
 
@@ -126,7 +128,9 @@ def choose(table: TableTask, *, or_table: bool) -> tuple[Trained, TableTask]:
         held_out = backtest(task)
         ((before, within),) = latest(table)
         cases = table.as_table()
-        rival = auto.choose(cases.of_rows(before)).posterior.predict(cases.x[within], seed=task.seed, progress=False)
+        rival = auto.choose(cases.of_rows(before)).posterior.predict(
+            cases.x[within], seed=task.seed, progress=False
+        )
         series_crps = scores.crps(cast(RegressionPrediction, held_out.prediction), held_out.y)
         table_crps = scores.crps(cast(RegressionPrediction, rival), held_out.y)
         if table_crps < 0.9 * series_crps:
@@ -197,7 +201,13 @@ def _fit(task: TableTask, panel: Panel) -> Posterior:
         whole, bounded = targets.series_kind(task.y)
         found = _structure(task, panel)
         model = SeriesGP(
-            task.x.shape[1], time=time, structure=found, keys=keys, others=others, whole=whole, bounded=bounded
+            task.x.shape[1],
+            time=time,
+            structure=found,
+            keys=keys,
+            others=others,
+            whole=whole,
+            bounded=bounded,
         )
         model.keep(panel)
         guide = SeriesGuide(model)

@@ -11,12 +11,12 @@ from pyrobcnn.data.names import listing
 from pyrobcnn.estimators.tables.task import Clock, TableTask
 from pyrobcnn.guides.series import SeriesGuide
 from pyrobcnn.models.series.calendar import PERIODS
-from pyrobcnn.models.series.scales import WARPS
+from pyrobcnn.models.series.scales import NUM_WARPS
 from pyrobcnn.models.series.seasons import Season
 from pyrobcnn.models.series.state_space import StateSpace
 from pyrobcnn.prediction.posterior import Posterior
 
-_LEAST_SHARE = 0.25  # of the particles, for a warp to be named
+_SCALES = ("the target", "a scale between the target and its logarithm", "its logarithm")
 
 
 def in_words(task: TableTask, posterior: Posterior, order: NDArray) -> str:
@@ -28,7 +28,10 @@ def in_words(task: TableTask, posterior: Posterior, order: NDArray) -> str:
     if space.columns.keys:
         names = listing([key.name for key in task.encoder.keys.values()])
         words += f" There is one for each of {len(space.panel.lengths) - 1:,} series, by {names}."
-    for verb, noun, marks in (("sets aside", "outlier", space.panel.is_outlier), ("follows", "level shift", space.panel.is_shift)):
+    for verb, noun, marks in (
+        ("sets aside", "outlier", space.panel.is_outlier),
+        ("follows", "level shift", space.panel.is_shift),
+    ):
         rows = np.sort(order[marks[: len(order)]])
         if len(rows) == 1:
             words += f" It {verb} one {noun}, at {task.place(rows[0])}."
@@ -60,8 +63,7 @@ def _targets(space: StateSpace, warps: NDArray) -> str:
     is_real = space.panel.total(space.panel.weights) > 0
     can_bend = scales.knees[:, -1] < scales.knees[:, 0]
     taken = (warps * can_bend[:, None])[is_real & ~scales.is_censored].ravel()
-    counts = np.bincount(taken, minlength=len(WARPS))
-    names = [WARPS[warp] for warp in np.argsort(-counts) if counts[warp] > _LEAST_SHARE * len(taken)]
+    names = [_SCALES[round(taken.mean() * 2 / (NUM_WARPS - 1))]] if len(taken) else []
     if scales.is_censored.any():
         names.append(f"{'counts' if space.whole else 'amounts'} that are often zero")
     return " and ".join(names)

@@ -95,7 +95,7 @@ class TableTask:
 
     @cached_property
     def clock(self) -> Clock | None:
-        """The named time, or the one column of dates, or the only column if that is evenly spaced but for gaps."""
+        """The named time, the one column of dates, or the only column if that is evenly spaced."""
         columns = self.encoder.columns
         dates = [position for position, column in enumerate(columns) if column.kind == "date"]
         has_one_input = len(columns) == 1 and columns[0].width <= 1 + columns[0].indicator
@@ -162,7 +162,7 @@ class Trained:
 
     posterior: Posterior | Ensemble
     chosen: str  # in words
-    # A `Trial` or its first two fields. If it takes a second model, a function that makes it when it is wanted.
+    # A `Trial` or its first two fields. If it takes a second model, a function that makes it.
     held_out: Trial | tuple[Prediction, Tensor] | Callable[[], Trial] | None = None
     scores: dict[str, float] = field(default_factory=dict)  # each candidate's held-out log-likelihood
     weights: dict[str, float] = field(default_factory=dict)  # and its share of the mixture

@@ -30,7 +30,7 @@ def train(method: str, task: TableTask) -> Trained:
     if not is_forecast:
         task = task.as_table()
     if task.num_classes is None:
-        task = _checked(task, leave_out=method == "auto")
+        task = _checked(task, leave_out=method == "auto", is_forecast=is_forecast)
 
     if is_forecast:
         trained, task = series.choose(task, or_table=method == "auto" and not task.names_roles)
@@ -55,8 +55,8 @@ def forecasts(method: str, task: TableTask) -> bool:
             raise ValueError(f"The model of a series needs {lacking}. " + FORECASTS_ONLY)
         if series.holds_cases(task):
             raise ValueError(
-                "These rows are not series: most share their time with another of their group, or their groups "
-                "have under three rows. If other columns tell the series apart, add them to the group. "
+                "These rows are not series: most share their time with another of their group, or their "
+                "groups have under three rows. If other columns tell the series apart, name those too. "
                 + FORECASTS_ONLY
             )
         return True
@@ -65,7 +65,7 @@ def forecasts(method: str, task: TableTask) -> bool:
     return method == "series" or (method == "auto" and series.suits(task))
 
 
-def _checked(task: TableTask, *, leave_out: bool) -> TableTask:
+def _checked(task: TableTask, *, leave_out: bool, is_forecast: bool) -> TableTask:
     """Point out targets that are constant or wild."""
     if (task.y == task.y[0]).all(0).any():
         warn(
@@ -77,6 +77,10 @@ def _checked(task: TableTask, *, leave_out: bool) -> TableTask:
     wild = wild_rows(task.x, task.y)
     left_out = wild.mistakes & (leave_out and task.likelihood == "auto")
     kept = wild.suspects & ~left_out
+    if is_forecast:  # its model finds outliers too, and the latest row may be the start of a new level
+        time = task.x[:, series.columns_of(task).time]
+        left_out &= time < time.max()
+        kept = kept & (task.y == 0).any()  # but not among counts that are often zero
     if kept.any():
         advice = "They are kept. If they are mistakes, correct them, since they can spoil the fit."
         warn(f"{_far_targets(task, kept)} {advice}")
