@@ -12,7 +12,7 @@ MONTH = YEAR / 12
 PERIODS = {"day": 1.0, "week": 7.0, "month": MONTH, "year": YEAR}
 
 _MOST_SPECIAL_DAYS = 32
-_LEAST_Z = 3.9  # about what a twentieth of all series would reach by chance, among so many kinds of day
+_LEAST_Z = 3.9  # about what a tenth of all series would reach by chance, among so many kinds of day
 
 
 def months(days: NDArray) -> NDArray:

@@ -162,7 +162,7 @@ def _teams(space: StateSpace, batch: Batch, design: NDArray) -> list[NDArray]:
     traits = np.dstack([*traits, design[..., prior.NUM_TREND_STATES + num_waves :]]) + 0.0
     lengths = (batch.rows >= 0).sum(0)
     signatures = [traits[:length, index].tobytes() for index, length in enumerate(lengths)]
-    for index in np.flatnonzero(np.isfinite(space.scales.level_spread[batch.series])):
+    for index in np.flatnonzero(np.isfinite(space.scales.level_spread[batch.series])).tolist():
         signatures[index] = f"alone {index}.".encode()
 
     teams: list[list[int]] = []

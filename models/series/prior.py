@@ -29,18 +29,18 @@ def default_prior(structure: Structure, span: float, *, censored: bool) -> Tenso
         (-0.6, 1.2),  # the noise
         (trend + 0.1 - 0.3 * length, 1.2),  # a step of the level
         (trend - 0.4 - 1.5 * length, 1.3),  # the slope
-        (-1.5 - 0.35 * length, 1.0),  # the rate at which that is damped
+        (-1.4, 1.0),  # the rate at which that is damped
         (trend - 1.0 - length, 1.0),  # the drift, which is never damped
         (size - 0.5, 1.2),  # the memory
         (-1.5, 1.2),  # the rate at which that fades
         (size + 0.5, 1.8),  # the effect of another input, or of a special day
-        *3 * [(0.0, 0.5)],  # the tilts
+        *3 * [(0.0, 0.15 if censored else 0.5)],  # the tilts
     ]
     for season in structure.seasons:
         entries += [
             (size - 0.2, 1.6),  # the first harmonic
             (0.9, 0.7),  # the power by which the later ones fall
-            (-math.log(120 * season.period), 1.8),  # the rate at which its shape changes
+            (-math.log(300 * season.period), 1.8),  # the rate at which its shape changes
         ]
     return torch.tensor(entries, dtype=torch.float64).T
 

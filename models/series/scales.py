@@ -68,11 +68,10 @@ class Scales(NamedTuple):
         knees = np.where(bends[:, None], knees, knees[:, :1])
         # The noise of counts grows with their rate, so a series with both small and large ones bends sooner.
         least = np.fmin.reduceat(np.where(y > 0, y, np.nan), panel.starts[:-1])
-        count_knee = np.fmax(0.5 * np.sqrt(size * np.fmax(least, size / 25)), 2 * np.fmax(least, 1))
+        least = np.fmax(least, 1)
+        count_knee = np.maximum(0.5 * np.sqrt(size * least), np.where(size < 3 * least, 4, 2) * least)
         knees = np.where(is_censored[:, None], (count_knee if whole else 4 * size)[:, None], knees)
-        is_early = 4 * ranks_within(panel.owners) < 3 * panel.lengths[panel.owners]
-        earlier = np.fmax.reduceat(np.where(is_early, y, np.nan), panel.starts[:-1])
-        growth = largest / np.where(earlier > 0, earlier, size)  # in the last quarter, so about as much again
+        growth = _growth(panel, y)
         top = np.where(is_censored, 1, growth.clip(*_GROWTH)) * np.maximum(largest, size)
         centre = knees * np.arcsinh(np.nan_to_num(middle)[:, None] / knees)
         unit = size[:, None] / np.hypot(1, size[:, None] / knees)
@@ -118,6 +117,16 @@ def medians(panel: Panel, values: NDArray) -> NDArray:
     ordered = values[np.lexsort([values, panel.owners])]
     counts = panel.total(~np.isnan(values)).astype(int)
     return ordered[panel.starts[:-1] + counts // 2]
+
+
+def _growth(panel: Panel, y: NDArray) -> NDArray:
+    """The factor by which each series' record grew in each of its last two quarters, at least, [G]."""
+    quarters = 4 * ranks_within(panel.owners) // panel.lengths[panel.owners]
+    records = [
+        np.fmax.reduceat(np.where((quarters <= last) & (y > 0), y, np.nan), panel.starts[:-1])
+        for last in (1, 2, 3)
+    ]
+    return np.nan_to_num(np.minimum(records[1] / records[0], records[2] / records[1]), nan=1)
 
 
 def _latest_levels(panel: Panel) -> NDArray:

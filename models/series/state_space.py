@@ -150,27 +150,23 @@ class StateSpace:
         elapsed = np.abs(np.diff(ahead, axis=0, prepend=ahead[:1])).round(6)
         shifts = np.abs(np.diff(batch.epochs, axis=0, prepend=batch.epochs[:1]))
         to_come = np.abs(np.diff(ahead.clip(0), axis=0, prepend=0)) * self.population.shifts[batch.series]
-        back, weights, shifts, to_come, design, spread = (
-            torch.from_numpy(np.ascontiguousarray(values)).to(hyper)
-            for values in (
-                -ahead / self.population.span,
-                batch.weights,
-                shifts,
-                to_come,
-                self.design(batch),
-                self.scales.level_spread[batch.series],
-            )
-        )
+
+        def tensor(values: NDArray) -> Tensor:
+            return torch.from_numpy(np.ascontiguousarray(values)).to(hyper)
+
+        spread = tensor(self.scales.level_spread[batch.series])
         diffuse = prior.diffuse_variance(hyper)
         first_level = torch.where(spread.isinf()[:, None], diffuse, (spread[:, None] / sets.scale) ** 2)
         dynamics = prior.dynamics(
             hyper, first_level, self.structure, len(self.columns.others), damped=self.damped
         )
-        noise = prior.noise_variance(hyper, back) / weights[..., None]
-        jump = shifts[..., None] * diffuse + to_come[..., None] / sets.scale**2
-        return dynamics, kalman.Observations(
-            elapsed, jump, design, noise.new_zeros(*weights.shape, 1, 1), noise
+        noise = (
+            prior.noise_variance(hyper, tensor(-ahead / self.population.span))
+            / tensor(batch.weights)[..., None]
         )
+        jump = tensor(shifts)[..., None] * diffuse + tensor(to_come)[..., None] / sets.scale**2
+        y = noise.new_zeros(*batch.y.shape, 1, 1)
+        return dynamics, kalman.Observations(elapsed, jump, tensor(self.design(batch)), y, noise)
 
     def system(self, batch: Batch, sets: Sets, *, doubts_last_row: bool = False) -> System:
         """A batch with its targets.

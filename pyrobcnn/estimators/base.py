@@ -1,17 +1,20 @@
 """What the estimators share: a trained posterior, and the questions that it answers."""
 
 import sys
+from collections.abc import Callable
 from typing import Generic, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
 
 from pyrobcnn import checks
 from pyrobcnn.estimators.summary import HeldOutScores, held_out_scores
-from pyrobcnn.estimators.tables.task import Seed, Trained, draw_seed
+from pyrobcnn.estimators.tables.task import Seed, Trained, Trial, draw_seed
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
+from pyrobcnn.likelihoods.prediction import Prediction
 from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
 from pyrobcnn.messages import rows_notice
 from pyrobcnn.prediction.inputs import Loadable, label_codes
@@ -28,6 +31,7 @@ class Estimator(BaseEstimator, Generic[Predicted]):
     num_samples: int
     random_state: Seed
     verbose: bool
+    _held_out: Trial | tuple[Prediction, Tensor] | Callable[[], Trial] | None
 
     def predict_distribution(self, X: Raw) -> Predicted:
         """The whole predictive distribution, which the scores and plots take.

@@ -55,9 +55,9 @@ def test_the_saved_format(train):
     size, colour, day = SAVED["columns"]
     assert json.loads(json.dumps(asdict(schema))) == SAVED | {
         "columns": [
-            size | {"bounds": [], "required": False},
+            size | {"bounds": [], "required": False, "offsets": [], "zone": ""},
             colour,
-            day | {"bounds": [], "required": False},
+            day | {"bounds": [], "required": False, "offsets": [], "zone": ""},
         ],
         "labels": [],
         "conventions": [],

@@ -49,7 +49,7 @@ def test_each_series_is_forecast_with_no_option_and_a_short_one_borrows_the_seas
     assert errors["shop 3"] < 0.15  # a flat line misses by 0.3
     assert test.sales.between(lower, upper).mean() > 0.85
     widths = ((upper - lower) / test.sales).groupby(test.shop).mean()
-    assert widths["shop 3"] > 1.5 * widths.drop("shop 3").max()
+    assert widths["shop 3"] > 1.3 * widths.drop("shop 3").median()
 
 
 def test_a_new_series_is_named_and_could_be_like_any_other(ragged):

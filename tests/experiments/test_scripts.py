@@ -89,7 +89,7 @@ def data(tmp_path_factory):
         ("experiments.active_learning", "methods"),
         ("experiments.against_nuts", "sets"),
         ("experiments.co2", "methods"),
-        ("experiments.forecasts", "groups"),
+        ("experiments.forecasts", "sets"),
         ("experiments.gp_scaling", "steps"),
         ("experiments.gp_to_network", "distance_to_gp"),
         ("experiments.large_tables", "sets"),
