@@ -14,6 +14,7 @@ from pyrobcnn.guides import series_learning
 from pyrobcnn.guides.base import Guide
 from pyrobcnn.latent import Group, Latent, Request
 from pyrobcnn.likelihoods.linked import LinkedGaussians
+from pyrobcnn.messages import warn
 from pyrobcnn.models.series.forecasting import Forecaster
 from pyrobcnn.models.series.model import SeriesGP, as_array
 from pyrobcnn.models.series.state_space import Particles
@@ -64,6 +65,11 @@ class SeriesGuide(Guide):
         if request.approximation == "mean":
             forecaster = Forecaster(self.model.space, self.particles.mean(), forecaster.device)
         asked = as_array(x)
+        if forecaster.has_new_combination(asked):
+            warn(
+                "Some rows name a series that had no training rows, though each of its keys is known. It is "
+                "forecast as a new series, with a wide interval."
+            )
         noise, link = forecaster.noise_and_link(asked)
         marginals = partial(forecaster.marginals, asked)
         return LinkedGaussians(marginals, self._draws(x, request), noise, link, forecaster.errors(asked))

@@ -93,9 +93,8 @@ class _Learner:
             is_stale = len(changed) > len(teachers) / 4 or len(teachers) <= 16
         if len(young):
             self._lend(teachers, young, censored)
-            self._choose(
-                self._evidence(young, self.bank), float if np.isin(teachers, young).any() else self.advance
-            )
+            are_counted = np.isin(teachers, young).any()
+            self._choose(self._evidence(young, self.bank), float if are_counted else self.advance)
         self.particles = self.particles._replace(bank=torch.cat([self.particles.bank, self.bank]))
 
     def finish(self) -> None:
@@ -139,9 +138,7 @@ class _Learner:
         if len(some):
             every = torch.cat([found.log_evidence for found in rounds], 2)
             own_loc, own_scale = empirical_prior(bank, every.logsumexp(1), _PRIOR_WEIGHT)
-            population.hyper[int(censored), 1] = torch.stack(
-                [loc + scale * own_loc, scale * own_scale]
-            ).numpy()
+            population.hyper[int(censored), 1] = (loc + scale * own_loc).numpy(), (scale * own_scale).numpy()
             shares = (every + bank.log_ratios()).logsumexp(2).softmax(1).sum(0).numpy()
             warps = shares + _PRIOR_WEIGHT * population.warps[int(censored), 0]
             population.warps[int(censored), 1] = warps / warps.sum()
@@ -175,11 +172,9 @@ class _Learner:
             # The particles are in random order, so evenly spaced quantiles of the scale suit any of them.
             distinct, positions = degrees.unique(return_inverse=True)
             levels = (np.arange(NUM_PARTICLES) + 0.5) / NUM_PARTICLES
-            chi_squared = torch.from_numpy(
-                2 * scipy.special.gammaincinv(distinct.numpy()[:, None] / 2, levels)
-            )
+            quantiles = torch.from_numpy(scipy.stats.chi2.ppf(levels, distinct.numpy()[:, None]))
             with self.stream:
-                chi_squared = chi_squared[positions].gather(1, torch.rand(chosen.shape).argsort(1))
+                chi_squared = quantiles[positions].gather(1, torch.rand(chosen.shape).argsort(1))
             particles.positions[some] = (len(particles.bank) + chosen % len(self.bank)).int()
             particles.warp[some] = (chosen // len(self.bank)).byte()
             particles.scale[some] = (squares.flatten(1).gather(1, chosen) / chi_squared).sqrt()
@@ -232,10 +227,9 @@ class _Learner:
             state = kalman.last_state(system.dynamics, system.gaussian())
             states.append((sets.scale * state.mean[:, :, 0, 0]).cpu())
         if states and not population.is_young[teachers].any():
-            pattern = torch.cat(states).sum(0) / (sum(map(len, states)) + 0.5)
-            population.pattern[int(censored), prior.NUM_TREND_STATES :] = pattern[
-                prior.NUM_TREND_STATES :
-            ].numpy()
+            pattern = torch.cat(states).sum(0).numpy() / (sum(map(len, states)) + 0.5)
+            pattern[: prior.NUM_TREND_STATES] = 0
+            population.pattern[int(censored)] = pattern
 
 
 def _spread_over(series: NDArray, most: int) -> NDArray:

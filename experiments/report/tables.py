@@ -1,4 +1,4 @@
-"""The tables of the estimators' defaults: against boosted trees, on few rows, and on the UCI sets."""
+"""The estimators' defaults: against boosted trees, on few rows, on the UCI sets and on series."""
 
 from statistics import geometric_mean
 
@@ -75,4 +75,55 @@ def uci_gps(results: Results) -> str:
     return table(header, rows) + source(results, "uci_gps")
 
 
-TABLES = {make.__name__: make for make in (trees_regression, trees_classification, few_rows, uci, uci_gps)}
+def forecasts(results: Results) -> str:
+    """Each cell of a method has its loss over AutoETS's, its coverage and its CPU seconds."""
+    sets = results["forecasts"]["sets"]
+    methods = list(next(iter(sets.values()))["methods"])
+    ratios: dict[str, list[float]] = {method: [] for method in methods}
+    rows = []
+    for name, r in sets.items():
+        runs = r["methods"]
+        cells = []
+        for method, run in runs.items():
+            ratio = run["loss"] / runs["AutoETS"]["loss"]
+            ratios[method] += [ratio] * name.startswith("M3")
+            is_best = run["loss"] == min(other["loss"] for other in runs.values())
+            loss = f"**{ratio:.3f}**" if is_best else f"{ratio:.3f}"
+            cells.append(f"{loss}, {percent(run['coverage'], 1)}%, {run['seconds']:.0f} s")
+        rows.append(
+            [f"{name} ({r['series']:,})", *cells, percent(runs["pyrobcnn"]["coverage_of_sums_over_time"], 1)]
+        )
+    rows.append(["*Geometric mean of M3*", *(f"*{geometric_mean(own):.3f}*" for own in ratios.values())])
+    rows += [
+        [f"RMSE, {name}", *(f"{run['rmse']:,.0f}" for run in r["methods"].values())]
+        for name, r in sets.items()
+    ]
+    header = ["Loss, 95% coverage, CPU time", *methods, "Our coverage of each series' sum, %"]
+    return "\n\n".join([table(header, rows), _other_forecasts(results["forecasts"])]) + source(
+        results, "forecasts"
+    )
+
+
+def _other_forecasts(result: dict) -> str:
+    totals = result["totals"]
+    births = result["births"]
+    costs = [
+        [name, f"{r['seconds']:.0f}", f"{r['megabytes']:,.0f}", percent(r["coverage"], 1)]
+        for name, r in result["costs"].items()
+    ]
+    return (
+        "Forecast at the start of each year from 2008 to 2014, the 95% intervals of Texas's monthly totals "
+        f"hold {percent(totals['joint'], 0)}% of them.\nWith the cities drawn independently, they would hold "
+        f"{percent(totals['independent'], 0)}%. Daily births in the US in 1988, from the three years before\n"
+        f"and a flag for holidays, have an RMSE of {births['rmse']:.0f}, where the value 364 days earlier "
+        f"has {births['naive_rmse']:.0f}.\n\n"
+        + table(
+            ["Made-up series × rows", "CPU seconds to fit and forecast", "Peak MB", "95% coverage, %"], costs
+        )
+    )
+
+
+TABLES = {
+    make.__name__: make
+    for make in (trees_regression, trees_classification, few_rows, uci, uci_gps, forecasts)
+}

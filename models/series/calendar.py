@@ -55,6 +55,14 @@ def kinds_of_day(days: NDArray) -> dict[str, NDArray]:
     }
 
 
+def extra_working_days(days: NDArray) -> NDArray:
+    """How many more of Monday to Friday the month of each time has than five in seven."""
+    month = _dates(days).astype("datetime64[M]")
+    first = month.astype("datetime64[D]")
+    following = (month + 1).astype("datetime64[D]")
+    return np.busday_count(first, following) - 5 / 7 * (following - first).astype(float)
+
+
 class SpecialDay(NamedTuple):
     """A day that recurs, such as the last of each month, 25 December, or November's fourth Thursday."""
 

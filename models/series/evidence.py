@@ -151,7 +151,7 @@ def _teams(space: StateSpace, batch: Batch, design: NDArray) -> list[NDArray]:
     ends. The prior is the same at every date, but for the calendar's months and the special days.
     """
     structure = space.structure
-    num_waves = structure.width - len(structure.special_days)
+    num_waves = structure.width - structure.num_effects
     time = batch.x[..., space.columns.time] * any(season.days_a_step for season in structure.seasons)
     traits = [
         space.ahead(batch.x, batch.series).round(1),

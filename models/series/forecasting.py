@@ -113,6 +113,15 @@ class Forecaster:
         keys = self.space.columns.keys
         return self.space.panel.find(x[:, keys], keys)
 
+    def has_new_combination(self, x: NDArray) -> bool:
+        """Whether a row names a new series by known keys alone, which no one column's reader can notice."""
+        panel = self.space.panel
+        keys = self.space.columns.keys
+        if not keys:
+            return False
+        new = x[self.series_of(x) == len(panel.lengths) - 1][:, keys]
+        return bool(len(new) and (new <= panel.x[panel.starts[:-2]][:, keys].max(0)).all(1).any())
+
     def _factors(self, x: NDArray, loadings: NDArray) -> Factors:
         times = self.space.structure.clock.steps(x[:, self.space.columns.time])
         return Factors(times, self._owners(x), loadings[self.series_of(x)], self.device)

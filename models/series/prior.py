@@ -88,7 +88,7 @@ def dynamics(
         for harmonic in season.harmonics:
             scales += 2 * [(size - smoothness * math.log(harmonic)).exp()]
             rates += 2 * [change.exp()]
-    num_effects = len(structure.special_days) + num_others
+    num_effects = structure.num_effects + num_others
     scales += num_effects * [values[COEFFICIENT]]
     rates += num_effects * [zeros]
     slope = 2 * values[DAMPING] * values[SLOPE] ** 2

@@ -42,49 +42,26 @@ class Scales(NamedTuple):
             bounded: Whether the table's targets are of a kind that is never negative.
             whole: Whether they are whole numbers.
         """
-        y = np.where(panel.is_seen, panel.y, np.nan)
-        count = panel.total(panel.is_seen)
-        is_new = count == 0
-        lowest = np.nan_to_num(np.fmin.reduceat(y, panel.starts[:-1]))
-        largest = np.nan_to_num(np.fmax.reduceat(np.abs(y), panel.starts[:-1]))
-        zeros = panel.total(y == 0)
-        middle = medians(panel, y)
-        size = medians(panel, np.where(y == 0, np.nan, np.abs(y)))
-        usual_size = np.nanmedian(size) if largest.any() else 1.0
-        size = np.nan_to_num(size, nan=1.0 if whole else usual_size)
-        if lowest.min() < 0:  # then a few values that are near 0 say nothing of a series' size
-            size = np.where(count < 12, np.maximum(size, usual_size), size)
-
-        is_bounded = (lowest >= 0) & (bounded | (zeros > 1))
-        has_many_zeros = zeros > _MOST_ZEROS * count
-        spells = panel.total((y == 0) & ((np.roll(y, 1) != 0) | (np.diff(panel.owners, prepend=-1) > 0)))
-        is_closure = (
-            (spells < 3) & (zeros < count) & (size > 10 * whole)
-        )  # or a launch, which is a level shift
-        is_censored = is_bounded & has_many_zeros & ~is_closure
-        bends = ((lowest >= 0) & (lowest < largest) | is_bounded & (count < 3)) & ~has_many_zeros
-        log_knee = np.where(lowest > 0, 0.1 * lowest, 0.3 * size)
-        knees = np.column_stack([_STRAIGHT * size, size, log_knee])
-        knees = np.where(bends[:, None], knees, knees[:, :1])
-        # The noise of counts grows with their rate, so a series with both small and large ones bends sooner.
-        least = np.fmin.reduceat(np.where(y > 0, y, np.nan), panel.starts[:-1])
-        least = np.fmax(least, 1)
-        count_knee = np.maximum(0.5 * np.sqrt(size * least), np.where(size < 3 * least, 4, 2) * least)
-        knees = np.where(is_censored[:, None], (count_knee if whole else 4 * size)[:, None], knees)
-        growth = _growth(panel, y)
-        top = np.where(is_censored, 1, growth.clip(*_GROWTH)) * np.maximum(largest, size)
-        centre = knees * np.arcsinh(np.nan_to_num(middle)[:, None] / knees)
-        unit = size[:, None] / np.hypot(1, size[:, None] / knees)
-
-        typical = knees[:, 0] * np.arcsinh(size / knees[:, 0])
-        unit[is_censored] = (0.5 * whole + 0.5 * typical)[is_censored, None]
-        level_spread = np.where(is_censored, _CENSORED_SPREAD, math.inf)
+        traits = _Traits.of(panel, whole)
+        size = traits.size
+        is_bounded = (traits.lowest >= 0) & (bounded | (traits.zeros > 1))
         floor = np.where(is_bounded, 0, -math.inf)
-        scales = cls(
-            knees, top, floor, centre, unit, level_spread, is_censored, *_input_scales(panel, others)
-        )
-        if is_new[-1]:
-            scales._place_stand_in(_latest_levels(panel)[:-1], usual_size, whole)
+        # A launch or a closure is a level shift, and says nothing of how the other rows vary.
+        is_closure = (traits.spells < 3) & (traits.zeros < traits.count) & (size > 10 * whole)
+        is_censored = is_bounded & traits.has_many_zeros & ~is_closure
+
+        knees = np.where(is_censored[:, None], traits.censored_knee(whole)[:, None], traits.knees(is_bounded))
+        top = np.where(is_censored, 1, traits.growth.clip(*_GROWTH)) * np.maximum(traits.largest, size)
+        centre = knees * np.arcsinh(traits.median[:, None] / knees)
+        unit = size[:, None] / np.hypot(1, size[:, None] / knees)
+        usual_latent = knees * np.arcsinh(size[:, None] / knees)
+        unit[is_censored] = (whole + usual_latent[is_censored]) / 2
+        level_spread = np.where(is_censored, _CENSORED_SPREAD, math.inf)
+
+        inputs = _input_scales(panel, others)
+        scales = cls(knees, top, floor, centre, unit, level_spread, is_censored, *inputs)
+        if not traits.count[-1]:
+            scales._place_stand_in(_latest_levels(panel)[:-1], size[-1], whole)
         return scales
 
     def link(self, series: NDArray, warps: torch.Tensor, whole: bool) -> Link:
@@ -92,7 +69,7 @@ class Scales(NamedTuple):
         knees, top, floor, centre, unit = (
             torch.from_numpy(values[series].T[..., None]).to(warps.device) for values in self[:5]
         )
-        return Link(Warp(knees, top, floor, whole), centre, unit, warps[..., None])
+        return Link(Warp(knees, top, floor, whole), centre, unit, warps[..., None].byte())
 
     def _place_stand_in(self, levels: NDArray, usual_size: float, whole: bool) -> None:
         """A new series starts at a level like those of the others, on a logarithmic scale if they allow."""
@@ -112,7 +89,68 @@ class Scales(NamedTuple):
         self.level_spread[-1] = margin * math.sqrt(variance * (1 + 1 / count)) / least_spread
 
 
-def medians(panel: Panel, values: NDArray) -> NDArray:
+class _Traits(NamedTuple):
+    """Of the observed targets of each series, [G]."""
+
+    count: NDArray
+    zeros: NDArray
+    spells: NDArray  # of zeros
+    lowest: NDArray
+    least_positive: NDArray
+    median: NDArray
+    size: NDArray  # the median of those that are not 0, whatever their sign
+    largest: NDArray
+    growth: NDArray
+
+    @classmethod
+    def of(cls, panel: Panel, whole: bool) -> "_Traits":
+        y = np.where(panel.is_seen, panel.y, np.nan)
+        firsts = panel.starts[:-1]
+        count = panel.total(panel.is_seen)
+        lowest = np.nan_to_num(np.fmin.reduceat(y, firsts))
+        largest = np.nan_to_num(np.fmax.reduceat(np.abs(y), firsts))
+        follows_zero = np.roll(y, 1) == 0
+        follows_zero[firsts] = False
+
+        size = _medians(panel, np.where(y == 0, np.nan, np.abs(y)))
+        usual_size = np.nanmedian(size) if largest.any() else 1.0
+        size = np.nan_to_num(size, nan=1.0 if whole else usual_size)
+        size[count == 0] = usual_size
+        if lowest.min() < 0:  # then a few values that are near 0 say nothing of a series' size
+            size = np.where(count < 12, np.maximum(size, usual_size), size)
+        return cls(
+            count=count,
+            zeros=panel.total(y == 0),
+            spells=panel.total((y == 0) & ~follows_zero),
+            lowest=lowest,
+            least_positive=np.fmin.reduceat(np.where(y > 0, y, np.nan), firsts),
+            median=np.nan_to_num(_medians(panel, y)),
+            size=size,
+            largest=largest,
+            growth=_growth(panel, y),
+        )
+
+    @property
+    def has_many_zeros(self) -> NDArray:
+        return self.zeros > _MOST_ZEROS * self.count
+
+    def knees(self, is_bounded: NDArray) -> NDArray:
+        """[G, W]. They are all straight for a series that has no logarithm."""
+        is_positive = (self.lowest >= 0) & (self.lowest < self.largest)
+        bends = (is_positive | (is_bounded & (self.count < 3))) & ~self.has_many_zeros
+        log_knee = np.where(self.lowest > 0, 0.1 * self.lowest, 0.3 * self.size)
+        knees = np.column_stack([_STRAIGHT * self.size, self.size, log_knee])
+        return np.where(bends[:, None], knees, knees[:, :1])
+
+    def censored_knee(self, whole: bool) -> NDArray:
+        """The noise of counts grows with their rate, so a series with small and large ones bends sooner."""
+        if not whole:
+            return 4 * self.size
+        least = np.fmax(self.least_positive, 1)
+        return np.maximum(0.5 * np.sqrt(self.size * least), np.where(self.size < 3 * least, 4, 2) * least)
+
+
+def _medians(panel: Panel, values: NDArray) -> NDArray:
     """Of each series, [G], from a value for each row. It ignores NaN, and is NaN where there is no other."""
     ordered = values[np.lexsort([values, panel.owners])]
     counts = panel.total(~np.isnan(values)).astype(int)

@@ -15,6 +15,7 @@ from pyrobcnn.models.series.seasons import MOST_SEASONS, Season, beside, can_sho
 _SEARCHED_SERIES = 12
 _FEWEST_TIMES = 8
 _SPARE_HARMONICS = 6
+_LEAST_T = 4.5  # high, since differences overstate a regressor that alternates
 
 
 class Clock(NamedTuple):
@@ -52,6 +53,7 @@ class Structure(NamedTuple):
     seasons: list[Season]
     special_days: list[SpecialDay]
     num_found: int  # the first seasons, which the data showed. The others are what the calendar suggests
+    working_days: bool = False  # whether a month's value depends on how many it has
 
     @classmethod
     def of(cls, panel: Panel, time: int, others: Sequence[int], *, is_date: bool) -> "Structure":
@@ -81,26 +83,41 @@ class Structure(NamedTuple):
             seasons += _spare_seasons(seasons, clock, span, many=len(samples) > 1)
         special_days = [day for _, days in found for day in days]
         agreed = [day for day in special_days if day in found[0][1] or special_days.count(day) > 1]
-        return cls(clock, seasons, [*dict.fromkeys(agreed)], num_found)
+        working_days = clock == Clock(1, in_months=True) and samples[0].follows_working_days(clock, seasons)
+        return cls(clock, seasons, [*dict.fromkeys(agreed)], num_found, working_days)
 
     @classmethod
     def from_saved(
-        cls, clock: Sequence[float], seasons: Sequence[Season], days: Sequence[SpecialDay], num_found: int
+        cls,
+        clock: Sequence[float],
+        seasons: Sequence[Season],
+        days: Sequence[SpecialDay],
+        num_found: int,
+        working_days: bool = False,
     ) -> "Structure":
         """From the plain tuples that a file holds."""
         own = [Season(*season) for season in seasons]
-        return cls(Clock(clock[0], bool(clock[1])), own, [SpecialDay(*day) for day in days], num_found)
+        special_days = [SpecialDay(*day) for day in days]
+        return cls(Clock(clock[0], bool(clock[1])), own, special_days, num_found, working_days)
+
+    @property
+    def num_effects(self) -> int:
+        """The columns of `features` that follow the waves."""
+        return len(self.special_days) + self.working_days
 
     @property
     def width(self) -> int:
         """The number of columns that `features` gives."""
-        return 2 * sum(len(season.harmonics) for season in self.seasons) + len(self.special_days)
+        return 2 * sum(len(season.harmonics) for season in self.seasons) + self.num_effects
 
     def features(self, time: NDArray) -> NDArray:
-        """The seasons' waves and the special days' marks at N values of the column of time, [N, width]."""
+        """The seasons' waves and the calendar's effects at N values of the column of time, [N, width]."""
         distinct, positions = np.unique(time, return_inverse=True)
         waves = [season.waves(self.clock.steps(distinct)) for season in self.seasons]
-        return np.hstack([*waves, 2 * calendar.marked(self.special_days, distinct)])[positions]
+        effects = [2 * calendar.marked(self.special_days, distinct)]
+        if self.working_days:
+            effects.append(calendar.extra_working_days(distinct)[:, None])
+        return np.hstack([*waves, *effects])[positions]
 
 
 class _Sample(NamedTuple):
@@ -127,6 +144,16 @@ class _Sample(NamedTuple):
             others = np.column_stack([self.others, calendar.marked(days, self.time)])
             seasons = find_seasons(steps, _tamed(self.y, others), others, expected)
         return seasons, days
+
+    def follows_working_days(self, clock: Clock, seasons: Sequence[Season]) -> bool:
+        """Whether they explain the changes from month to month, beside the seasons and the other inputs."""
+        waves = [season.waves(clock.steps(self.time)) for season in seasons]
+        known = np.diff(np.column_stack([np.arange(len(self.y)), self.others, *waves]), axis=0)
+        pair = np.diff(np.column_stack([calendar.extra_working_days(self.time), self.y]), axis=0)
+        days, y = (pair - known @ np.linalg.lstsq(known, pair, rcond=None)[0]).T
+        degrees = len(y) - known.shape[1] - 1
+        explained = (days @ y) ** 2 / max(days @ days, 1e-9)
+        return bool(degrees > 10 and explained * degrees > _LEAST_T**2 * (y @ y - explained))
 
 
 def _searched(panel: Panel, time: int, others: Sequence[int]) -> list[tuple[NDArray, NDArray, NDArray]]:

@@ -32,7 +32,7 @@ def run(args: Namespace) -> None:
     if held_out is None:
         say("There are too few rows to hold some out, so the model is unchecked.")
     else:
-        _say_scores(held_out, is_series=problem.is_series or trained.posterior.expects_novelty)
+        _say_scores(held_out, is_series=problem.is_series or callable(trained.held_out))
 
 
 def _held_out_scores(problem: Problem, trained: Trained, args: Namespace) -> HeldOutScores | None:

@@ -99,10 +99,9 @@ class LinkedSummary(NumberSummary):
         if not isinstance(latent, LinkedGaussians):
             return super()._belief(latent)
         mean, variance = latent.closed_form()
-        epistemic = variance.clamp_min(1e-300)
-        return WarpedMixture(
-            Gaussian(mean, (epistemic + latent.noise**2).sqrt(), epistemic.sqrt()), latent.link
-        )
+        # A forecast of many series is mostly these, and a spread has no need of double precision.
+        std = (variance + latent.noise**2).sqrt().float()
+        return WarpedMixture(Gaussian(mean, std, variance.sqrt().float()), latent.link)
 
     def _calibrated(self, belief: Belief, factor: float) -> Belief:
         return belief if factor == 1 else cast(WarpedMixture, belief).stretched(factor)

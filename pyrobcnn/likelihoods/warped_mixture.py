@@ -24,11 +24,11 @@ class Link(NamedTuple):
     warps: Warp  # whose knee is [W, N, 1]
     centre: Tensor  # [W, N, 1]
     unit: Tensor  # [W, N, 1]
-    choice: Tensor  # [P, N, 1]
+    choice: Tensor  # [P, N, 1], in bytes
 
     def chosen(self, values: Tensor) -> Tensor:
         """From a value for each warp, [W, N, 1], to one for each component."""
-        return values.gather(0, self.choice)
+        return values.gather(0, self.choice.long())
 
     def standardised(self, warped: Tensor) -> Tensor:
         """Each component's latent, [P, N, 1], from what each warp gives."""

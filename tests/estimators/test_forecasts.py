@@ -178,3 +178,12 @@ def test_counts_that_are_mostly_zero_keep_their_season(likelihood):
     assert ((paths >= 0) & (paths == paths.round())).all()
     with pytest.raises(ValueError, match=r"whole numbers from 0, but row 0 has 0\.5"):
         regressor(likelihood="poisson").fit(X, y + 0.5)
+
+
+def test_a_monthly_total_follows_its_working_days():
+    X = days(60, "2019-01-01", "MS")
+    months = X.day.to_numpy().astype("datetime64[M]")
+    truth = 10 * np.busday_count(months.astype("datetime64[D]"), (months + 1).astype("datetime64[D]"))
+    fitted = regressor().fit(X[:48], truth[:48] + np.random.default_rng(0).normal(size=48))
+    assert "working days" in fitted.chosen_
+    assert scores.rmse(fitted.predict_distribution(X[48:]), truth[48:]) < 4  # the season alone leaves 9

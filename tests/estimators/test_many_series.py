@@ -120,6 +120,8 @@ def test_a_key_may_be_several_columns_and_what_is_constant_in_a_series_goes_alon
     )
     assert "4 series, by 'shop', 'item'" in fitted.chosen_
     assert fitted.future(1).equals(X[14::15])
+    with pytest.warns(UserWarning, match="each of its keys is known"):
+        regressor().fit(X[:45], table.sales[:45]).predict(X[-1:])
 
 
 def test_other_inputs_count_in_each_series_and_the_future_needs_them():

@@ -41,7 +41,7 @@ def in_words(task: TableTask, posterior: Posterior, order: NDArray) -> str:
 
 
 def _components(space: StateSpace, *, is_date: bool) -> str:
-    clock, seasons, special_days, num_found = space.structure
+    clock, seasons, special_days, num_found, working_days = space.structure
 
     def periods(some: Sequence[Season]) -> str:
         return " and ".join(_period(season.period * clock.length, is_date) for season in some)
@@ -53,6 +53,8 @@ def _components(space: StateSpace, *, is_date: bool) -> str:
         words += f", and perhaps a season of {periods(seasons[num_found:])}"
     if special_days:
         words += f", with {len(special_days)} special day{'s' * (len(special_days) > 1)} of the calendar"
+    if working_days:
+        words += ", with each month's working days"
     if space.columns.others:
         words += ", with a slope in each other input"
     return words
