@@ -47,7 +47,7 @@ class Scales(NamedTuple):
         is_bounded = (traits.lowest >= 0) & (bounded | (traits.zeros > 1))
         floor = np.where(is_bounded, 0, -math.inf)
         # A launch or a closure is a level shift, and says nothing of how the other rows vary.
-        is_closure = (traits.spells < 3) & (traits.zeros < traits.count) & (size > 10 * whole)
+        is_closure = (traits.spells < 3) & (traits.zeros < traits.num_rows) & (size > 10 * whole)
         is_censored = is_bounded & traits.has_many_zeros & ~is_closure
 
         knees = np.where(is_censored[:, None], traits.censored_knee(whole)[:, None], traits.knees(is_bounded))
@@ -60,7 +60,7 @@ class Scales(NamedTuple):
 
         inputs = _input_scales(panel, others)
         scales = cls(knees, top, floor, centre, unit, level_spread, is_censored, *inputs)
-        if not traits.count[-1]:
+        if not traits.num_rows[-1]:
             scales._place_stand_in(_latest_levels(panel)[:-1], size[-1], whole)
         return scales
 
@@ -92,7 +92,7 @@ class Scales(NamedTuple):
 class _Traits(NamedTuple):
     """Of the observed targets of each series, [G]."""
 
-    count: NDArray
+    num_rows: NDArray
     zeros: NDArray
     spells: NDArray  # of zeros
     lowest: NDArray
@@ -119,7 +119,7 @@ class _Traits(NamedTuple):
         if lowest.min() < 0:  # then a few values that are near 0 say nothing of a series' size
             size = np.where(count < 12, np.maximum(size, usual_size), size)
         return cls(
-            count=count,
+            num_rows=count,
             zeros=panel.total(y == 0),
             spells=panel.total((y == 0) & ~follows_zero),
             lowest=lowest,
@@ -132,12 +132,12 @@ class _Traits(NamedTuple):
 
     @property
     def has_many_zeros(self) -> NDArray:
-        return self.zeros > _MOST_ZEROS * self.count
+        return self.zeros > _MOST_ZEROS * self.num_rows
 
     def knees(self, is_bounded: NDArray) -> NDArray:
         """[G, W]. They are all straight for a series that has no logarithm."""
         is_positive = (self.lowest >= 0) & (self.lowest < self.largest)
-        bends = (is_positive | (is_bounded & (self.count < 3))) & ~self.has_many_zeros
+        bends = (is_positive | (is_bounded & (self.num_rows < 3))) & ~self.has_many_zeros
         log_knee = np.where(self.lowest > 0, 0.1 * self.lowest, 0.3 * self.size)
         knees = np.column_stack([_STRAIGHT * self.size, self.size, log_knee])
         return np.where(bends[:, None], knees, knees[:, :1])

@@ -66,7 +66,8 @@ class SavedModel:
             raise ValueError(f"{args.model} was trained on {kind}, which {args.data} is not.")
         self.keep: list[str] = list(dict.fromkeys(getattr(args, "sum_by", None) or getattr(args, "keep", [])))
         if self.keep and self._takes_images:
-            raise ValueError(f"--keep and --sum-by are for tables, but {args.model} was trained on images.")
+            flag = "--keep" if args.sum_by is None else "--sum-by"
+            raise ValueError(f"{flag} is for tables, but {args.model} was trained on images.")
         self._future = None if args.data is not None else future(self.posterior, args.horizon)
         if self._future is not None and args.sum_by is None and not self.keep:
             self.keep = [column.name for column in cast(TableEncoder, encoder).columns]
