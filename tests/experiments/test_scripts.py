@@ -91,7 +91,7 @@ def data(tmp_path_factory):
         ("experiments.beyond", "problems"),
         ("experiments.co2", "methods"),
         ("experiments.digits", "splits"),
-        ("experiments.forecasts", "groups"),
+        ("experiments.forecasts", "sets"),
         ("experiments.gp_scaling", "steps"),
         ("experiments.gp_to_network", "distance_to_gp"),
         ("experiments.large_tables", "sets"),
