@@ -1,7 +1,5 @@
 """The tables of the regression experiments."""
 
-from statistics import fmean, geometric_mean
-
 from experiments.report.markdown import Results, number, percent, source, table
 
 
@@ -83,32 +81,6 @@ def co2(results: Results) -> str:
     return table(header, rows) + source(results, "co2")
 
 
-def forecasts(results: Results) -> str:
-    groups, long = results["forecasts"]["groups"], results["forecasts"]["long"]
-
-    def cells(cases: list[dict]) -> list[str]:
-        ratio = geometric_mean(case["ours"]["crps"] / case["ets"]["crps"] for case in cases)
-        rows = [case["ours"]["rows"] for case in cases]
-        covered = (fmean([case[method]["coverage"] for case in cases], rows) for method in ("ours", "ets"))
-        return [number(ratio, 2), " / ".join(percent(share, 0) for share in covered)]
-
-    rows = [
-        [c["name"], *(f"{c[m]['crps']:.3g}" for m in ("ours", "ets")), *cells([c])] for c in groups["main"]
-    ]
-    names = {
-        "main": "**All of these**",
-        "earlier": "The same, from earlier origins",
-        "tuning": "Other series, used in choosing the priors",
-        "unseen": "Other series, on which nothing was chosen",
-    }
-    rows += [[f"{name} ({len(groups[key])})", "", "", *cells(groups[key])] for key, name in names.items()]
-    return (
-        table(["Series", "CRPS", "CRPS of ETS", "Ratio", "95% coverage, ours / ETS, %"], rows)
-        + f"\n\nA made-up hourly series of 20,000 points took {long['seconds']:.0f} s of CPU and "
-        f"{long['megabytes']:,.0f} MB, to fit and to forecast a week." + source(results, "forecasts")
-    )
-
-
 def gp_to_network(results: Results) -> str:
     distances = results["gp_to_network"]["distance_to_gp"]
     rows = [[name, *(number(d, 2) for d in by_width.values())] for name, by_width in distances.items()]
@@ -144,5 +116,5 @@ def gp_scaling(results: Results) -> str:
 
 TABLES = {
     make.__name__: make
-    for make in (beyond, digits, optimisation, solar, co2, forecasts, gp_to_network, large_tables, gp_scaling)
+    for make in (beyond, digits, optimisation, solar, co2, gp_to_network, large_tables, gp_scaling)
 }

@@ -124,7 +124,7 @@ class _StayingInTorch(Interceptor):
 
     def intercept(self, function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         if id(args[0]) in self.recorder.varying:
-            raise refusal("part of it is computed outside torch, as the Kalman filter of a series is")
+            raise refusal("part of it is computed outside torch, as the calendar of a series is")
         return function(*args, **kwargs)
 
 

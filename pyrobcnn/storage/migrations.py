@@ -5,6 +5,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from pyrobcnn.storage.lone_series import as_one_of_many
 from pyrobcnn.storage.tree import Description, Saved
 
 
@@ -45,6 +46,8 @@ def from_version_2(saved: Saved) -> None:
     table = (saved["encoder"] or {}).get("table")
     if table:
         saved["imputer"] = _imputer(cast(list[dict[str, object]], table["columns"]), leaf)
+    if "members" not in saved:
+        as_one_of_many(saved)
     if saved["conformal"] is not None and not _predicts_classes(leaf):
         scores = saved["conformal"][0]
         scores[scores >= 1 - 1e-6] = torch.inf

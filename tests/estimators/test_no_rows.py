@@ -32,8 +32,9 @@ def columns_held(tensors, table):
     patterns = [torch.cat([gap_ratios(column), gap_ratios(-column)]) for column in table.T]
     for tensor in tensors:
         matrix = np.squeeze(tensor)
+        matrix = matrix[(0,) * max(matrix.ndim - 2, 0)]  # of a batch of matrices, the first
         lines = [*matrix, *matrix.T] if matrix.ndim == 2 else []
-        runs = torch.cat([gap_ratios(line) for line in [matrix.ravel(), *lines]])
+        runs = torch.cat([gap_ratios(line) for line in [tensor.ravel(), *lines]])
         for index, pattern in enumerate(patterns):
             if (torch.cdist(runs, pattern, p=torch.inf) < 1e-3).any():
                 found.add(index)
@@ -130,7 +131,7 @@ def test_each_cluster_is_the_mean_of_enough_distinct_rows():
 def test_the_sparse_gp_predicts_as_the_exact_one_in_the_data_and_in_a_gap(options):
     x = 100 + 10 * torch.cat([torch.rand(30, 1) - 2, torch.rand(30, 1) + 1]).double()
     y = torch.cat([(x / 4).sin(), 50 * (x / 7).cos()], 1) * (1 + 0.1 * torch.randn(60, 2))
-    model = ExactGP(1, 2, **options)
+    model = ExactGP(1, 2, average=False, **options)
     weights = 0.5 + torch.rand(60)
     exact = quiet_fit(model, BaselineGuide(model, restarts=1), (x, y), sample_weight=weights, epochs=1).model
     new = torch.linspace(70, 130, 50)[:, None]

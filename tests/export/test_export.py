@@ -68,7 +68,9 @@ def test_the_built_in_convnets(net, tmp_path):
 
 @pytest.mark.parametrize("name", ["vssgp", "vssgp arcs", "fvssgp trend", "fvssgp relu", "classifier"])
 def test_a_spectral_gp_keeps_its_units(name, tmp_path):
-    model, guide, x, _ = gp_case(name)
+    model, guide, x, y = gp_case(name)
+    if name in ("vssgp", "classifier"):
+        guide.finish([(x, y)])  # fits the backstop
     posterior, level = Posterior(model, guide), None if name == "classifier" else 0.8
     posterior.calibration = 1.3
     assert_exports(posterior, x[:2], 1.5 * x[2:], tmp_path / "m.onnx", level=level)
