@@ -17,6 +17,7 @@ from pyrobcnn.data.images import ImageEncoder, open_images
 from pyrobcnn.data.kinds import is_images
 from pyrobcnn.data.names import NameIndex, listing, quote
 from pyrobcnn.data.tables import TableEncoder, stream_table
+from pyrobcnn.data.tables.columns import Key
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
 from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
 from pyrobcnn.prediction.future import Future, future
@@ -68,9 +69,7 @@ class SavedModel:
         if self.keep and self._takes_images:
             flag = "--keep" if args.sum_by is None else "--sum-by"
             raise ValueError(f"{flag} is for tables, but {args.model} was trained on images.")
-        self._future = None if args.data is not None else future(self.posterior, args.horizon)
-        if self._future is not None and args.sum_by is None and not self.keep:
-            self.keep = [column.name for column in cast(TableEncoder, encoder).columns]
+        self._future = None if args.data is not None else self._periods_to_come()
         self.num_unlabelled = 0
 
     def blocks(self, *, labelled: bool) -> Iterator[Block]:
@@ -108,6 +107,18 @@ class SavedModel:
             self.num_unlabelled += chunk.num_unlabelled
             y = None if chunk.y is None else torch.from_numpy(chunk.y)
             yield torch.from_numpy(chunk.x), y, None, chunk.kept
+
+    def _periods_to_come(self) -> Future:
+        """The rows of --horizon. Each is written with its key and its time, unless they are summed."""
+        columns = self.encoder.columns if isinstance(self.encoder, TableEncoder) else []
+        if self.args.sum_by is None:
+            asked = NameIndex(self.keep)
+            self.keep += [column.name for column in columns if asked.find(column.name) == -1]
+            return future(self.posterior, self.args.horizon)
+        summed_by = NameIndex(self.keep)
+        keys = [column.name for column in columns if isinstance(column, Key) and column.identifies]
+        mixes_series = any(summed_by.find(name) == -1 for name in keys)
+        return future(self.posterior, self.args.horizon, together=mixes_series)
 
     def _images(self, labelled: bool, bar: tqdm) -> Iterator[_Batch]:
         source = open_images(self.args.data, split="test")

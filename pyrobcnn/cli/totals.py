@@ -14,7 +14,6 @@ from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
 from pyrobcnn.seeding import derive
 
 _LEAST_DRAWS = 1000  # for the ends of an interval
-_FUNCTIONS = 100  # for the epistemic spread
 _HELD_VALUES = 2**26  # of the draws of all the rows, at a time
 
 
@@ -29,13 +28,15 @@ def total_lines(model: SavedModel, level: float) -> Iterator[Sequence[str | floa
     prediction.check_finite()
     assert isinstance(prediction, RegressionPrediction)
 
-    totals = _drawn_totals(model, x, groups, max(model.args.samples, _LEAST_DRAWS), noise=True)
+    num_draws = max(model.args.samples, _LEAST_DRAWS)
+    totals = _drawn_totals(model, x, groups, num_draws, noise=True)
+    functions = _drawn_totals(model, x, groups, num_draws, noise=False)  # the same ones, without their noise
     ordered = totals.sort(0).values
     tail = round((1 - level) / 2 * (len(ordered) + 1))
     values = {
         "mean": _summed(prediction.mean[None], groups)[0],
         "std": totals.std(0),
-        "epistemic_std": _drawn_totals(model, x, groups, _FUNCTIONS, noise=False).std(0),
+        "epistemic_std": torch.minimum(functions.std(0), totals.std(0)),
         "lower": ordered[max(tail, 1) - 1],
         "upper": ordered[-max(tail, 1)],
     }

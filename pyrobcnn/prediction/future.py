@@ -12,7 +12,7 @@ from pyrobcnn.data.names import listing
 from pyrobcnn.data.tables import TableEncoder
 from pyrobcnn.data.tables.columns import Key, Quantity
 from pyrobcnn.data.tables.local_time import DAY, as_timestamps, from_instants
-from pyrobcnn.messages import Message
+from pyrobcnn.messages import Message, warn
 from pyrobcnn.models.series.model import SeriesGP
 from pyrobcnn.models.series.structure import Clock
 from pyrobcnn.prediction.ensemble import Ensemble
@@ -49,8 +49,14 @@ class Future(NamedTuple):
         return found
 
 
-def future(predictor: Posterior | Ensemble, horizon: int) -> Future:
-    """The next `horizon` periods of each series. Raises unless time and the keys are the only inputs."""
+def future(predictor: Posterior | Ensemble, horizon: int, *, together: bool = False) -> Future:
+    """The periods to come. Raises unless time and the keys are the only inputs.
+
+    Args:
+        predictor: A model of series.
+        horizon: How many periods.
+        together: Have every series start after the table's last time, and not after its own.
+    """
     checks.count("horizon", horizon)
     posterior = predictor
     while isinstance(posterior, Ensemble):
@@ -82,6 +88,12 @@ def future(predictor: Posterior | Ensemble, horizon: int) -> Future:
         times = (times * posterior.units.x_scale.item() + posterior.units.x_mean.item()).round(8)
     clock = Clock.of(times, panel.owners[: len(times)], is_date=column.kind == "date")
     lasts = times[panel.lasts[:count]]
+    if together and np.ptp(lasts) > 0:
+        warn(
+            "Some series end before the others. So that a total is of one period, all are forecast from the "
+            "table's last time on. To leave out those that have stopped, predict on a file of the other rows."
+        )
+        lasts = np.full_like(lasts, lasts.max())
     if column.kind == "date":
         time = _dates_after(lasts, horizon, clock, np.unique(times), column.zone)
         values = from_instants(time)

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from pyrobcnn import load
@@ -93,3 +94,34 @@ def test_a_table_of_cases_refuses_what_is_for_series(cli):
     assert cli("fit cases.csv --method point --epochs 1 --out m").status == 0
     assert "needs the values of all its inputs" in cli("predict m --horizon 3").err
     assert len(table(cli("predict m cases.csv --sum-by kind").out)) == 2
+
+
+def seasonal(count):
+    noise = np.random.default_rng(0).normal(size=count)
+    return 50 + 9 * np.sin(np.arange(count) * np.pi / 6) + noise
+
+
+@pytest.mark.parametrize("shape", ["%Y%m", "%Y%m%d", "%Y %b"])
+def test_one_item_with_months_written_like_numbers(cli, shape):
+    months = pd.date_range("2015-01-01", periods=36, freq="MS").strftime(shape)
+    pd.DataFrame({"item": "bolt", "month": months, "sales": seasonal(36)}).to_csv("one.csv", index=False)
+    err = cli("fit one.csv --out m").err
+    assert "a season of a year" in err
+    assert "read as text" not in err
+    rows = table(cli("predict m --horizon 2 --keep item").out)
+    assert [(row["item"], row["month"]) for row in rows] == [("bolt", "2018-01-01"), ("bolt", "2018-02-01")]
+
+
+def test_a_total_over_series_that_end_apart_is_of_one_period(cli):
+    months = pd.date_range("2015-01-01", periods=36, freq="MS")
+    items = [
+        pd.DataFrame({"item": item, "month": months[:n], "sales": seasonal(n)})
+        for item, n in (("a", 36), ("b", 30))
+    ]
+    pd.concat(items).to_csv("two.csv", index=False)
+    cli("fit two.csv --group item --out m")
+    _, out, err = cli("predict m --horizon 2 --sum-by month")
+    assert "end before the others" in err
+    assert [row["month"] for row in table(out)] == ["2018-01-01", "2018-02-01"]
+    assert all(float(row["epistemic_std"]) <= float(row["std"]) for row in table(out))
+    assert "end before" not in cli("predict m --horizon 2 --sum-by item").err

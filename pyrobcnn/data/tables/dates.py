@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from dateutil.parser import parserinfo
 
-from pyrobcnn.data.tables.days import MONTH_NAME, parse_day
+from pyrobcnn.data.tables.days import COMPACT_DATE, MONTH_NAME, parse_day
 from pyrobcnn.data.tables.sheet import Cells, matching
 from pyrobcnn.data.tables.times import read_times, without_times
 from pyrobcnn.messages import Message
@@ -49,7 +49,8 @@ def read_dates(cells: Cells) -> np.ndarray:
     """
     fix = "Write it like 2024-01-31, empty the cell, or remove the line if it is not data."
     filled = ~cells.no_quantity
-    cells.refuse(filled & ~is_date(cells), f"is not a date. {fix}")
+    is_dated = is_date(cells) | matching(cells.text, COMPACT_DATE)
+    cells.refuse(filled & ~is_dated, f"is not a date. {fix}")
     texts = _day_texts(cells.text)
     day_first = "month first" not in _conventions(cells, texts)
     order = "day first" if day_first else "month first"

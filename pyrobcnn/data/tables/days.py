@@ -9,6 +9,7 @@ from dateutil import parser
 MONTH_NAME = "|".join(name for names in parser.parserinfo.MONTHS for name in names)
 MONTH_AND_SHORT_YEAR = rf"(?i:{MONTH_NAME})(?:[-/']| ')?\d\d"  # Mar-21
 DOTTED_MONTH = r"(?:0?[1-9]|1[0-2])\.(?:19|20)\d\d|(?:19|20)\d\d\.(?:0[1-9]|1[0-2])"  # 03.2021, 2021.03
+COMPACT_DATE = r"(?:19|20)\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])?"  # 202103, 20210321
 
 _FIRST_OF_MONTH = datetime(2000, 1, 1)
 
@@ -51,6 +52,8 @@ def _for_dateutil(text: str) -> str:
     if quarter:
         year = text.replace(quarter[0], "").strip("-/ ")
         return f"{year}/{3 * int(quarter[1]) - 2}"
+    if re.fullmatch(COMPACT_DATE, text):
+        return f"{text[:4]}/{text[4:6]}/{text[6:] or '01'}"
     if re.fullmatch(MONTH_AND_SHORT_YEAR, text):
         month = text[:-2].strip("-/' ")
         return f"1 {month} {text[-2:]}"

@@ -11,7 +11,7 @@ from pyrobcnn.data.names import fold, quote
 from pyrobcnn.data.tables.bounds import bound_signs, is_bound, without_signs
 from pyrobcnn.data.tables.columns import Category, Column, Quantity
 from pyrobcnn.data.tables.dates import is_date, read_dates
-from pyrobcnn.data.tables.infer_dates import check_short_years, holds_dotted_months, holds_seasons
+from pyrobcnn.data.tables.infer_dates import check_short_years, holds_dates_like_numbers, holds_seasons
 from pyrobcnn.data.tables.not_available import NA_WORDS, with_words
 from pyrobcnn.data.tables.numbers import find_unit, is_number, read_numbers
 from pyrobcnn.data.tables.sheet import Cells, matching
@@ -98,10 +98,12 @@ def _bounds_among_numbers(cells: Cells) -> list[str]:
 
 def infer_kind(cells: Cells) -> tuple[Literal["number", "date", "category"], str]:
     """The kind of a column and its unit. A few stray words leave it a number, to be refused when read."""
-    if cells.categorical or is_codes(cells):
+    if cells.categorical:
         return "category", ""
-    if holds_dotted_months(cells):
+    if holds_dates_like_numbers(cells):
         return "date", ""
+    if is_codes(cells):
+        return "category", ""
     unit = find_unit(cells)
     if _holds(cells, is_number(cells, unit), "numbers"):
         return "number", unit

@@ -3,7 +3,7 @@
 import numpy as np
 from dateutil.parser import parserinfo
 
-from pyrobcnn.data.tables.days import DOTTED_MONTH, MONTH_AND_SHORT_YEAR
+from pyrobcnn.data.tables.days import COMPACT_DATE, DOTTED_MONTH, MONTH_AND_SHORT_YEAR, MONTH_NAME
 from pyrobcnn.data.tables.sheet import Cells, matching
 
 _FEWEST_MONTHS = 4
@@ -34,6 +34,35 @@ def holds_dotted_months(cells: Cells) -> bool:
         doubt = "could be a month, but is read as a number. If it is a month, write it like 2021-03."
         numbers.warn(np.ones(len(numbers.values), dtype=bool), doubt)
     return False
+
+
+def holds_dates_like_numbers(cells: Cells) -> bool:
+    """Whether a column that could pass for numbers holds dates, as with 03.2021, 202103 and 2021 Mar."""
+    return holds_dotted_months(cells) or _holds_compact_dates(cells) or _holds_years_and_months(cells)
+
+
+def _holds_compact_dates(cells: Cells) -> bool:
+    """Every cell must be a valid date, over several months, which serial numbers would not be."""
+    if not matching(cells.head(100).text, COMPACT_DATE).any():
+        return False
+    filled = cells.where(~cells.no_quantity)
+    if not matching(filled.text, COMPACT_DATE).all():
+        return False
+    texts, _ = filled.distinct
+    lengths = set(map(len, texts))
+    if lengths == {8}:
+        return len({text[:6] for text in texts}) > 1 and len(texts) >= _FEWEST_MONTHS
+    years = {text[:4] for text in texts}
+    return lengths == {6} and len(years) > 1 and len({text[4:] for text in texts}) >= _FEWEST_MONTHS
+
+
+def _holds_years_and_months(cells: Cells) -> bool:
+    """In 2021 Mar, the month would pass for a unit."""
+    shape = rf"\d{{4}} ?(?i:{MONTH_NAME})"
+    return bool(
+        matching(cells.head(100).text, shape).any()
+        and (matching(cells.text, shape) | cells.no_quantity).all()
+    )
 
 
 def holds_seasons(cells: Cells) -> bool:

@@ -11,7 +11,7 @@ from pyrobcnn.data.names import fold, quote
 from pyrobcnn.data.tables.columns import Column, Key, Quantity
 from pyrobcnn.data.tables.dates import is_date
 from pyrobcnn.data.tables.infer_columns import infer_column
-from pyrobcnn.data.tables.infer_dates import holds_dotted_months, holds_seasons
+from pyrobcnn.data.tables.infer_dates import holds_dates_like_numbers, holds_seasons
 from pyrobcnn.data.tables.numbers import is_number
 from pyrobcnn.data.tables.series import FORECASTS_ONLY
 from pyrobcnn.data.tables.sheet import Cells, matching
@@ -62,7 +62,11 @@ def find_roles(inputs: Mapping[int, Cells], group: Sequence[int], time: int | No
             )
         return Roles()
     distinct, positions = inputs[time].unique()
-    if not is_named and (len(inputs) < 2 or len(distinct.values) > (1 - _MOST_REPEATS) * len(positions)):
+    others = {position: cells for position, cells in inputs.items() if position != time}
+    times_repeat = len(distinct.values) <= (1 - _MOST_REPEATS) * len(positions)
+    # Such as the rows of one item, out of a larger table.
+    is_one_of_many = not times_repeat and all(len(cells.unique()[0].values) == 1 for cells in others.values())
+    if not is_named and not (others and (times_repeat or is_one_of_many)):
         return Roles()
     clock = infer_column(replace(distinct, categorical=False))
     if not isinstance(clock, Quantity):
@@ -72,8 +76,9 @@ def find_roles(inputs: Mapping[int, Cells], group: Sequence[int], time: int | No
         return Roles()
 
     times = _Times(clock.read(inputs[time])[:, 0])
-    others = {position: cells for position, cells in inputs.items() if position != time}
     keys = list(group) or _find_keys(others, times)
+    if not keys and is_one_of_many and len(times.distinct) >= _FEWEST_TIMES:
+        keys = [*others] if times.are_steps_of(np.zeros(len(positions), int)) else []
     if not keys:
         return Roles(time, (), {time: clock}) if is_named else Roles()
     coded = {position: _coded(others[position], times, identifies=True) for position in keys}
@@ -115,7 +120,7 @@ def _find_time(inputs: Mapping[int, Cells]) -> int | None:
     heads = {position: cells.head(_LOOKED_AT) for position, cells in inputs.items()}
     heads = {position: cells.where(~cells.no_quantity) for position, cells in heads.items()}
     heads = {position: cells for position, cells in heads.items() if len(cells.values)}
-    dates = [position for position, cells in heads.items() if _holds_dates(cells)]
+    dates = [position for position, cells in heads.items() if _holds_dates(cells, inputs[position])]
     if dates:
         return dates[0] if len(dates) == 1 else None
     numbers = [
@@ -127,10 +132,11 @@ def _find_time(inputs: Mapping[int, Cells]) -> int | None:
     return numbers[0] if len(heads) == 1 or name in _TIME_NAMES else None
 
 
-def _holds_dates(cells: Cells) -> bool:
-    if cells.categorical:
+def _holds_dates(head: Cells, whole: Cells) -> bool:
+    """In a table that is sorted by time, the head may hold only one date, which could be a number."""
+    if whole.categorical:
         return False
-    return holds_dotted_months(cells) or bool(is_date(cells).mean() > 0.5 and not holds_seasons(cells))
+    return holds_dates_like_numbers(whole) or bool(is_date(head).mean() > 0.5 and not holds_seasons(head))
 
 
 def _find_keys(inputs: Mapping[int, Cells], times: _Times) -> list[int]:
