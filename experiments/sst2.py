@@ -34,7 +34,7 @@ def one_method(run: Experiment, method: str) -> dict:
     held, test = (DataLoader(half, 64, collate_fn=collate) for half in halves)
     model, y = BayesianNetwork(net, output="logits").to(run.device), [label for _, label in halves[1]]
     if method == "Laplace":
-        posterior = fit(model, LaplaceGuide(model), held, seed=run.seed, device=run.device)
+        posterior = fit(model, LaplaceGuide(model, all_layers=False), held, seed=run.seed, device=run.device)
     else:
         posterior = Posterior(
             model, (PointGuide if method == "plain" else BernoulliGuide.from_dropout)(model)

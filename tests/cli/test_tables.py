@@ -71,7 +71,9 @@ def test_fit_predict_and_evaluate(cli, houses):
     mean, std, _, lower, *_ = np.array([list(row.values()) for row in rows], dtype=float).T
     assert len(rows) == 61
     np.testing.assert_allclose(mean[:60], houses, atol=5)
-    np.testing.assert_allclose(mean - lower, 1.644854 * std, rtol=1e-5)
+    prediction = load("m").predict("houses.csv")
+    np.testing.assert_allclose(std, prediction.std[:, 0], rtol=1e-5)
+    np.testing.assert_allclose(prediction.cdf(lower), 0.05, rtol=1e-5)
 
     summary = json.loads(cli("evaluate m houses.csv --json").out)
     assert summary["rmse"] == pytest.approx(np.sqrt(np.mean((mean[:60] - houses) ** 2)))

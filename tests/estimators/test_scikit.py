@@ -54,7 +54,7 @@ def test_every_method_answers_in_the_users_units(method, tmp_path):
     cdf = regressor.predict_distribution(x[130:]).cdf
     density = (cdf(y[130:] + 1e-3) - cdf(y[130:] - 1e-3)) / 2e-3
     assert regressor.log_likelihood(x[130:], y[130:]) == pytest.approx(density.log().mean().item())
-    if method not in ("auto", "bernoulli", "concrete", "meanfield"):  # whose predictions are mixtures
+    if method in ("point", "sgpr", "svgp", "ssgp", "rff"):  # the others' predictions are mixtures
         np.testing.assert_allclose(density[:, 0], norm.pdf(y[130:], mean, std), rtol=1e-5)
 
     regressor.posterior_.save(tmp_path / "m")

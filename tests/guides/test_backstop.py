@@ -170,7 +170,7 @@ def test_classes_share_one_solve_and_ignored_labels_count_for_nothing():
     posterior = quiet_fit(model, FactorisedGuide(model, restarts=1), (x, labels), epochs=1, seed=0)
     assert posterior.guide.backstop.basis.shape[:2] == (1, 1)
     assert scores.error(posterior.predict(x[230:]), y[230:]) < 0.1
-    assert_samples_agree(posterior, x[:2])
+    assert_samples_agree(posterior, torch.tensor([[0.0, 0.0], [0.02, 0.0]]))  # where every class has a chance
 
 
 @pytest.mark.parametrize("rows", [1, 3, 5])

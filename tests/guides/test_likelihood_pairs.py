@@ -74,8 +74,9 @@ def test_a_pair_trains_agrees_with_stock_pyro_calibrates_and_reloads(family, nam
     assert not pyro.get_param_store().keys()
 
     with pyro.get_param_store().scope():
-        assert Trace_ELBO().differentiable_loss(model, guide, X, y).isfinite()
         drawn = Predictive(model, guide=guide, num_samples=2000, parallel=True)(X[:2])["y"]
+        # Second, because a training step discards a GP's backstop or particles.
+        assert Trace_ELBO().differentiable_loss(model, guide, X, y).isfinite()
     # Repeating a row repeats the prediction, whose own error then counts in the comparison.
     p = [posterior.predict(X[:2], 200) for _ in range(8)]
     if hasattr(p[0], "probs"):

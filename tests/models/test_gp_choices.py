@@ -243,5 +243,5 @@ def test_rows_that_are_equal_by_chance_all_count():
     x = torch.randint(6, (150, 1)).double()
     y = (x > 2).double() + (torch.rand(150, 1) < 0.1)
     assert exact(x, y, average=False).model.likelihood.noise.item() == pytest.approx(
-        (y - 1.0 * (x > 2)).std(), rel=0.05
+        (y - 1.0 * (x > 2)).std().item(), rel=0.05
     )

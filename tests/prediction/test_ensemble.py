@@ -31,7 +31,7 @@ def test_classifiers_mix_their_probabilities_and_their_disagreement_counts():
 @pytest.fixture
 def mixed():
     gp = quiet_fit(
-        model := ExactGP(1),
+        model := ExactGP(1, average=False),
         BaselineGuide(model, restarts=1),
         (X, X.sin() + 0.2 * torch.randn(30, 1)),
         epochs=1,
