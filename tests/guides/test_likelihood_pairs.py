@@ -80,9 +80,13 @@ def test_a_pair_trains_agrees_with_stock_pyro_calibrates_and_reloads(family, nam
     # Repeating a row repeats the prediction, whose own error then counts in the comparison.
     p = [posterior.predict(X[:2], 200) for _ in range(8)]
     if hasattr(p[0], "probs"):
-        assert_same_mean(
-            nn.functional.one_hot(drawn.long(), p[0].by_class.shape[-1]), torch.stack([q.by_class for q in p])
-        )
+        probs = torch.stack([q.by_class for q in p]).double()
+        shares = nn.functional.one_hot(drawn.long(), probs.shape[-1]).double().mean(0)
+        # From the probabilities, since a rare class may never be drawn, and so show no variance.
+        binomial = probs.mean(0) * (1 - probs.mean(0)) / len(drawn)
+        assert (
+            (shares - probs.mean(0)).abs() <= 4.5 * (binomial + probs.var(0) / len(p)).sqrt() + 1e-5
+        ).all()
     else:
         middle = p[0].quantile(0.6)
         assert_same_mean(drawn.reshape(-1, *middle.shape) <= middle, torch.stack([q.cdf(middle) for q in p]))
