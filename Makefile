@@ -9,14 +9,14 @@ demo: $(INSTALLED)
 	$(BIN)/pyrobcnn demo
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # The oldest matplotlib and scikit-learn use what today's pyparsing and pytest deprecate.
 test-lowest:
 	test -x .venv-lowest/bin/python || $(PYTHON) -m venv .venv-lowest
 	.venv-lowest/bin/python .ci/lowest.py > .venv-lowest/pins.txt
 	.venv-lowest/bin/python -m pip install --constraint .venv-lowest/pins.txt --editable '.[dev]'
-	.venv-lowest/bin/pytest --numprocesses 2 \
+	.venv-lowest/bin/pytest --numprocesses 2 --dist worksteal \
 		-W ignore::pyparsing.PyparsingDeprecationWarning -W 'ignore:Passing a non-Collection iterable'
 
 # What a new user gets today. uv resolves afresh, and reads none of pip's constraints.
@@ -24,7 +24,7 @@ test-newest:
 	$(PYTHON) -m venv --clear .venv-newest
 	.venv-newest/bin/python -m pip install uv
 	.venv-newest/bin/uv pip install --python .venv-newest --upgrade --editable '.[dev]'
-	.venv-newest/bin/pytest --numprocesses 2
+	.venv-newest/bin/pytest --numprocesses 2 --dist worksteal
 
 # It installs nothing, so that it also runs on a machine with no network.
 gpu-check:
