@@ -50,9 +50,8 @@ class SpectralGuide(GPGuide):
         if len(self.q_features.w_loc) == self.model.width:
             return
         resized = type(self)(self.model, **self.settings())  # type: ignore[arg-type]
-        for own, new in zip(
-            [*self.parameters(), *self.buffers()], [*resized.parameters(), *resized.buffers()], strict=False
-        ):
+        held = [*self.parameters(), *self.buffers()]
+        for own, new in zip(held, [*resized.parameters(), *resized.buffers()], strict=False):
             own.data = new.data  # in place, since an optimiser may already hold it
 
     def backstop_share(self, x: Arrays) -> Tensor:

@@ -33,9 +33,7 @@ _USUAL = 0.8  # the quantile of its doubt, over the training rows, up to which a
 _MOST_LEVERAGE = 0.9  # of the guide's own posterior, whose variance is not all doubt that a row removed
 _SCORE_DRAWS = 32
 _NUM_SHARES = 11
-_HEAD_START = (
-    20.0  # nats, on few rows. The guide's scores there flatter it, as it fitted one noise level to them
-)
+_HEAD_START = 20.0  # nats, on few rows, where the guide's own left-out scores flatter it
 _GAINS = (0.25, 0.35, 0.5, 0.7, 1.0, 1.4, 2.0, 2.8, 4.0, 5.6)  # from class indicators to logits
 
 
@@ -61,16 +59,14 @@ def fit_backstop(
     with Stream(0):
         mean, variance = moments(sample.x)
         targets, precisions = sites(model.likelihood, mean, variance, sample.y)
-        mean, variance = left_out(
-            mean, variance, targets, precisions * sample.weights[:, None], _MOST_LEVERAGE
-        )
+        repeated = precisions * sample.weights[:, None]
+        mean, variance = left_out(mean, variance, targets, repeated, _MOST_LEVERAGE)
         own = Marginals(mean, variance, model.likelihood.gaussian_noise())
 
-        data = (
-            observed_labels(model, sample)
-            if model.has_labels
-            else observed_sites(model, sample, targets, precisions)
-        )
+        if model.has_labels:
+            data = observed_labels(model, sample)
+        else:
+            data = observed_sites(model, sample, targets, precisions)
         counts = data.weights[:, None] / data.noise
         level = (counts * data.targets).sum(0) / counts.sum(0)
         data = data._replace(targets=data.targets - level)
@@ -97,6 +93,7 @@ def fit_backstop(
 
 
 def _cut(model: SpectralGP) -> float:
+    """What divides the limits. Classes share one solve, and any other outputs have one each."""
     return 1.0 if model.has_labels else model.num_outputs ** (1 / 3)
 
 
