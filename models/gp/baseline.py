@@ -35,6 +35,7 @@ from pyrobcnn.models.gp.kernels import (
     start_kernel,
     suit_to_data,
 )
+from pyrobcnn.models.gp.particles import EVERY_PARTICLE
 from pyrobcnn.rows import Inputs
 from pyrobcnn.sites import expose, outer_plates, record
 from pyrobcnn.torch_internals import Conversion, is_recording
@@ -43,7 +44,6 @@ _MATRICES_TO_DRAW = 5  # of N × N, at the peak of a joint draw
 _ROWS_AT_ONCE = 1024  # GPyTorch may form the covariance of all the rows it is asked about
 _ROWS_OF_SETS = 64  # whose whole covariance is formed, for the blocks on its diagonal
 _VALUES_AT_ONCE = 2**22  # of the particles' covariance matrices
-_ALL = slice(None)
 
 
 @contextmanager
@@ -251,7 +251,7 @@ class Baseline(GaussianProcess):
         """The noise's standard deviation under each particle, [P, D], if there are several."""
         return None
 
-    def posteriors(self, x: Tensor, particles: slice = _ALL) -> list[MultivariateNormal]:
+    def posteriors(self, x: Tensor, particles: slice = EVERY_PARTICLE) -> list[MultivariateNormal]:
         """Each output's posterior over the rows, in standardised units. Several particles make a batch."""
         return [gp(self.kernel_inputs(x)) for gp in self.gps]
 

@@ -18,7 +18,7 @@ from pyrobcnn.models.gp.baseline_noise import BaselineNoise, NoiseLevel
 from pyrobcnn.models.gp.copies import without_copies
 from pyrobcnn.models.gp.dirichlet import as_regression
 from pyrobcnn.models.gp.metropolis import suits_averaging
-from pyrobcnn.models.gp.particles import noise_of
+from pyrobcnn.models.gp.particles import EVERY_PARTICLE, noise_of
 from pyrobcnn.models.gp.regression import Regression
 from pyrobcnn.models.scaling import mean_and_scale
 from pyrobcnn.rows import Inputs
@@ -29,7 +29,6 @@ _TO_PREDICT = 3  # and at the peak of prediction
 _LEAST_WEIGHT = 1e-12  # stands in for 0, whose noise would be infinite
 _CLASS_FIT_ROWS = 500  # since every class has a GP to learn
 _NOT_AVERAGED = ("custom", "periodic", "spectral_mixture")  # whose length-scales do not simply divide x
-_ALL = slice(None)
 
 
 class _Conditioned(Baseline):
@@ -216,7 +215,7 @@ class ExactGP(_Conditioned):
     def _fitted_rows(self, num_rows: int) -> Tensor:
         return _shuffled(num_rows)[: self.max_fit_rows]
 
-    def posteriors(self, x: Tensor, particles: slice = _ALL) -> list[MultivariateNormal]:
+    def posteriors(self, x: Tensor, particles: slice = EVERY_PARTICLE) -> list[MultivariateNormal]:
         if self.processes[0].train_inputs is None:
             return super().posteriors(x)
         return [gp.posterior(self.kernel_inputs(x), particles) for gp in self.processes]
@@ -292,7 +291,7 @@ class SGPR(_Conditioned):
             gp.kernel.inducing_points.copy_(self.inducing_rows(x, self.num_inducing))
         super().reset(x, y, weights)
 
-    def posteriors(self, x: Tensor, particles: slice = _ALL) -> list[MultivariateNormal]:
+    def posteriors(self, x: Tensor, particles: slice = EVERY_PARTICLE) -> list[MultivariateNormal]:
         """Titsias's predictions for each output.
 
         GPyTorch's own switch for the term K − Q would add it to the training rows as well, which is FITC. So

@@ -11,6 +11,8 @@ from pyrobcnn.models.gp.base import NOISE_FLOOR
 from pyrobcnn.models.gp.hyperprior import log_lengthscale_prior, log_noise_prior, log_variance_prior
 from pyrobcnn.models.gp.metropolis import Family, draw_particles
 
+EVERY_PARTICLE = slice(None)
+
 
 class ParticleKernel(Kernel):
     """A batch of P kernels, which are one kernel under each particle's length-scales and variance.

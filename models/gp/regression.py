@@ -13,10 +13,9 @@ from pyrobcnn.models.gp.baseline_noise import NoiseLevel
 from pyrobcnn.models.gp.copies import without_copies
 from pyrobcnn.models.gp.factor import Factor
 from pyrobcnn.models.gp.marginal import weighting_constants
-from pyrobcnn.models.gp.particles import ParticleKernel, noise_of, posterior_particles
+from pyrobcnn.models.gp.particles import EVERY_PARTICLE, ParticleKernel, noise_of, posterior_particles
 
 _PRIOR_ROWS = 20  # the weight of the belief that the variance is right as it is
-_ALL = slice(None)
 
 
 class Regression(gpytorch.models.ExactGP):
@@ -61,12 +60,14 @@ class Regression(gpytorch.models.ExactGP):
             return evidence
         return evidence + weighting_constants(self.likelihood.noise, weights).sum()
 
-    def posterior(self, x: Tensor, particles: slice = _ALL) -> MultivariateNormal:
+    def posterior(self, x: Tensor, particles: slice = EVERY_PARTICLE) -> MultivariateNormal:
         """The exact posterior of f at the rows. With particles, it is a batch of those chosen."""
         (known,) = self.train_inputs
         if self.factor is None:
             noise = self.likelihood.noise if self.particles is None else noise_of(self.particles)
-            self.factor = Factor.of(self._kernel_of(_ALL), known, self.train_targets, noise / self._weights())
+            self.factor = Factor.of(
+                self._kernel_of(EVERY_PARTICLE), known, self.train_targets, noise / self._weights()
+            )
         factor = self.factor if self.particles is None else Factor(*(part[particles] for part in self.factor))
         return factor.posterior(self._kernel_of(particles), known, x)
 

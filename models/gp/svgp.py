@@ -12,10 +12,9 @@ from torch import Tensor, nn
 from pyrobcnn import checks
 from pyrobcnn.models.gp.baseline import Baseline, Options
 from pyrobcnn.models.gp.baseline_noise import BaselineNoise
+from pyrobcnn.models.gp.particles import EVERY_PARTICLE
 from pyrobcnn.rows import Inputs
 from pyrobcnn.sites import outer_plates
-
-_ALL = slice(None)
 
 
 class SVGP(Baseline):
@@ -74,7 +73,7 @@ class SVGP(Baseline):
             total = total + (squares - log_determinant - gp.q.variational_mean.numel()) / 2
         return total
 
-    def posteriors(self, x: Tensor, particles: slice = _ALL) -> list[MultivariateNormal]:
+    def posteriors(self, x: Tensor, particles: slice = EVERY_PARTICLE) -> list[MultivariateNormal]:
         posteriors = super().posteriors(x)
         if not self._is_shared:
             return posteriors
