@@ -50,7 +50,9 @@ def cases():
         ),
     )
     for name in ("vssgp arcs", "fvssgp trend", "ssgp", "fvssgp", "classifier"):
-        yield name.replace(" ", "_"), gp_case(name)[1:]
+        model, guide, x, y = gp_case(name)
+        model.num_data = None
+        yield name.replace(" ", "_"), (guide, x[:6], y[:6])  # a backstop's size grows with the rows
     for model in (ExactGP(2, 2), SGPR(2, 2, num_inducing=3), SVGP(2, 2, num_inducing=3)):
         yield type(model).__name__.lower(), (BaselineGuide(model, restarts=1), *table(8))
 
