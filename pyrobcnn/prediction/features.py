@@ -12,7 +12,7 @@ from torch.func import functional_call
 from pyrobcnn.guides.base import Guide
 from pyrobcnn.models.networks.bayesian import BayesianNetwork
 from pyrobcnn.passes.trial import DROPOUT
-from pyrobcnn.prediction.novelty import narrowed
+from pyrobcnn.prediction.distances import narrowed
 from pyrobcnn.rows import Inputs
 
 

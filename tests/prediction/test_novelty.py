@@ -15,7 +15,8 @@ from pyrobcnn import BayesianRegressor, Ensemble, NoveltyWarning, Posterior, loa
 from pyrobcnn.evaluation import scores
 from pyrobcnn.guides import BaselineGuide, BernoulliGuide, LaplaceGuide, MeanFieldGuide, PointGuide
 from pyrobcnn.models import MLP, BayesianNetwork, CategoricalLikelihood, ExactGP, LeNet, UNet
-from pyrobcnn.prediction.novelty import Familiar, Mahalanobis
+from pyrobcnn.prediction.distances import Mahalanobis
+from pyrobcnn.prediction.novelty import Familiar
 from tests.cases import NETWORK_GUIDES, classifier, convnet, gp_case, images, quiet_fit
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyrobcnn.NoveltyWarning")
