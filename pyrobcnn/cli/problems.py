@@ -93,8 +93,7 @@ class TableProblem(Problem):
             raise ValueError(f"--kernel is for a GP. Name one with --method: {', '.join(GP_METHODS)}.")
         seed = draw_seed(args.seed)
         task = TableTask.of(table, seed=seed, device=args.device, progress=True, epochs=args.epochs)
-        names_roles = bool(args.group) or args.time is not None
-        self.task = replace(task, likelihood=args.likelihood, kernel=args.kernel, names_roles=names_roles)
+        self.task = replace(task, likelihood=args.likelihood, kernel=args.kernel)
         self._is_series = forecasts("auto", self.task)
         if not self._is_series:
             self.task = self.task.as_table()

@@ -1,8 +1,7 @@
 """Sizes beyond which data is refused."""
 
 MAX_COLUMNS = 20_000
-MAX_CATEGORIES = 2_000  # in one column
-MAX_TRAINING_VALUES = 1_000_000_000  # rows × inputs after one-hot encoding: 8 GB
+MAX_TRAINING_VALUES = 1_000_000_000  # rows × inputs after encoding: 8 GB
 MAX_CLASSES = 10_000
 MAX_PIXELS = 80_000_000  # in one image
 MAX_SIDE = 1024  # of the images that a network takes

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.special import ndtr, ndtri
 
 from pyrobcnn.data.tables import TableEncoder
-from pyrobcnn.data.tables.columns import Category
+from pyrobcnn.data.tables.columns import Category, Level
 
 NUM_IMPUTATIONS = 32
 NUM_QUANTILES = 65  # odd, so that no imputation falls on the edge between two
@@ -52,7 +52,8 @@ class Imputer(NamedTuple):
         """Fit the copula to a training table.
 
         Args:
-            encoder: What made `x`. Its required columns are left out.
+            encoder: What made `x`. Its required columns are left out, and so are those of levels, in
+                which an empty cell is a new level.
             x: The encoded rows, [N, Q].
 
         Returns:
@@ -61,7 +62,7 @@ class Imputer(NamedTuple):
         layout = []
         columns = []
         for start, column in zip(encoder.starts, encoder.columns, strict=True):
-            if getattr(column, "required", False):
+            if getattr(column, "required", False) or isinstance(column, Level):
                 continue
             num_categories = len(column.categories) if isinstance(column, Category) else 0
             values = _values(x, start, num_categories)

@@ -168,8 +168,6 @@ def test_identifiers_and_empty_columns_are_left_out(train, encode):
 def test_limits(train):
     with pytest.raises(ValueError, match="20,001 columns, and the limit is 20,000"):
         train(",".join(f"c{i}" for i in range(20_001)))
-    with pytest.raises(ValueError, match="2,001 categories, and the limit is 2,000"):
-        train("x,y\n" + "".join(f"c{i},0.5\n" for i in range(2_001)) * 2)
     with pytest.raises(ValueError, match="10,001 classes, and the limit is 10,000"):
         train(targets(*range(10_001)), task="classification")
 

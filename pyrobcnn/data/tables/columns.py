@@ -17,6 +17,7 @@ from pyrobcnn.data.tables.dates import read_dates
 from pyrobcnn.data.tables.local_time import on_local_clock
 from pyrobcnn.data.tables.numbers import is_number, read_numbers
 from pyrobcnn.data.tables.sheet import Cells
+from pyrobcnn.locks import cached_property
 
 _EXACT = re.compile(r"-?[0-9]{1,15}(\.[0-9]+)?")  # numbers that a float tells apart
 _NEWLY_BOUND = "is a bound, and the training data had no such bound in this column. Its number is used."
@@ -113,10 +114,9 @@ class Category:
 
     def read(self, cells: Cells) -> np.ndarray:
         """Each cell's position among the categories, [N], or -1."""
-        codes = find_all(cells, self.categories)
+        codes = self._lookup.find(cells)
         empty = replace(cells, words=self.categories).no_word
-        unseen = "was not in the training data. Such values are read as none of the column's categories."
-        cells.warn((codes < 0) & ~empty, unseen)
+        _warn_of_new(cells, (codes < 0) & ~empty)
         return np.where(empty, np.nan, codes)
 
     def expand(self, codes: np.ndarray) -> np.ndarray:
@@ -124,6 +124,53 @@ class Category:
         empty = np.isnan(codes)[:, None]
         one_hot = codes[:, None] == np.arange(len(self.categories))
         return np.hstack([one_hot, empty]) if self.indicator else np.where(empty, np.nan, one_hot)
+
+    @cached_property
+    def _lookup(self) -> "Lookup":
+        return Lookup(self.categories)
+
+
+@dataclass(frozen=True)
+class Level:
+    """A column of many categories, such as customers or postcodes. Its one input is its value's position.
+
+    Values that are not among the `levels` are numbered after them. If training had empty cells, "" is a
+    level. Otherwise an empty cell counts as a new value.
+    """
+
+    name: str
+    kind: Literal["level"]
+    levels: list[str]
+
+    width: ClassVar[int] = 1
+    indicator: ClassVar[bool] = False
+
+    def described(self) -> list[dict[str, object]]:
+        """How the column's input is made, for a program outside Python."""
+        return _described(self, [{"kind": "position", "values": self.levels}])
+
+    def example(self) -> np.ndarray:
+        """What `read` gives for one cell that holds a new value."""
+        return np.full((1, 1), len(self.levels))
+
+    def read(self, cells: Cells) -> np.ndarray:
+        """Each cell's position, [N, 1]."""
+        distinct, positions = cells.unique()
+        codes = self._lookup.find(distinct)
+        is_empty = (codes < 0) & distinct.no_word
+        codes[is_empty] = self._lookup.names.find("")
+        is_new = codes < 0
+        _warn_of_new(cells, (is_new & ~is_empty)[positions])
+        codes[is_new] = len(self.levels) + np.arange(is_new.sum())
+        return codes[positions, None]
+
+    def expand(self, codes: np.ndarray) -> np.ndarray:
+        """The input, [N, 1], from what `read` gave."""
+        return codes
+
+    @cached_property
+    def _lookup(self) -> "Lookup":
+        return Lookup(self.levels)
 
 
 @dataclass(frozen=True)
@@ -153,7 +200,7 @@ class Key:
     def read(self, cells: Cells) -> np.ndarray:
         """Each cell's position, [N, 1]."""
         distinct, positions = cells.unique()
-        codes = find_all(distinct, self.levels)
+        codes = Lookup(self.levels).find(distinct)
         is_new = codes < 0
         if self.identifies:
             new = "was not in the training data. It is forecast as a new series, with a wide interval."
@@ -166,7 +213,31 @@ class Key:
         return codes
 
 
-Column = Quantity | Category | Key
+Column = Quantity | Category | Level | Key
+
+
+class Lookup:
+    """Finds cells among some names. Failing its text, a number is found by value: 1.0 is 1."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = NameIndex(names)
+        values = {code: float(name) for code, name in enumerate(names) if _EXACT.fullmatch(name)}
+        counts = Counter(values.values())
+        self.by_value = {value: code for code, value in values.items() if counts[value] == 1}
+
+    def find(self, cells: Cells) -> np.ndarray:
+        """Each cell's position among the names, [N], or -1."""
+        texts, positions = cells.distinct
+        codes = np.array([self.names.find(text) for text in texts], dtype=np.int64)[positions]
+        if self.by_value and (codes < 0).any():
+            rest = (codes < 0) & is_number(cells)
+            codes[rest] = [self.by_value.get(value, -1) for value in read_numbers(cells.where(rest))]
+        return codes
+
+
+def num_regressors(column: Column) -> int:
+    """The inputs that a column would need in a linear model, which has one for each level."""
+    return len(column.levels) if isinstance(column, Level) else column.width
 
 
 def _described(column: Column, inputs: list[dict[str, object]]) -> list[dict[str, object]]:
@@ -174,15 +245,6 @@ def _described(column: Column, inputs: list[dict[str, object]]) -> list[dict[str
     return [{"column": column.name, **one} for one in inputs]
 
 
-def find_all(cells: Cells, names: Sequence[str]) -> np.ndarray:
-    """Each cell's position in `names`, or -1. Failing its text, a number is found by value: 1.0 is 1."""
-    index = NameIndex(names)
-    texts, positions = cells.distinct
-    codes = np.array([index.find(text) for text in texts], dtype=np.int64)[positions]
-    values = {code: float(name) for code, name in enumerate(names) if _EXACT.fullmatch(name)}
-    counts = Counter(values.values())
-    by_value = {value: code for code, value in values.items() if counts[value] == 1}
-    if by_value:
-        rest = (codes < 0) & is_number(cells)
-        codes[rest] = [by_value.get(value, -1) for value in read_numbers(cells.where(rest))]
-    return codes
+def _warn_of_new(cells: Cells, is_new: np.ndarray) -> None:
+    count = f"{is_new.sum():,} of the {len(is_new):,} rows"
+    cells.warn(is_new, f"was not in the training data. The column has such a new value in {count}.")

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from pyrobcnn.data.names import Label, listing, quote
-from pyrobcnn.data.tables.columns import Category, Column, Key, Quantity, find_all
+from pyrobcnn.data.tables.columns import Category, Column, Key, Level, Lookup, Quantity
 from pyrobcnn.data.tables.numbers import is_number, read_numbers
 from pyrobcnn.data.tables.options import AUTOMATIC, ReadOptions
 from pyrobcnn.data.tables.reading import Table, open_sheet
@@ -19,7 +19,7 @@ from pyrobcnn.data.tables.typed import is_frame
 Task = Literal["regression", "classification"]
 TASKS: dict[str, Task] = {"regression": "regression", "classification": "classification"}
 
-_KINDS = {"number": Quantity, "date": Quantity, "category": Category, "key": Key}
+_KINDS = {"number": Quantity, "date": Quantity, "category": Category, "level": Level, "key": Key}
 _CHUNK_VALUES = 200_000
 
 
@@ -103,7 +103,7 @@ class TableEncoder:
         """Which rows have a target, and their values or class indices."""
         if self.task == "regression":
             return ~cells.no_quantity, read_numbers(cells, self.target_unit)[~cells.no_quantity]
-        codes = find_all(cells, self.classes)
+        codes = Lookup(self.classes).find(cells)
         labelled = (codes >= 0) | ~(cells.no_quantity if is_number(cells).any() else cells.no_word)
         problem = f"is not one of the model's classes ({listing(self.classes)}). Correct or remove it."
         cells.refuse(labelled & (codes < 0), problem)

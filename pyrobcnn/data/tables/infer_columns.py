@@ -6,10 +6,9 @@ from typing import Literal
 import numpy as np
 import pyarrow.compute as pc
 
-from pyrobcnn.data.limits import MAX_CATEGORIES, check_limit
 from pyrobcnn.data.names import fold, quote
 from pyrobcnn.data.tables.bounds import bound_signs, is_bound, without_signs
-from pyrobcnn.data.tables.columns import Category, Column, Quantity
+from pyrobcnn.data.tables.columns import Category, Column, Level, Quantity
 from pyrobcnn.data.tables.dates import is_date, read_dates
 from pyrobcnn.data.tables.infer_dates import check_short_years, holds_dates_like_numbers, holds_seasons
 from pyrobcnn.data.tables.not_available import NA_WORDS, with_words
@@ -18,9 +17,11 @@ from pyrobcnn.data.tables.sheet import Cells, matching
 from pyrobcnn.messages import option, warn
 
 FEW = 20  # distinct values, up to which a column can be a short list of codes
+MOST_CATEGORIES = 32  # that each get an input. A column with more is read as levels
 
 _MEASURE = r"\p{Sc}[\d.,]+\pL?|[-+]?[\d.,]+ ?[\pL%\p{Sc}]{1,3}"  # $5, 5k, 900 g
 _MOST_UNITS = 3  # with more, the letters are parts of codes, such as the seat 12A
+_LEAST_REPEATED = 0.2  # of the cells, that must share their value, or the column only names the rows
 _DECLARE = "name the column in " + option("categorical") + "."
 
 
@@ -44,20 +45,34 @@ def infer_column(cells: Cells) -> Column | None:
     return Quantity(cells.name, kind, median, has_empty, unit, bounds)
 
 
-def _infer_category(cells: Cells) -> Category | None:
-    subject = f"Column {quote(cells.name)}"
+def as_levels(cells: Cells) -> Level:
+    """The encoding of a column by the positions of its values, however few they are."""
+    cells = with_words(cells)
+    levels = [spellings[0] for spellings in group_spellings(cells)]
+    return Level(cells.name, "level", levels + [""] * bool(cells.no_word.any()))
+
+
+def _infer_category(cells: Cells) -> Category | Level | None:
     cells = with_words(cells)
     categories = [spellings[0] for spellings in group_spellings(cells)]
     if is_identifier(cells, len(categories)):
         _refuse_mixed_units(cells)
         _refuse_notes_among_values(cells)
-        why = f"it looks like an identifier or free text ({len(categories):,} different values)"
-        warn(f"{subject} is left out: {why}. To use it, " + _DECLARE)
-        return None
-    check_limit(len(categories), MAX_CATEGORIES, subject, "categories", "Merge the rare ones, or remove it.")
+        if not repeats_values(cells):
+            why = f"it looks like an identifier or free text ({len(categories):,} different values)"
+            warn(f"Column {quote(cells.name)} is left out: {why}. To use it, " + _DECLARE)
+            return None
     doubtful = cells.no_word & matching(cells.text, NA_WORDS)
     cells.warn(doubtful, "is read as an empty cell. If it is a category, " + _DECLARE)
+    if len(categories) > MOST_CATEGORIES:
+        return as_levels(cells)
     return Category(cells.name, "category", categories, bool(cells.no_word.any()))
+
+
+def repeats_values(cells: Cells) -> bool:
+    """Whether enough rows share a value with another for the column to name things that come back."""
+    _, positions = cells.where(~cells.no_word).distinct
+    return bool(np.mean(np.bincount(positions)[positions] > 1) >= _LEAST_REPEATED)
 
 
 def _refuse_mixed_units(cells: Cells) -> None:

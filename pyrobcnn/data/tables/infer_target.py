@@ -5,7 +5,7 @@ import numpy as np
 from pyrobcnn.data.limits import MAX_CLASSES, check_limit
 from pyrobcnn.data.names import Label, listing, quote
 from pyrobcnn.data.tables.bounds import bound_signs, is_bound
-from pyrobcnn.data.tables.columns import find_all
+from pyrobcnn.data.tables.columns import Lookup
 from pyrobcnn.data.tables.encoder import TASKS, TableEncoder
 from pyrobcnn.data.tables.infer_columns import (
     FEW,
@@ -104,6 +104,6 @@ def _word_classes(cells: Cells) -> list[str]:
 
 def _own_labels(cells: Cells, classes: list[str]) -> list[Label]:
     """The first value of each class, where values have types that JSON can hold."""
-    codes, rows = np.unique(find_all(cells, classes), return_index=True)
+    codes, rows = np.unique(Lookup(classes).find(cells), return_index=True)
     labels = cells.values.take(rows[codes >= 0]).to_pylist()
     return labels if cells.sheet.typed and isinstance(labels[0], Label) else []

@@ -10,10 +10,11 @@ import numpy as np
 from pyrobcnn.data.names import fold, quote
 from pyrobcnn.data.tables.columns import Column, Key, Quantity
 from pyrobcnn.data.tables.dates import is_date
+from pyrobcnn.data.tables.entities import is_constant_within
 from pyrobcnn.data.tables.infer_columns import infer_column
 from pyrobcnn.data.tables.infer_dates import holds_dates_like_numbers, holds_seasons
 from pyrobcnn.data.tables.numbers import is_number
-from pyrobcnn.data.tables.series import FORECASTS_ONLY
+from pyrobcnn.data.tables.series import mostly_one_step
 from pyrobcnn.data.tables.sheet import Cells, matching
 from pyrobcnn.messages import option
 
@@ -21,7 +22,6 @@ _LOOKED_AT = 1000  # cells, that show a column's kind
 _FEWEST_TIMES = 8
 _FEWEST_ROWS = 6  # in a series, on average
 _MOST_REPEATS = 0.02  # of the rows, that may share their key and their time with another
-_LEAST_REGULAR = 0.3  # of the gaps within the series, that must be the usual step
 _MOST_CANDIDATES = 8
 _MOST_KEYS = 3
 _TIME_NAMES = ("t", "ds", "time", "date", "step", "period", "year", "quarter", "month", "week", "day", "hour")
@@ -37,6 +37,7 @@ class Roles:
         default_factory=dict
     )  # the time, and all that is constant in a series
     series: np.ndarray | None = None  # of each row
+    is_regular: bool = False  # whether the rows come a step apart, as those of series do
 
 
 def find_roles(inputs: Mapping[int, Cells], group: Sequence[int], time: int | None) -> Roles:
@@ -56,10 +57,6 @@ def find_roles(inputs: Mapping[int, Cells], group: Sequence[int], time: int | No
     if time is None:
         time = _find_time({position: cells for position, cells in inputs.items() if position not in group})
     if time is None:
-        if group:
-            raise ValueError(
-                "No column is plainly the time. Name it with " + option("time") + ". " + FORECASTS_ONLY
-            )
         return Roles()
     distinct, positions = inputs[time].unique()
     others = {position: cells for position, cells in inputs.items() if position != time}
@@ -80,14 +77,15 @@ def find_roles(inputs: Mapping[int, Cells], group: Sequence[int], time: int | No
     if not keys and is_one_of_many and len(times.distinct) >= _FEWEST_TIMES:
         keys = [*others] if times.are_steps_of(np.zeros(len(positions), int)) else []
     if not keys:
-        return Roles(time, (), {time: clock}) if is_named else Roles()
+        is_regular = times.are_steps_of(np.zeros(len(positions), int))
+        return Roles(time, (), {time: clock}, is_regular=is_regular) if is_named else Roles()
     coded = {position: _coded(others[position], times, identifies=True) for position in keys}
     series = _joined([codes for _, codes in coded.values()])
     columns: dict[int, Column] = {time: clock} | {position: key for position, (key, _) in coded.items()}
     for position, cells in others.items():
-        if position not in keys and _is_constant_within(series, cells):
+        if position not in keys and is_constant_within(series, cells):
             columns[position], _ = _coded(cells, times, identifies=False)
-    return Roles(time, keys, columns, series)
+    return Roles(time, keys, columns, series, times.are_steps_of(series))
 
 
 class _Times:
@@ -111,8 +109,7 @@ class _Times:
             return False
         owners, ranks = np.divmod(pairs, len(self.distinct))
         gaps = np.diff(self.distinct[ranks])[owners[1:] == owners[:-1]]
-        step = np.quantile(gaps, 0.1, method="lower")
-        return bool(np.mean(gaps < 1.2 * step) >= _LEAST_REGULAR)
+        return mostly_one_step(gaps)
 
 
 def _find_time(inputs: Mapping[int, Cells]) -> int | None:
@@ -185,10 +182,3 @@ def _joined(codes: Sequence[np.ndarray]) -> np.ndarray:
     for more in codes[1:]:
         series = np.unique(series.astype(np.int64) * (int(more.max()) + 1) + more, return_inverse=True)[1]
     return series
-
-
-def _is_constant_within(series: np.ndarray, cells: Cells) -> bool:
-    _, codes = cells.unique()
-    one_of_each = np.empty(series.max() + 1, codes.dtype)
-    one_of_each[series] = codes
-    return bool((one_of_each[series] == codes).all())

@@ -4,24 +4,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pyrobcnn.data.tables.columns import Column
-from pyrobcnn.messages import option
+from pyrobcnn.data.tables.columns import Column, num_regressors
 
-FORECASTS_ONLY = (
-    option("group")
-    + " and "
-    + option("time")
-    + " are for series to forecast. For any other table, leave them out."
-)
 _FEWEST_TIMES = 12
 MOST_OTHER_INPUTS = 20
+_LEAST_REGULAR = 0.3  # of the gaps within a series, that must be the usual step
 
 
 def is_series(columns: Sequence[Column], values: Sequence[np.ndarray]) -> bool:
     """Whether a table's rows are the steps of one series.
 
     They are if it has one column of dates, or if its only input is evenly spaced. Beside other columns,
-    dates that mostly repeat mark a table of cases. Rows with no date are not counted.
+    dates that mostly repeat or come at no regular step mark a table of cases.
+    Rows with no date are not counted.
 
     Args:
         columns: The table's input columns.
@@ -34,12 +29,14 @@ def is_series(columns: Sequence[Column], values: Sequence[np.ndarray]) -> bool:
     clock = dates[0] if dates else 0
     times = values[clock][:, 0]
     times = times[~np.isnan(times)]
-    num_others = sum(column.width for column in columns) - columns[clock].width
+    num_others = sum(map(num_regressors, columns)) - columns[clock].width
     if size_obstacle(times, num_others):
         return False
     if is_lone_number:
         return columns[clock].width == 1 and is_evenly_spaced(times)
-    return not marks_cases(times, num_others)
+    if marks_cases(times, num_others):
+        return False
+    return num_others == 0 or mostly_one_step(np.diff(np.unique(times)))
 
 
 def size_obstacle(times: np.ndarray, num_others: int, fewest_times: int = _FEWEST_TIMES) -> str | None:
@@ -54,6 +51,14 @@ def size_obstacle(times: np.ndarray, num_others: int, fewest_times: int = _FEWES
 def marks_cases(times: np.ndarray, num_others: int) -> bool:
     """Whether `times` [N] mostly repeat beside other inputs, as the dates in a table of cases do."""
     return num_others > 0 and len(np.unique(times)) <= len(times) / 2
+
+
+def mostly_one_step(gaps: np.ndarray) -> bool:
+    """Whether enough of the `gaps` between successive times, which are all positive, are the shortest."""
+    if not len(gaps):
+        return False
+    step = np.quantile(gaps, 0.1, method="lower")
+    return bool(np.mean(gaps < 1.2 * step) >= _LEAST_REGULAR)
 
 
 def is_evenly_spaced(times: np.ndarray) -> bool:

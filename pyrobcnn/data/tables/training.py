@@ -1,7 +1,7 @@
 """Fitting an encoder to a training table."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 from os import PathLike
@@ -12,10 +12,11 @@ import numpy as np
 from pyrobcnn.data.limits import MAX_TRAINING_VALUES, check_limit
 from pyrobcnn.data.names import listing, quote
 from pyrobcnn.data.tables.bounds import without_signs
-from pyrobcnn.data.tables.columns import Column, Quantity
+from pyrobcnn.data.tables.columns import Column, Quantity, num_regressors
 from pyrobcnn.data.tables.dates import date_conventions, is_date
 from pyrobcnn.data.tables.encoder import TableEncoder
-from pyrobcnn.data.tables.infer_columns import infer_column
+from pyrobcnn.data.tables.entities import numbered_entities
+from pyrobcnn.data.tables.infer_columns import as_levels, infer_column
 from pyrobcnn.data.tables.infer_target import as_counts, infer_target
 from pyrobcnn.data.tables.local_time import local_clock
 from pyrobcnn.data.tables.many_series import Roles, find_roles
@@ -50,6 +51,8 @@ class TrainingTable(NamedTuple):
     task_reason: str = ""
     time: int | None = None  # among the encoder's columns, if it was named or if there are many series
     plain: Callable[[], Encoded] | None = None  # of many series: gives the inputs as any other table's
+    group_names: Sequence[str] = ()  # of the columns that the user named as the group
+    time_name: str | None = None  # and as the time
 
 
 def read_training_table(
@@ -75,8 +78,8 @@ def read_training_table(
         weight: The name of a column that holds each row's weight.
         drop: Columns to leave out.
         categorical: Columns to read as categories, whatever they look like.
-        group: The columns that tell many series apart. The default is any that are needed to.
-        time: The column of a series' time. The default is the one column of dates.
+        group: The columns that name an entity with several rows, such as one of many series.
+        time: The column of the rows' time. The default is a column of dates.
         options: What the file does not show about how it is written.
     """
     sheet = open_sheet(table, options, keep_empty=False)
@@ -93,8 +96,10 @@ def read_training_table(
 
     inputs = {position: cells.where(labelled) for position, cells in columns.items()}
     named_time = None if time is None else _named_inputs(sheet, inputs, [time], "time")[0]
-    roles = find_roles(inputs, _named_inputs(sheet, inputs, group, "group"), named_time)
-    used = _usable_inputs(sheet, inputs, roles)
+    named_group = _named_inputs(sheet, inputs, group, "group")
+    entities = {*named_group, *numbered_entities(inputs)} - {named_time}
+    roles = find_roles(inputs, named_group, named_time)
+    used = _usable_inputs(sheet, inputs, roles, entities)
     if roles.keys and not group and time is None and _num_others(used, roles) > MOST_OTHER_INPUTS:
         warn(
             f"The rows look like many series, but those can have only {MOST_OTHER_INPUTS} other inputs, "
@@ -102,7 +107,7 @@ def read_training_table(
             "some inputs out."
         )
         roles = Roles()
-        used = _usable_inputs(sheet, inputs, roles)
+        used = _usable_inputs(sheet, inputs, roles, entities)
 
     values = {position: column.read(inputs[position]) for position, column in used.items()}
     clock = roles.time
@@ -114,21 +119,21 @@ def read_training_table(
         if offsets:
             used[clock] = replace(cast(Quantity, used[clock]), offsets=offsets, zone=zone)
             values[clock] = used[clock].read(inputs[clock])
-        if task is None:
+        if task is None and (roles.time is None or roles.is_regular or not _num_others(used, roles)):
             encoder, reason = as_counts(labels, encoder, reason)
             _, targets = encoder.read_target(labels)
     marks = decimal_marks(labels) if encoder.task == "regression" else set()
 
     def encoded(used: dict[int, Column], values: dict[int, np.ndarray]) -> Encoded:
         num_values = len(targets) * sum(column.width for column in used.values())
-        fix = "Train on fewer rows, or remove columns with many categories."
+        fix = "Train on fewer rows or columns."
         check_limit(num_values, MAX_TRAINING_VALUES, sheet.origin, "values once encoded", fix)
         conventions = marks | _conventions([(column, inputs[position]) for position, column in used.items()])
         whole = replace(encoder, columns=[*used.values()], conventions=sorted(conventions))
         return Encoded(whole.expand([*values.values()]), whole)
 
     def plain() -> Encoded:
-        own = _usable_inputs(sheet, inputs, Roles())
+        own = _usable_inputs(sheet, inputs, Roles(), entities)
         return encoded(own, {position: column.read(inputs[position]) for position, column in own.items()})
 
     x, fitted = encoded(used, values)
@@ -142,6 +147,8 @@ def read_training_table(
         task_reason=reason,
         time=None if roles.time is None else [*used].index(roles.time),
         plain=cache(plain) if roles.keys else None,
+        group_names=[inputs[position].name for position in named_group],
+        time_name=None if named_time is None else inputs[named_time].name,
     )
 
 
@@ -154,11 +161,14 @@ def _named_inputs(sheet: Sheet, inputs: dict[int, Cells], names: Sequence[str], 
     return positions
 
 
-def _usable_inputs(sheet: Sheet, inputs: dict[int, Cells], roles: Roles) -> dict[int, Column]:
+def _usable_inputs(
+    sheet: Sheet, inputs: dict[int, Cells], roles: Roles, entities: Collection[int]
+) -> dict[int, Column]:
     """The encoding of each input that can be encoded, by its position."""
-    found = {
-        position: roles.columns.get(position) or infer_column(cells) for position, cells in inputs.items()
-    }
+    found = {}
+    for position, cells in inputs.items():
+        infer = as_levels if position in entities else infer_column
+        found[position] = roles.columns.get(position) or infer(cells)
     used = {position: column for position, column in found.items() if column is not None}
     if not used:
         raise ValueError(f"{sheet.origin} has no numbers, dates or categories to predict the target from.")
@@ -166,7 +176,7 @@ def _usable_inputs(sheet: Sheet, inputs: dict[int, Cells], roles: Roles) -> dict
 
 
 def _num_others(used: dict[int, Column], roles: Roles) -> int:
-    return sum(column.width for position, column in used.items() if position not in roles.columns)
+    return sum(num_regressors(column) for position, column in used.items() if position not in roles.columns)
 
 
 def _conventions(used: Sequence[tuple[Column, Cells]]) -> set[str]:

@@ -60,14 +60,13 @@ class TableEstimator(Estimator[Predicted]):
 
         `y` holds numbers, or positions in `labels`. `target` is the user's own y, which may have a name.
         """
-        names_roles = bool(group) or time is not None
         if is_frame(X):
             frame = cast(Frame, X)
             check_consistent_length(range(len(frame)), y)
             table = read_training_table(frame, np.zeros(len(y)), task="regression", group=group, time=time)
             self._columns = [str(name) for name in frame.columns]
             validate_data(self, X, skip_check_array=True)
-        elif names_roles:
+        elif group or time is not None:
             raise ValueError("group= and time= name columns, so X must be a DataFrame.")
         else:
             x = validate_data(self, X, dtype=np.float64, ensure_min_samples=2)
@@ -80,7 +79,7 @@ class TableEstimator(Estimator[Predicted]):
         table = table._replace(y=y, encoder=table.encoder.with_target(name, labels), weights=weights)
         seed = self._draw_seed()
         task = TableTask.of(table, seed=seed, device=self.device, progress=self.verbose, epochs=self.epochs)
-        return replace(task, widths=self.widths, drop_prob=self.drop_prob, names_roles=names_roles)
+        return replace(task, widths=self.widths, drop_prob=self.drop_prob)
 
     def _train(self, task: TableTask) -> None:
         trained = train(self.method, task)

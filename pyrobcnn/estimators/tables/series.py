@@ -9,9 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pyrobcnn.data.limits import MAX_CATEGORIES
-from pyrobcnn.data.tables.columns import Key
-from pyrobcnn.data.tables.series import marks_cases, size_obstacle
+from pyrobcnn.data.tables.columns import Key, num_regressors
+from pyrobcnn.data.tables.series import marks_cases, mostly_one_step, size_obstacle
 from pyrobcnn.estimators.tables import auto, targets
 from pyrobcnn.estimators.tables.series_words import in_words
 from pyrobcnn.estimators.tables.task import Clock, TableTask, Trained, Trial
@@ -29,7 +28,7 @@ from pyrobcnn.progress import progress_bar
 
 COUNTS = ("poisson", "negative_binomial")
 _FEWEST_SHARED_TIMES = 4  # among many series
-_MOST_RIVAL_VALUES = 20_000_000  # in the inputs of a table's model, with a category for each key
+_MOST_RIVAL_ROWS = 50_000  # on which a table's model is tried too
 
 
 class Split(NamedTuple):
@@ -53,9 +52,12 @@ def obstacle(task: TableTask) -> str | None:
     if task.likelihood not in ("auto", *COUNTS):
         return "no named likelihood but one of counts"
     times = task.x[task.clock.dated, task.clock.column].numpy()
+    columns = enumerate(task.encoder.columns)
+    others = [column for at, column in columns if at != task.clock.position and not isinstance(column, Key)]
+    num_others = sum(map(num_regressors, others))
     if not task.encoder.keys:
-        return size_obstacle(times, len(columns_of(task).others))
-    return size_obstacle(times, len(columns_of(task).others), _FEWEST_SHARED_TIMES)
+        return size_obstacle(times, num_others)
+    return size_obstacle(times, num_others, _FEWEST_SHARED_TIMES)
 
 
 def holds_cases(task: TableTask) -> bool:
@@ -65,8 +67,13 @@ def holds_cases(task: TableTask) -> bool:
     count = panel.starts[-2] if task.encoder.keys else len(panel.y)
     is_new = np.diff(panel.x[:count, clock.column], prepend=np.nan) != 0
     is_new[panel.starts[panel.starts < count]] = True
+    num_others = len(columns_of(task).others)
     is_short = is_new.sum() < 2.5 * (len(panel.lengths) - 1)
-    return is_short or marks_cases(is_new.cumsum(), len(columns_of(task).others))
+    if is_short or marks_cases(is_new.cumsum(), num_others):
+        return True
+    # Events, such as orders, come when they come. With no other input, only a series can model them.
+    gaps = np.diff(panel.x[:count, clock.column])[np.diff(panel.owners[:count]) == 0]
+    return num_others > 0 and not mostly_one_step(gaps[gaps > 0])
 
 
 def suits(task: TableTask) -> bool:
@@ -124,7 +131,7 @@ def choose(table: TableTask, *, or_table: bool) -> tuple[Trained, TableTask]:
     task = replace(table.as_series(), plain=None)
     _check_counts(task)
     held_out: Trial | partial[Trial] = partial(backtest, task)
-    if or_table and columns_of(task).others and _has_a_rival(table):
+    if or_table and columns_of(task).others and len(task.x) <= _MOST_RIVAL_ROWS:
         held_out = backtest(task)
         ((before, within),) = latest(table)
         cases = table.as_table()
@@ -168,11 +175,6 @@ def _naive(panel: Panel, columns: Columns, found: Structure, x: Tensor) -> Regre
     periods = [round(season.period) for season in found.seasons]
     whole_weeks = [round(period * 364 / 365.25) for period in periods if period > 360]
     return seasonal_naive(past, panel.y[is_real], asked, periods + whole_weeks)
-
-
-def _has_a_rival(task: TableTask) -> bool:
-    sizes = [len(column.levels) for column in task.encoder.columns if isinstance(column, Key)]
-    return max(sizes, default=0) <= MAX_CATEGORIES and sum(sizes) * len(task.x) <= _MOST_RIVAL_VALUES
 
 
 def _check_counts(task: TableTask) -> None:

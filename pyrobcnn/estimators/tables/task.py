@@ -51,6 +51,8 @@ class TableTask:
     places: Places  # of that table's rows
     time: int | None  # as in `TrainingTable`
     plain: Callable[[], Encoded] | None
+    group_names: Sequence[str]
+    time_name: str | None
     seed: int
     device: str
     progress: bool
@@ -58,7 +60,6 @@ class TableTask:
     widths: Sequence[int] | None = None
     drop_prob: float | None = None
     likelihood: str = "auto"
-    names_roles: bool = False  # whether the user gave the group or the time, and so asked for a forecast
     num_features: int | None = None
     kernel: str | Kernel | None = None
 
@@ -77,6 +78,8 @@ class TableTask:
             places=table.places,
             time=table.time,
             plain=table.plain,
+            group_names=table.group_names,
+            time_name=table.time_name,
             seed=seed,
             device=device,
             progress=progress,

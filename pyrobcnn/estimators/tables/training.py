@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from pyrobcnn.data.tables.series import FORECASTS_ONLY
 from pyrobcnn.estimators.methods import CLASSIFIER_METHODS, GP_METHODS
 from pyrobcnn.estimators.tables import auto, named, series
 from pyrobcnn.estimators.tables.task import TableTask, Trained
@@ -33,7 +32,7 @@ def train(method: str, task: TableTask) -> Trained:
         task = _checked(task, leave_out=method == "auto", is_forecast=is_forecast)
 
     if is_forecast:
-        trained, task = series.choose(task, or_table=method == "auto" and not task.names_roles)
+        trained, task = series.choose(task, or_table=method == "auto")
     elif method == "auto":
         trained = auto.choose(task)
     else:
@@ -47,19 +46,7 @@ def train(method: str, task: TableTask) -> Trained:
 
 
 def forecasts(method: str, task: TableTask) -> bool:
-    """Whether that method takes the table for series. It raises if the user said so, and it cannot."""
-    if task.names_roles:
-        if method not in ("auto", "series"):
-            raise ValueError(f"The method {method} does not forecast series. " + FORECASTS_ONLY)
-        if lacking := series.obstacle(task):
-            raise ValueError(f"The model of a series needs {lacking}. " + FORECASTS_ONLY)
-        if series.holds_cases(task):
-            raise ValueError(
-                "These rows are not series: most share their time with another of their group, or their "
-                "groups have under three rows. If other columns tell the series apart, name those too. "
-                + FORECASTS_ONLY
-            )
-        return True
+    """Whether that method takes the table for series. It raises if the method is "series", and cannot."""
     if method == "series" and (lacking := series.obstacle(task)):
         raise ValueError(f"The model of a series needs {lacking}. Leave out " + option("method") + ".")
     return method == "series" or (method == "auto" and series.suits(task))
