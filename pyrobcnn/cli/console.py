@@ -8,7 +8,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from pyrobcnn.data.kinds import expand, is_images
+from pyrobcnn.data.names import quote
 from pyrobcnn.data.tables import ReadOptions
+from pyrobcnn.evaluation.class_scores import ClassScores, ranking_scores, rarest
 from pyrobcnn.storage.atomic import atomic_path
 
 SCORE_NAMES = {
@@ -16,6 +18,9 @@ SCORE_NAMES = {
     "nll": "NLL",
     "brier": "Brier score",
     "calibration_error": "calibration error",
+    "auc": "AUC",
+    "average_precision": "average precision",
+    "recall": "recall",
     "rmse": "RMSE",
     "log_likelihood": "log-likelihood",
     "crps": "CRPS",
@@ -90,10 +95,14 @@ def _try_writing(target: Path) -> None:
         scratch.touch()
 
 
-def format_score(name: str, value: float, digits: int = 4) -> str:
+def format_score(name: str, value: float | None, digits: int = 4) -> str:
     """A share as a percentage. Any other score has `digits` significant digits, or all its whole ones."""
-    if name in ("error", "coverage"):
+    if value is None:
+        return "-"
+    if name in ("error", "coverage", "recall"):
         return f"{value:.1%}"
+    if name in ("auc", "average_precision"):
+        return f"{value:.3f}"
     return f"{value:,.0f}" if 10**digits <= abs(value) < 1e12 else f"{value:.{digits}g}"
 
 
@@ -101,3 +110,27 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
     """Rows of cells as lines of text, in columns that are aligned on the left."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def class_table(names: Sequence[str], classes: Sequence[ClassScores]) -> list[list[str]]:
+    """The cells of the scores by class: a header, and then a row for each class."""
+    columns = ("recall", "auc", "average_precision")
+    table = [["class", "rows", *(SCORE_NAMES[column] for column in columns)]]
+    for name, own in zip(names, classes, strict=True):
+        cells = [format_score(column, getattr(own, column)) for column in columns]
+        table.append([name, f"{own.rows:,}", *cells])
+    return table
+
+
+def class_lines(names: Sequence[str], classes: Sequence[ClassScores], most: int | None = None) -> str:
+    """That table as text, with how to read it. Beyond `most` classes, it keeps those of the lowest recall."""
+    header, *rows = class_table(names, classes)
+    notes = ["Recall is the share of a class's rows that get its label."]
+    if most is not None and len(classes) > most:
+        recalls = {code: own.recall for code, own in enumerate(classes) if own.recall is not None}
+        rows = [rows[code] for code in sorted(recalls, key=recalls.__getitem__)[:most]]
+        notes.append(f"It is lowest for these {len(rows)} of the {len(classes):,} classes.")
+    if ranking_scores(classes):
+        whose = f"that of {quote(names[rarest(classes)])}" if len(classes) == 2 else "the mean over classes"
+        notes.append(f"The overall average precision is {whose}.")
+    return aligned([header, *rows]) + "\n" + " ".join(notes)

@@ -5,7 +5,7 @@ from argparse import Namespace
 
 import torch
 
-from pyrobcnn.cli.console import SCORE_NAMES, check_output, counted, format_score, say
+from pyrobcnn.cli.console import SCORE_NAMES, check_output, class_lines, counted, format_score, say
 from pyrobcnn.cli.problems import Problem, open_problem
 from pyrobcnn.estimators.summary import HeldOutScores, held_out_scores
 from pyrobcnn.estimators.tables.task import Trained
@@ -13,7 +13,8 @@ from pyrobcnn.messages import rows_notice, warn
 from pyrobcnn.prediction.novelty import NoveltyWarning
 
 _FEWEST_ROWS = 20  # for a second fit that holds some out
-_SHOWN = ("error", "nll", "rmse", "crps")
+_SHOWN = ("error", "nll", "auc", "average_precision", "rmse", "crps")
+_MOST_CLASSES = 12  # that are listed
 
 
 def run(args: Namespace) -> None:
@@ -32,7 +33,7 @@ def run(args: Namespace) -> None:
     if held_out is None:
         say("There are too few rows to hold some out, so the model is unchecked.")
     else:
-        _say_scores(held_out, is_series=problem.is_series or callable(trained.held_out))
+        _say_scores(held_out, problem.classes, is_series=problem.is_series or callable(trained.held_out))
 
 
 def _held_out_scores(problem: Problem, trained: Trained, args: Namespace) -> HeldOutScores | None:
@@ -57,13 +58,15 @@ def _listed(scores: dict[str, float]) -> str:
     return ", ".join(f"{SCORE_NAMES[name]} {format_score(name, scores[name])}" for name in shown)
 
 
-def _say_scores(held_out: HeldOutScores, *, is_series: bool) -> None:
+def _say_scores(held_out: HeldOutScores, classes: list[str] | None, *, is_series: bool) -> None:
     kind = "latest row" if is_series else "held-out row"
     baseline = (
         "The seasonal naive forecast, as a baseline" if is_series else "A baseline that ignores the inputs"
     )
     say(f"On {counted(held_out.rows, kind)}: {_listed(held_out.scores)}.")
     say(f"{baseline}: {_listed(held_out.baseline)}.")
+    if classes is not None:
+        say(class_lines(classes, held_out.classes, _MOST_CLASSES))
     if "coverage" in held_out.scores:
         say(f"The 95% intervals hold {held_out.scores['coverage']:.1%} of those rows.")
     if not held_out.beats_baseline:

@@ -6,9 +6,10 @@ from typing import cast
 
 from torch import Tensor
 
-from pyrobcnn.cli.console import SCORE_NAMES, format_score
+from pyrobcnn.cli.console import SCORE_NAMES, class_table, format_score
 from pyrobcnn.cli.problems import Problem
-from pyrobcnn.evaluation.comparison import ClassScores, Result, by_class
+from pyrobcnn.evaluation.class_scores import ClassScores, by_class
+from pyrobcnn.evaluation.comparison import Result
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
 
 
@@ -41,12 +42,8 @@ class Report:
 
     def class_table(self, result: Result) -> list[list[str]]:
         """The cells of one method's scores by class: a header, and then a row for each class."""
-        table = [["class", "rows", "recall", "AUC"]]
-        for name, (rows, recall, auc) in self._by_class(result).items():
-            recall_cell = "" if recall is None else f"{recall:.1%}"
-            auc_cell = "" if auc is None else f"{auc:.3f}"
-            table.append([name, f"{rows:,}", recall_cell, auc_cell])
-        return table
+        classes = self._by_class(result)
+        return class_table([*classes], [*classes.values()])
 
     def notes(self) -> Iterator[str]:
         """The sentences that go under the ranking."""

@@ -13,18 +13,28 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import NDArray
+from sklearn.metrics import precision_recall_curve
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from pyrobcnn.evaluation import scores
+from pyrobcnn.evaluation import class_scores, scores
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
-from pyrobcnn.likelihoods.prediction import Prediction
+from pyrobcnn.likelihoods.prediction import Prediction, Reliability
 from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
 from pyrobcnn.prediction.history import History
 from pyrobcnn.rows import Array, as_tensor
 from pyrobcnn.storage.atomic import PathLike, atomic_path
 
-__all__ = ["bands", "error_by_share_kept", "most_uncertain", "reliability", "save", "training_curves"]
+__all__ = [
+    "bands",
+    "class_reliability",
+    "error_by_share_kept",
+    "most_uncertain",
+    "precision_recall",
+    "reliability",
+    "save",
+    "training_curves",
+]
 
 
 def bands(
@@ -88,13 +98,59 @@ def reliability(
     Returns:
         The axis.
     """
-    claimed, observed, share = scores.reliability(prediction, y, bins=bins)
-    if not ax.lines:
-        ax.plot([0, 1], [0, 1], color="0.6", linewidth=1, linestyle="--")
-    (line,) = ax.plot(claimed, observed, linewidth=1.2, label=_literal(label))
-    ax.scatter(claimed, observed, s=6 + 150 * share, color=line.get_color(), clip_on=False)
+    _against_diagonal(ax, scores.reliability(prediction, y, bins=bins), label)
     names = prediction.reliability_axes
     ax.set(xlabel=names[0], ylabel=names[1], xlim=(0, 1), ylim=(0, 1))
+    return _with_legend(ax, label)
+
+
+def class_reliability(
+    ax: Axes, prediction: ClassPrediction, y: Array, position: int, *, label: str | None = None, bins: int = 8
+) -> Axes:
+    """Plot how often one class occurs against its probability. Above the diagonal, it is underestimated.
+
+    A point's area shows the share of rows in its bin. The axes end where the points do.
+
+    Args:
+        ax: Where to draw.
+        prediction: The class probabilities of N rows.
+        y: The true classes, [N], as positions in `probs`.
+        position: The class's position in `probs`.
+        label: The curve's name in a legend.
+        bins: The most points. Each expects about the same number of the class's rows.
+
+    Returns:
+        The axis.
+    """
+    _against_diagonal(ax, class_scores.class_reliability(prediction, y, position, bins=bins), label)
+    reach = min(1, 1.1 * max(ax.dataLim.max))
+    ax.set(xlabel="probability of the class", ylabel="share that is of it", xlim=(0, reach), ylim=(0, reach))
+    return _with_legend(ax, label)
+
+
+def precision_recall(
+    ax: Axes, prediction: ClassPrediction, y: Array, position: int, *, label: str | None = None
+) -> Axes:
+    """Plot precision against recall, as ever more rows are flagged for one class. Guessing is dashed.
+
+    Args:
+        ax: Where to draw.
+        prediction: The class probabilities of N rows.
+        y: The true classes, [N], as positions in `probs`.
+        position: The class's position in `probs`.
+        label: The curve's name in a legend.
+
+    Returns:
+        The axis.
+    """
+    probs, is_own = class_scores.against_rest(prediction, y, position)
+    if not is_own.any():
+        raise ValueError(f"No row of y is of class {position}, so it has no recall. Score more rows.")
+    if not ax.lines:
+        ax.axhline(float(is_own.double().mean()), color="0.6", linewidth=1, linestyle="--")
+    precision, recall, _ = precision_recall_curve(is_own, probs)
+    ax.plot(recall, precision, drawstyle="steps-post", linewidth=1.2, label=_literal(label))
+    ax.set(xlabel="recall", ylabel="precision", xlim=(0, 1), ylim=(0, 1.02))
     return _with_legend(ax, label)
 
 
@@ -209,6 +265,15 @@ def save(figure: Figure, path: PathLike) -> None:
     """
     with atomic_path(path) as scratch:
         figure.savefig(scratch, dpi=110)
+
+
+def _against_diagonal(ax: Axes, points: Reliability, label: str | None) -> None:
+    if not ax.lines:
+        ax.axline((0, 0), slope=1, color="0.6", linewidth=1, linestyle="--")
+    (line,) = ax.plot(points.claimed, points.observed, linewidth=1.2, label=_literal(label))
+    ax.scatter(
+        points.claimed, points.observed, s=6 + 150 * points.share, color=line.get_color(), clip_on=False
+    )
 
 
 def _literal(text: str | None) -> str | None:

@@ -152,7 +152,7 @@ def test_compare_has_references_and_scores_each_class_in_any_script(cli):
     )
     trees, baseline = results["references"]
     assert (trees["method"], baseline["method"]) == ("boosted trees", "baseline")
-    assert baseline["classes"]["猫"] == {"rows": 4, "recall": 0, "auc": 0.5}
+    assert baseline["classes"]["猫"] == {"rows": 4, "recall": 0, "auc": 0.5, "average_precision": 1 / 3}
     assert results["results"][0]["classes"]["猫"]["auc"] == 1
     assert trees["scores"]["nll"] < baseline["scores"]["nll"]
     assert all(name in text for name in ("猫", "सेब", "boosted trees") for text in (out, page))
