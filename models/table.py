@@ -1,7 +1,7 @@
 """The default network for tables, and its prior."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 
 import torch
@@ -16,17 +16,26 @@ _STEPS = 16  # soft steps along each numeric column
 _MIXED = 4  # features that they are mixed down to
 _SHARPNESS = 4.0  # a step's tanh runs from −2 to 2 between two neighbouring quantiles
 _CLIP = 4.0  # inputs level off at this many spreads
+_EMBEDDING = 8  # numbers that stand for a level
 SPARSITY = 3.0  # nats that a unit of an input's weight norm costs
 
 
 class TableNet(nn.Module):
     """An MLP that also sees soft steps along the `numeric` columns, which let it cut a column as a tree does.
 
-    Its inputs are standardised. Each has a learned scale.
+    Its inputs are standardised, and each has a learned scale. The last `num_embedded` are instead positions
+    among `num_slots` embeddings, of which the first stays zero. Their scale is that of the embeddings' prior.
     """
 
     def __init__(
-        self, num_inputs: int, num_outputs: int, *, numeric: Sequence[int], widths: Sequence[int]
+        self,
+        num_inputs: int,
+        num_outputs: int,
+        *,
+        numeric: Sequence[int],
+        widths: Sequence[int],
+        num_embedded: int = 0,
+        num_slots: int = 0,
     ) -> None:
         super().__init__()
         self.numeric = list(numeric)
@@ -35,7 +44,9 @@ class TableNet(nn.Module):
         self.slopes = nn.Parameter(torch.zeros(len(numeric), _STEPS))
         self.offsets = nn.Parameter(torch.zeros(len(numeric), _STEPS))
         self.mixing = nn.Parameter((2 * torch.rand(len(numeric), _STEPS, _MIXED) - 1) / math.sqrt(_STEPS))
-        sizes = [num_inputs + _MIXED * len(numeric), *self.widths]
+        self.num_embedded = num_embedded
+        self.embeddings = nn.Parameter(torch.zeros(num_slots, _EMBEDDING)) if num_embedded else None
+        sizes = [len(self.columns()), *self.widths]
         self.hidden = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(sizes))
         self.out = nn.Linear(sizes[-1], num_outputs)
 
@@ -51,36 +62,48 @@ class TableNet(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Map standardised rows, [N, Q], to f, [N, num_outputs]."""
-        embedding = [self.scale, self.slopes, self.offsets, self.mixing]
-        return self.apply_with(x, embedding, [*self.hidden, self.out])
+        return self.apply_with(x, {}, [*self.hidden, self.out])
 
     def apply_with(
-        self, x: Tensor, embedding: Sequence[Tensor], layers: Sequence[Callable[[Tensor], Tensor]]
+        self, x: Tensor, weights: Mapping[str, Tensor], layers: Sequence[Callable[[Tensor], Tensor]]
     ) -> Tensor:
         """The network's function, on other parameters. They may have a leading dimension of members.
 
         Args:
             x: Standardised inputs, [N, Q].
-            embedding: What stands for `scale`, `slopes`, `offsets` and `mixing`.
+            weights: What stands for the parameters before the dense layers, by name. Others are its own.
             layers: What stands for each dense layer, in order.
         """
-        scale, slopes, offsets, mixing = embedding
-        columns = _clipped(x).T.contiguous()
+        names = ("scale", "slopes", "offsets", "mixing", "embeddings")
+        scale, slopes, offsets, mixing, embeddings = (
+            weights.get(name, getattr(self, name)) for name in names
+        )
+        split = x.shape[1] - self.num_embedded
+        columns = _clipped(x[:, :split]).T.contiguous()
         steps = torch.addcmul(offsets[..., None], slopes[..., None], columns[self.numeric, None]).tanh()
         mixed = (mixing * scale[..., self.numeric, None, None]).mT @ steps
-        h = torch.cat([columns * scale[..., None], mixed.flatten(-3, -2)], -2).mT
+        features = [columns * scale[..., :split, None], mixed.flatten(-3, -2)]
+        for column in range(split, x.shape[1]):
+            slots = x[:, column].long()
+            vectors = embeddings.index_select(-2, slots).mT * (slots > 0)
+            features.append(vectors * scale[..., column, None, None])
+        h = torch.cat(features, -2).mT
         for layer in layers[:-1]:
             h = F.silu(layer(h))
         return layers[-1](h)
 
     def columns(self) -> Tensor:
         """The input that each of the first layer's features comes from."""
-        numeric = torch.tensor(self.numeric, dtype=torch.long).repeat_interleave(_MIXED)
-        return torch.cat([torch.arange(len(self.scale)), numeric])
+        inputs = torch.arange(len(self.scale))
+        plain, embedded = inputs.tensor_split([len(inputs) - self.num_embedded])
+        stepped = inputs[self.numeric].repeat_interleave(_MIXED)
+        return torch.cat([plain, stepped, embedded.repeat_interleave(_EMBEDDING)])
 
     def settings(self) -> dict[str, object]:
         """The arguments that rebuild this network."""
         sizes = {"num_inputs": len(self.scale), "num_outputs": self.out.out_features}
+        if self.embeddings is not None:
+            sizes |= {"num_embedded": self.num_embedded, "num_slots": len(self.embeddings)}
         return sizes | {"numeric": self.numeric, "widths": self.widths}
 
 

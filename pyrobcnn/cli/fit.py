@@ -8,7 +8,7 @@ import torch
 from pyrobcnn.cli.console import SCORE_NAMES, check_output, class_lines, counted, format_score, say
 from pyrobcnn.cli.problems import Problem, open_problem
 from pyrobcnn.estimators.summary import HeldOutScores, held_out_scores
-from pyrobcnn.estimators.tables.task import Trained
+from pyrobcnn.estimators.tables.task import Trained, Trial
 from pyrobcnn.messages import rows_notice, warn
 from pyrobcnn.prediction.novelty import NoveltyWarning
 
@@ -39,8 +39,9 @@ def run(args: Namespace) -> None:
 def _held_out_scores(problem: Problem, trained: Trained, args: Namespace) -> HeldOutScores | None:
     if callable(trained.held_out):
         return held_out_scores(*trained.held_out())
-    if trained.held_out is not None and (len(trained.held_out) > 2 or not problem.is_series):
-        return held_out_scores(*trained.held_out)
+    trial = trained.held_out and Trial(*trained.held_out)
+    if trial is not None and (trial.baseline is not None or not problem.is_series):
+        return held_out_scores(*trial)
     if len(problem.y) < _FEWEST_ROWS:
         return None
     say("That model trained on every row. To check it, a second one trains without some of them.")
@@ -63,11 +64,16 @@ def _say_scores(held_out: HeldOutScores, classes: list[str] | None, *, is_series
     baseline = (
         "The seasonal naive forecast, as a baseline" if is_series else "A baseline that ignores the inputs"
     )
-    say(f"On {counted(held_out.rows, kind)}: {_listed(held_out.scores)}.")
+    rows = f"{counted(held_out.rows, kind)} {held_out.kind}".strip()
+    say(f"On {rows}: {_listed(held_out.scores)}.")
     say(f"{baseline}: {_listed(held_out.baseline)}.")
     if classes is not None:
         say(class_lines(classes, held_out.classes, _MOST_CLASSES))
     if "coverage" in held_out.scores:
         say(f"The 95% intervals hold {held_out.scores['coverage']:.1%} of those rows.")
+    for part in held_out.parts.values():
+        if part.kind != held_out.kind:
+            coverage = f", coverage {part.scores['coverage']:.1%}" if "coverage" in part.scores else ""
+            say(f"On {counted(part.rows, 'held-out row')} {part.kind}: {_listed(part.scores)}{coverage}.")
     if not held_out.beats_baseline:
         warn("The model is no better than that baseline, as far as these rows can tell.")

@@ -1,9 +1,11 @@
 """How a trained model did on rows that it had not seen, beside a simple guess."""
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, cast
 
 from torch import Tensor
 
+from pyrobcnn.estimators.tables.task import Trial
 from pyrobcnn.evaluation import scores
 from pyrobcnn.evaluation.class_scores import ClassScores, by_class, ranking_scores
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
@@ -19,6 +21,8 @@ class HeldOutScores(NamedTuple):
         baseline: Those of the seasonal naive forecast for series, and else of the targets' own distribution.
         beats_baseline: Whether the model is better by two standard errors, in CRPS or NLL.
         classes: The scores of each class, in the order of the probabilities. A regressor has none.
+        kind: What sets those rows apart, if anything does, such as "with the latest 'date'".
+        parts: The scores on other kinds of held-out row, by kind, such as "whose 'shop' is new".
     """
 
     rows: int
@@ -26,10 +30,18 @@ class HeldOutScores(NamedTuple):
     baseline: dict[str, float]
     beats_baseline: bool
     classes: list[ClassScores]
+    kind: str
+    parts: Mapping[str, "HeldOutScores"]
 
 
-def held_out_scores(prediction: Prediction, y: Tensor, guess: Prediction | None = None) -> HeldOutScores:
-    """Score a prediction of `y` beside the baseline's `guess`, which by default ignores the inputs."""
+def held_out_scores(
+    prediction: Prediction,
+    y: Tensor,
+    guess: Prediction | None = None,
+    kind: str = "",
+    parts: Sequence[Trial] = (),
+) -> HeldOutScores:
+    """Score a `Trial`, given as its fields. The baseline's `guess` ignores the inputs by default."""
     guess = guess or prediction.ignoring_inputs(y)
     our_terms = scores.summary_terms(prediction, y)
     baseline_terms = scores.summary_terms(guess, y)
@@ -44,4 +56,5 @@ def held_out_scores(prediction: Prediction, y: Tensor, guess: Prediction | None 
         classes = by_class(prediction, y)
         ours |= ranking_scores(classes)
         baseline |= ranking_scores(by_class(cast(ClassPrediction, guess), y))
-    return HeldOutScores(len(y), ours, baseline, beats_baseline, classes)
+    others = {part.kind: held_out_scores(*part) for part in parts}
+    return HeldOutScores(len(y), ours, baseline, beats_baseline, classes, kind, others)

@@ -40,13 +40,13 @@ class ClassSummary(Summary):
     def predict_adaptively(self, redraw: Redraw, rows: Tensor, most_draws: int) -> Prediction:
         """Draw in rounds that double, for only the rows whose label is still in doubt."""
         done = min(_FIRST_ROUND, most_draws)
-        sums = torch.cat([self._sums(latent) for latent in redraw(rows, range(done))])
+        sums = torch.cat([self.at(some)._sums(latent) for some, latent in redraw(rows, range(done))])
         while done < most_draws:
             rows = rows[~_settled(sums[rows], done)]
             if not len(rows):
                 break
             more = range(done, min(2 * done, most_draws))
-            further = torch.cat([self._sums(latent) for latent in redraw(rows, more)])
+            further = torch.cat([self.at(some)._sums(latent) for some, latent in redraw(rows, more)])
             sums = sums.index_add(0, rows, further)
             done = more.stop
         return self._prediction(sums, _shortfall(sums, most_draws))
@@ -89,7 +89,8 @@ class ClassSummary(Summary):
         return HeldOut(lambda factor: log_probs.new_tensor(spline(math.log(factor))) @ log_probs, TEMPERATURE)
 
     def _logits(self, f: Tensor) -> Tensor:
-        return self.logits(f.flatten(0, 1)).unflatten(0, f.shape[:2]) / self.temperature
+        logits = self.logits(f.flatten(0, 1)).unflatten(0, f.shape[:2]) / self.temperature
+        return logits if self.doubt is None else logits / self.doubt.factor[:, None].to(logits)
 
     def _sums(self, latent: Latent) -> Tensor:
         """Side by side, the sums of the probabilities, their squares, their entropy, and 1."""
@@ -110,6 +111,8 @@ class ClassSummary(Summary):
         information = (total - means[..., -1]).clamp_min(0)
         if shortfall is not None:
             information = torch.minimum(information + shortfall, total)
+        if self.doubt is not None:
+            information = torch.lerp(information, total, self.doubt.shares.sum(1))
         doubts = {
             "entropy": total.to(self.dtype),
             "mutual_information": information.to(self.dtype),

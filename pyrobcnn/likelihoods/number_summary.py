@@ -1,16 +1,17 @@
 """From the posterior over f to the predictive distribution of numeric targets."""
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 import torch
 from torch import Tensor, nn
+from torch.special import ndtri
 
 from pyrobcnn import rows
 from pyrobcnn.latent import Latent, Marginals, Points
 from pyrobcnn.likelihoods.averaged import Averaged, Widened, centre_of, stretched
-from pyrobcnn.likelihoods.belief import Belief, Gaussian, Pooled
+from pyrobcnn.likelihoods.belief import Belief, Gaussian, Pooled, Rescaled
 from pyrobcnn.likelihoods.calibration import STRETCH, WIDENING, HeldOut
 from pyrobcnn.likelihoods.prediction import Prediction, shaped
 from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
@@ -44,11 +45,11 @@ class NumberSummary(Summary):
         return f"{kind} of shape {list(belief.moments.mean.shape[1:])}"
 
     def predict(self, latent: Latent) -> Prediction:
-        belief = self._in_units(self._calibrated(self._belief(latent), self.calibration))
+        belief = self._in_units(self._calibrated(self._doubted(latent), self.calibration))
         return RegressionPrediction.of(belief, self._result_dtype)
 
     def held_out(self, latent: Latent, y: Tensor) -> HeldOut:
-        belief = self._belief(latent)
+        belief = self._doubted(latent)
         y = shaped(y, belief.moments.mean.shape[1:]).to(belief.moments.mean)
 
         def log_probs(factor: float) -> Tensor:
@@ -60,12 +61,19 @@ class NumberSummary(Summary):
         f = latent.rsample(num_samples).double()
         levels = latent.noise_of_draws(num_samples)
         # Calibration acts on the whole predictive distribution, so each draw moves with that.
-        whole = None if self.calibration == 1 else self._belief(latent)
-        centre = centre_of(whole) if whole is not None and self.is_unbounded else None
+        whole = None if self.calibration == 1 and self.doubt is None else self._belief(latent)
+        moves = self._moves(whole, num_samples) if whole is not None and self.is_unbounded else None
+        if whole is not None and self.doubt is not None and not self.is_unbounded:
+            scores = cast(Tensor, self.doubt.effects).T / self.doubt.shares.sum(1).sqrt().clamp_min(1e-30)
+            f = _times_lognormal(f, self.doubt.log_spread(whole.moments), scores[..., None])
+            whole = None if self.calibration == 1 else self._doubted(latent)
 
         parts = []
         for some in rows.slices(num_samples, max(1, _SAMPLED_AT_ONCE // f[0].numel())):
-            belief = self._given_each(f[some], None if levels is None else levels[some], centre)
+            belief = self._given_each(f[some], None if levels is None else levels[some])
+            if moves is not None:
+                belief = Rescaled(belief, *(part[some].flatten(0, 1) for part in moves))
+            belief = self._in_units(belief)
             values = belief.sample() if noise else belief.moments.mean
             parts.append(values.unflatten(0, f[some].shape[:2]))
         draws = torch.cat(parts)
@@ -108,15 +116,35 @@ class NumberSummary(Summary):
         entries = torch.arange(len(each.mean), device=epistemic.device).view(epistemic.shape[:2])
         return Pooled(each, entries)
 
-    def _given_each(self, f: Tensor, noise: Tensor | None, centre: Tensor | None) -> Belief:
+    def _doubted(self, latent: Latent) -> Belief:
+        """The same, with the doubt about the rows' levels and times."""
+        belief = self._belief(latent)
+        if self.doubt is None:
+            return belief
+        if self.is_unbounded:
+            return self.doubt.widened(belief, centre_of(belief))
+        counts = cast(Averaged, belief)
+        levels = (torch.arange(len(counts.draws)).to(self.doubt.factor) + 0.5) / len(counts.draws)
+        spread = self.doubt.log_spread(counts.moments)
+        return replace(counts, draws=_times_lognormal(counts.draws, spread, ndtri(levels)[:, None, None]))
+
+    def _moves(self, whole: Belief, num_samples: int) -> tuple[Tensor, Tensor]:
+        """The shift and the scale, each [T, N, ...], that take each draw to its calibrated place."""
+        centre = centre_of(whole)
+        scale = torch.full_like(centre, self.calibration)
+        shared = centre.new_zeros(num_samples, *centre.shape)
+        if self.doubt is not None:
+            scale = scale * self.doubt.factor[:, None]
+            shared = scale * whole.moments.variance.sqrt() * cast(Tensor, self.doubt.effects).T[..., None]
+            scale = scale * (1 - self.doubt.shares.sum(1, keepdim=True)).sqrt()
+        return (1 - scale) * centre + shared, scale.expand_as(shared)
+
+    def _given_each(self, f: Tensor, noise: Tensor | None) -> Belief:
         """The targets' distribution under each draw in `f`, [T, N, ...], as a belief about T × N rows."""
         values = f.flatten(0, 1)
-        belief: Belief = Averaged(self._frozen_likelihood, values[None])
-        if noise is not None:
-            belief = Gaussian(values, noise.flatten(0, 1), torch.zeros_like(values))
-        if centre is not None:
-            belief = stretched(belief, self.calibration, centre.expand(len(f), *centre.shape).flatten(0, 1))
-        return self._in_units(belief)
+        if noise is None:
+            return Averaged(self._frozen_likelihood, values[None])
+        return Gaussian(values, noise.flatten(0, 1), torch.zeros_like(values))
 
     def _calibrated(self, belief: Belief, factor: float) -> Belief:
         if factor == 1:
@@ -127,3 +155,8 @@ class NumberSummary(Summary):
 
     def _in_units(self, belief: Belief) -> Belief:
         return belief if self.units is None else self.units.restore(belief)
+
+
+def _times_lognormal(log_means: Tensor, spread: Tensor, scores: Tensor) -> Tensor:
+    """The logarithms of the means of counts, after a factor of mean 1 that has those normal `scores`."""
+    return log_means + spread * scores - spread**2 / 2

@@ -1,17 +1,19 @@
 """What a likelihood makes of the posterior over f, under one calibration and in the user's units."""
 
+import copy
 from collections.abc import Callable, Iterable
-from typing import Protocol
+from typing import Protocol, Self
 
 from torch import Tensor
 
 from pyrobcnn.latent import Latent
 from pyrobcnn.likelihoods.belief import Belief
 from pyrobcnn.likelihoods.calibration import HeldOut
+from pyrobcnn.likelihoods.doubt import Doubt
 from pyrobcnn.likelihoods.prediction import Prediction
 
-# From the positions of some rows and a range of draws, the posterior over f at each chunk of those rows.
-Redraw = Callable[[Tensor, range], Iterable[Latent]]
+# From the positions of some rows and a range of draws, each chunk of those and its posterior over f.
+Redraw = Callable[[Tensor, range], Iterable[tuple[Tensor, Latent]]]
 
 
 class UserUnits(Protocol):
@@ -29,6 +31,15 @@ class Summary:
 
     is_unbounded = False  # whether the targets may be any real number
     units: UserUnits | None = None  # of numeric targets, if the model's are standardised
+    doubt: Doubt | None = None  # of the N rows, if they are a table's
+
+    def at(self, rows: slice | Tensor) -> Self:
+        """The summary of some of the rows."""
+        if self.doubt is None:
+            return self
+        own = copy.copy(self)
+        own.doubt = self.doubt.at(rows)
+        return own
 
     def describe(self, f: Tensor) -> str:
         """What it predicts from rows like `f`. Only predictions that are described alike can be mixed."""

@@ -14,6 +14,7 @@ from pyrobcnn.likelihoods.warp import Warp
 from pyrobcnn.models.base import Model
 from pyrobcnn.models.gp.kernels import Kernel
 from pyrobcnn.prediction.conformal import Conformal
+from pyrobcnn.prediction.derived import Derived
 from pyrobcnn.prediction.ensemble import Ensemble
 from pyrobcnn.prediction.history import History
 from pyrobcnn.prediction.imputation import Imputer
@@ -89,6 +90,8 @@ def _built(saved: Saved, code: Code) -> Posterior | Ensemble:
         result = Posterior(family.model, family)
         result.history = History(**saved["history"])
         result.units = None if saved["units"] is None else _units(**saved["units"])  # type: ignore[arg-type]
+        if (derived := saved.get("derived")) is not None:
+            result.derived = Derived.from_saved(*derived)
     result.calibration = checks.positive("calibration", saved["calibration"])
     result.metadata = saved["metadata"]
     result.conformal = None if saved["conformal"] is None else Conformal(*saved["conformal"])

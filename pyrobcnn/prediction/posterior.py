@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Self
+from typing import Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -23,13 +23,14 @@ from pyrobcnn.likelihoods.summary import Summary
 from pyrobcnn.models.base import Model
 from pyrobcnn.models.gp.base import GaussianProcess
 from pyrobcnn.prediction.blocks import Job
+from pyrobcnn.prediction.derived import Derived
 from pyrobcnn.prediction.features import Tap
 from pyrobcnn.prediction.history import History
 from pyrobcnn.prediction.inputs import check_inputs, check_pair
 from pyrobcnn.prediction.predictor import ONLY_NUMBERS, Predictor
 from pyrobcnn.prediction.units import Units
 from pyrobcnn.rows import Array, Inputs
-from pyrobcnn.seeding import Stream
+from pyrobcnn.seeding import Stream, derive
 from pyrobcnn.storage.state import pack
 
 NO_ONE_NETWORK = "This model is a mixture of several, so no one network is its mean. Use predict_at_mean."
@@ -41,6 +42,7 @@ class Posterior(Predictor):
     Attributes:
         history: The record of `fit`.
         units: How an estimator standardised the data, which `predict` applies and undoes.
+        derived: What an estimator made of a table's levels and dates, before it standardised them.
     """
 
     def __init__(self, model: Model, guide: nn.Module) -> None:
@@ -49,6 +51,7 @@ class Posterior(Predictor):
         self.guide = guide
         self.history = History()
         self.units: Units | None = None
+        self.derived: Derived | None = None
 
     @classmethod
     def from_samples(cls, model: Model, samples: Mapping[str, Tensor]) -> Self:
@@ -124,7 +127,11 @@ class Posterior(Predictor):
         return twin
 
     def contents(self) -> Mapping[str, object]:
-        own = {"history": dataclasses.asdict(self.history), "units": self.units and vars(self.units)}
+        own = {
+            "history": dataclasses.asdict(self.history),
+            "units": self.units and vars(self.units),
+            "derived": self.derived,
+        }
         with self._locked():
             return {**pack(self.family), **own, **super().contents()}
 
@@ -162,9 +169,9 @@ class Posterior(Predictor):
             if job.adaptive:
                 return self._predict_adaptively(x, job, summary)
             parts = []
-            for chunk in self._chunks(x, job.request, job.advance):
+            for some, chunk in self._chunks(x, job.request, job.advance):
                 with nullcontext() if tap is None else tap.watching(rows.count(chunk)):
-                    parts.append(self._predict_chunk(chunk, job.request, summary))
+                    parts.append(self._predict_chunk(chunk, job.request, summary.at(some)))
             return parts[0].join(parts)
 
     def _predict_chunk(self, x: Inputs, request: Request, summary: Summary) -> Prediction:
@@ -175,9 +182,12 @@ class Posterior(Predictor):
         return summary.predict(latent).changed(samples=summary.samples(draws))
 
     def _predict_adaptively(self, x: Inputs, job: Job, summary: Summary) -> Prediction:
-        def redraw(some: Tensor, draws: range) -> Iterator[Latent]:
+        def redraw(wanted: Tensor, draws: range) -> Iterator[tuple[Tensor, Latent]]:
             request = dataclasses.replace(job.request, subset=draws)
-            return self._latents(rows.take(x, some), request, float if draws.start else job.advance)
+            for some, chunk in self._chunks(
+                rows.take(x, wanted), request, float if draws.start else job.advance
+            ):
+                yield wanted[some], self.family.predict_f(chunk, request)
 
         every_row = torch.arange(rows.count(x), device=self.device)
         return summary.predict_adaptively(redraw, every_row, self.family.num_draws(job.request.num_samples))
@@ -185,24 +195,32 @@ class Posterior(Predictor):
     def _sample_block(self, x: Inputs, job: Job, num_samples: int, noise: bool) -> Tensor:
         sized = dataclasses.replace(job.request, subset=range(num_samples))
         with self._working(x, job) as (x, summary), job.request.stream or nullcontext():
-            latents = (
-                self.family.predict_f(chunk, job.request) for chunk in self._chunks(x, sized, job.advance)
-            )
-            return torch.cat([summary.sample(latent, num_samples, noise=noise) for latent in latents], 1)
+            if summary.doubt is not None:
+                with Stream(derive(job.request.joint_seed or 0, "doubt")):
+                    summary.doubt = summary.doubt.drawn(num_samples)
+            parts = [
+                summary.at(some).sample(self.family.predict_f(chunk, job.request), num_samples, noise=noise)
+                for some, chunk in self._chunks(x, sized, job.advance)
+            ]
+            return torch.cat(parts, 1)
 
     def _held_out_block(self, x: Inputs, y: Tensor, job: Job) -> HeldOut:
         y = y.to(self.device)
         with self._working(x, job) as (x, summary):
             check_pair(self.family, x, y if self.units is None else self.units.targets(y), None)
-            parts = []
-            for some in rows.slices(len(y), self.family.rows_at_once(x, job.request)):
-                latent = self.family.predict_f(rows.take(x, some), job.request)
-                parts.append(summary.held_out(latent, y[some]))
+            parts = [
+                summary.at(some).held_out(self.family.predict_f(chunk, job.request), y[some])
+                for some, chunk in self._chunks(x, job.request, float)
+            ]
             return HeldOut.join(parts)
 
     def _class_draws(self, x: Inputs, job: Job) -> tuple[Tensor, Tensor]:
         with self._working(x, job) as (x, summary):
-            probs = torch.cat(list(map(summary.class_probs, self._latents(x, job.request, job.advance))), 1)
+            parts = [
+                summary.at(some).class_probs(self.family.predict_f(chunk, job.request))
+                for some, chunk in self._chunks(x, job.request, job.advance)
+            ]
+        probs = torch.cat(parts, 1)
         return probs, probs.new_full([len(probs)], 1 / len(probs))
 
     def _vectors(self, x: Inputs) -> Tensor | None:
@@ -211,6 +229,8 @@ class Posterior(Predictor):
                 return self.model.embed(self._inputs(x))
         if not isinstance(x, Tensor) or x.ndim > 2:
             return None
+        if self.derived is not None:
+            return self.derived.compared(x.detach().double())
         if not rows.single(self._inputs(x), "novelty").is_floating_point():
             return None
         return self.model.compared_columns(x.detach().reshape(len(x), -1).double())
@@ -220,7 +240,7 @@ class Posterior(Predictor):
         x = self._inputs(x)
         with self._locked():
             tap = Tap(self.family, x)
-            for chunk in self._chunks(x, Request(approximation="mean"), float):
+            for _, chunk in self._chunks(x, Request(approximation="mean"), float):
                 with tap.watching(rows.count(chunk)):
                     self.family.at_mean(chunk)
         return tap.features()
@@ -239,6 +259,7 @@ class Posterior(Predictor):
     @contextmanager
     def _working(self, x: Inputs, job: Job) -> Iterator[tuple[Inputs, Summary]]:
         """This thread's turn, with the checked rows as the model takes them, and the likelihood's summary."""
+        encoded = x
         x = self._inputs(x)
         with self._locked(), _no_parameter_gradients(self.model, self.family):
             f = (
@@ -246,15 +267,17 @@ class Posterior(Predictor):
                 if job.checks_values
                 else self.model.example_output(x)
             )
-            yield x, self._summary(f, job.calibration)
+            summary = self._summary(f, job.calibration)
+            if self.derived is not None and len(self.derived.added):
+                summary.doubt = self.derived.doubt(cast(Tensor, encoded)).to(self.device)
+            yield x, summary
 
-    def _chunks(self, x: Inputs, request: Request, advance: Callable[[float], object]) -> Iterator[Inputs]:
+    def _chunks(
+        self, x: Inputs, request: Request, advance: Callable[[float], object]
+    ) -> Iterator[tuple[slice, Inputs]]:
         for some in rows.slices(rows.count(x), self.family.rows_at_once(x, request)):
-            yield rows.take(x, some)
+            yield some, rows.take(x, some)
             advance(some.stop - some.start)
-
-    def _latents(self, x: Inputs, request: Request, advance: Callable[[float], object]) -> Iterator[Latent]:
-        return (self.family.predict_f(chunk, request) for chunk in self._chunks(x, request, advance))
 
     def _summary(self, f: Tensor, calibration: float) -> Summary:
         summary = self.model.likelihood.summary(f, calibration)
@@ -262,6 +285,8 @@ class Posterior(Predictor):
         return summary
 
     def _inputs(self, x: Inputs) -> Inputs:
+        if self.derived is not None:
+            x = self.derived.inputs(rows.single(x, "This model"))
         return self.model.inputs(x if self.units is None else self.units.inputs(x))
 
 

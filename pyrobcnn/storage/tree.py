@@ -45,6 +45,7 @@ class Saved(Packed, total=False):
 
     history: dict[str, list[float]]
     units: dict[str, Tensor] | None
+    derived: tuple[object, ...] | None
     calibration: float
     conformal: tuple[Tensor, int | None, int] | None
     encoder: dict[str, dict[str, object]] | None  # under "table" or "images"

@@ -1,6 +1,7 @@
 """Dealing a table into folds, so that a row and its copies are held out together.
 
-N counts the table's rows, and M the distinct ones.
+N counts the table's rows, and M the distinct ones. Wherever `groups`, [N], is given, the rows that share a
+number in it are held out together too. A row with −1 belongs to no group.
 """
 
 import math
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 _NUM_FOLDS = 5
@@ -22,6 +24,7 @@ class Folds(NamedTuple):
     weights: Tensor  # [M], with a sum of `size`
     held: Tensor  # [M, folds], the share of each row that each fold holds out
     size: int  # the number of independent rows
+    groups: Tensor | None = None  # [M]
 
     def held_out(self, fold: int, most: int) -> Tensor:
         """The positions of that fold's rows, thinned to at most `most`."""
@@ -31,7 +34,9 @@ class Folds(NamedTuple):
         return rows[:: math.ceil(len(rows) / most)]
 
 
-def deal(x: Tensor, y: Tensor, weights: Tensor | None, seed: int, *, stratify: bool) -> Folds:
+def deal(
+    x: Tensor, y: Tensor, weights: Tensor | None, seed: int, *, stratify: bool, groups: Tensor | None = None
+) -> Folds:
     """Merge a table's equal rows, and deal them into five folds.
 
     Args:
@@ -40,48 +45,60 @@ def deal(x: Tensor, y: Tensor, weights: Tensor | None, seed: int, *, stratify: b
         weights: Of the rows, [N].
         seed: Shuffles the rows.
         stratify: Spread each class over the folds, and never hold out a class of one row.
+        groups: Of the rows. With under five groups, there may be as few folds.
     """
     if weights is None:
         weights = x.new_ones(len(x))
     has_weight = weights > 0
-    first, groups = _distinct_rows(x[has_weight], y[has_weight])
+    first, same = _distinct_rows(x[has_weight], y[has_weight])
     x = x[has_weight][first]
     y = y[has_weight][first]
-    weights = groups.bincount(weights[has_weight])
+    weights = same.bincount(weights[has_weight])
 
     copies = weights.round().clamp_min(1).long() if _repeats_by_chance(x, y) else torch.ones_like(first)
     size = int(copies.sum())
     if size < 2:
         raise ValueError("Training needs at least two different rows with a weight above 0.")
 
+    groups = None if groups is None else groups[has_weight][first]
     num_folds = min(_NUM_FOLDS, size)
+    if groups is not None and groups.min() >= 0:
+        num_folds = min(num_folds, len(groups.unique()))
     turns = _first_turns(y, copies, seed, stratify)
     waits = (torch.arange(num_folds) - turns[:, None]) % num_folds  # until each fold gets a first copy
     dealt = (copies[:, None] - waits + num_folds - 1) // num_folds
     held = dealt.double() / copies[:, None]
     held[turns < 0] = 0
-    return Folds(x, y, weights * size / weights.sum(), held, size)
+    if groups is not None:
+        held[groups >= 0] = F.one_hot(_group_turns(groups, seed) % num_folds, num_folds).double()
+    return Folds(x, y, weights * size / weights.sum(), held, size, groups)
 
 
-def fold_of_each_row(x: Tensor | None, y: Tensor, num_folds: int, seed: int, *, stratify: bool) -> Tensor:
+def fold_of_each_row(
+    x: Tensor | None, y: Tensor, num_folds: int, seed: int, *, stratify: bool, groups: Tensor | None = None
+) -> Tensor:
     """The fold, [N], of each row. Given `x`, copies share theirs. The only row of a class gets −1."""
-    groups = torch.arange(len(y))
+    originals = torch.arange(len(y))
     if x is not None:
         first, same = _distinct_rows(x, y)
         if not _repeats_by_chance(x[first], y[first]):
-            _, groups = first[same].unique(return_inverse=True)
+            _, originals = first[same].unique(return_inverse=True)
             y = y[first.sort().values]
     turns = _first_turns(y, torch.ones(len(y), dtype=torch.long), seed, stratify)
-    folds = torch.where(turns < 0, -1, turns % num_folds)
-    return folds[groups]
+    folds = torch.where(turns < 0, -1, turns % num_folds)[originals]
+    if groups is not None:
+        folds[groups >= 0] = _group_turns(groups, seed) % num_folds
+    return folds
 
 
-def hold_out(x: Tensor | None, y: Tensor, seed: int, *, stratify: bool) -> tuple[Tensor, Tensor]:
+def hold_out(
+    x: Tensor | None, y: Tensor, seed: int, *, stratify: bool, groups: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """The rows to train on and those held out: a fifth from 100 rows, and a tenth or less from 2,000."""
     if len(y) < 100:
         return torch.arange(len(y)), torch.arange(0)
     num_folds = 5 if len(y) < 2000 else max(10, len(y) // 3000)
-    held = fold_of_each_row(x, y, num_folds, seed, stratify=stratify) == 0
+    held = fold_of_each_row(x, y, num_folds, seed, stratify=stratify, groups=groups) == 0
     return (~held).nonzero()[:, 0], held.nonzero()[:, 0]
 
 
@@ -101,6 +118,14 @@ def _first_turns(y: Tensor, copies: Tensor, seed: int, stratify: bool) -> Tensor
         class_sizes = y.bincount(copies.double())
         turns[class_sizes[y] == 1] = -1
     return turns
+
+
+def _group_turns(groups: Tensor, seed: int) -> Tensor:
+    """For each row that has a group, that group's turn. The largest go first, which evens out the folds."""
+    _, owners, sizes = groups[groups >= 0].unique(return_inverse=True, return_counts=True)
+    order = torch.randperm(len(sizes), generator=torch.Generator().manual_seed(seed))
+    order = order[sizes[order].argsort(descending=True, stable=True)]
+    return order.argsort()[owners]
 
 
 def _distinct_rows(*columns: Tensor) -> tuple[Tensor, Tensor]:

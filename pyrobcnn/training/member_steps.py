@@ -59,13 +59,8 @@ class MemberSteps:
 
     def _log_likelihoods(self, x: Tensor, y: Tensor) -> Tensor:
         """Of each row under each member, [members, N]."""
-        net = self.model.net
-        # With no numeric columns, three of these are empty, and the guide does not hold them.
-        embedding = [
-            self.weights.get(name, getattr(net, name)) for name in ("scale", "slopes", "offsets", "mixing")
-        ]
         layers = [partial(self._dense, name) for name in self.model.layer_names]
-        f = net.apply_with(x, embedding, layers)
+        f = self.model.net.apply_with(x, self.weights, layers)
         targets = y.expand(len(f), *y.shape)
         return self.model.likelihood.log_likelihood(f.flatten(0, 1), targets.flatten(0, 1)).view(f.shape[:2])
 

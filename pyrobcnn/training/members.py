@@ -6,6 +6,7 @@ Each keeps the running average of its weights that did best on its own fold.
 import copy
 import math
 import time
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -35,14 +36,24 @@ class MembersRun:
     Args:
         guide: Has a member for each fold.
         folds: Which fold holds out each row.
-        x: The rows as the model takes them.
+        shown: From a seed, the rows as the model trains on them. It is called for each pass over them.
+        x: The rows as the model takes them when they are held out.
         y: Their targets, likewise.
         apart: Marks a rare group of rows with far targets, which the warm-up shows more often.
     """
 
-    def __init__(self, guide: MembersGuide, folds: Folds, x: Tensor, y: Tensor, apart: Tensor | None) -> None:
+    def __init__(
+        self,
+        guide: MembersGuide,
+        folds: Folds,
+        shown: Callable[[int], Tensor],
+        x: Tensor,
+        y: Tensor,
+        apart: Tensor | None,
+    ) -> None:
         self.guide = guide
         self.folds = folds
+        self.shown = shown
         self.x = x
         self.y = y
         self.shares = guide.model.tensor((1 - folds.held) / (1 - 1 / guide.members))
@@ -60,6 +71,7 @@ class MembersRun:
         """Rounds of steps at a falling rate, until the folds have not improved for a third of them."""
         steps, batch_size = self._length(epochs)
         round_length = min(max(steps // 30, 15), 50)
+        rounds_a_pass = math.ceil(len(self.x) / batch_size / round_length)
         history = History()
         began = time.perf_counter()
         improved_at = 0
@@ -69,7 +81,9 @@ class MembersRun:
                 last = min(first + round_length, steps)
                 numbers = range(first + 1, last + 1)
                 self.stream.reseed(derive(seed, first))
-                nll = sum(self._step(number, steps, batch_size) for number in numbers) / len(numbers)
+                if first // round_length % rounds_a_pass == 0:
+                    x = self.shown(derive(seed, "shown", first))
+                nll = sum(self._step(x, number, steps, batch_size) for number in numbers) / len(numbers)
                 _record(history, float(nll) / self.guide.members, self._kl(), self._judge(), began)
                 bar.update(len(numbers))
 
@@ -106,7 +120,7 @@ class MembersRun:
         ]
         return torch.optim.Adam(groups, _RATE, (0.9, 0.95), fused=True)
 
-    def _step(self, number: int, steps: int, batch_size: int) -> Tensor:
+    def _step(self, x: Tensor, number: int, steps: int, batch_size: int) -> Tensor:
         warm_up = min(_WARM_UP, steps / 5)
         rate = _RATE * min(1, number / warm_up) * (1 - (number - 1) / steps)
         for group in self.optimizer.param_groups:
@@ -117,7 +131,7 @@ class MembersRun:
         rows = torch.searchsorted(cdf, levels).to(self.x.device)
 
         self.optimizer.zero_grad()
-        nll = self.steps.backward(self.x[rows], self.y[rows], self.shares[rows])
+        nll = self.steps.backward(x[rows], self.y[rows], self.shares[rows])
         self.optimizer.step()
 
         replaced = min(1, max(_AVERAGING, 8 / number))

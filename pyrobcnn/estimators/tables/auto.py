@@ -8,8 +8,11 @@ from torch import Tensor
 
 from pyrobcnn.estimators.tables import gps, linear, networks
 from pyrobcnn.estimators.tables.candidate import Candidate
+from pyrobcnn.estimators.tables.design import Design
+from pyrobcnn.estimators.tables.entities import entities_of
 from pyrobcnn.estimators.tables.heads import Head, head_of
-from pyrobcnn.estimators.tables.task import TableTask, Trained
+from pyrobcnn.estimators.tables.new_values import Judge, with_new_values
+from pyrobcnn.estimators.tables.task import TableTask, Trained, Trial
 from pyrobcnn.likelihoods.calibration import HeldOut
 from pyrobcnn.likelihoods.poisson import CountLikelihood
 from pyrobcnn.likelihoods.prediction import Prediction
@@ -37,13 +40,26 @@ def choose(task: TableTask) -> Trained:
     Returns:
         The mixture, with its held-out predictions and each candidate's score and weight.
     """
-    folds = deal(task.x, task.y, task.weights, task.seed, stratify=task.num_classes is not None)
+    entities = entities_of(task)
+    groups = None if entities is None else entities.groups
+    folds = deal(
+        task.x, task.y, task.weights, task.seed, stratify=task.num_classes is not None, groups=groups
+    )
+    design = Design(task.encoder, folds.x, folds.y, folds.weights, embeds=True, dates=True)
+    trained, judges = _mixture(task, folds._replace(x=design.cross_fitted(task.seed)), design)
+    if entities is not None:
+        entities = entities._replace(groups=cast(Tensor, folds.groups))
+    return with_new_values(trained, task, design, judges, entities)
+
+
+def _mixture(task: TableTask, folds: Folds, design: Design) -> tuple[Trained, list[Judge]]:
+    """The model of the design's inputs, which `folds` holds, and its counterpart without each fold."""
     head = head_of(task.likelihood, folds.x, folds.y, folds.weights, task.num_classes)
-    candidates = _candidates(task, folds, head)
+    candidates = _candidates(task, folds, design, head)
     each_fold = (folds.held_out(fold, _MOST_HELD) for fold in range(folds.held.shape[1]))
     held = {fold: rows for fold, rows in enumerate(each_fold) if len(rows)}
     if not held:  # every class has one row
-        return Trained(candidates["networks"].whole, f"{_WORDS['networks']}.")
+        return Trained(candidates["networks"].whole, f"{_WORDS['networks']}."), []
 
     counts = torch.cat([folds.weights[rows] * folds.held[rows, fold] for fold, rows in held.items()])
     curves = {name: _held_out(candidate, folds, held, task.seed) for name, candidate in candidates.items()}
@@ -62,18 +78,22 @@ def choose(task: TableTask) -> Trained:
     if is_counts:  # widening a long tail would raise its mean
         factor = 1.0
 
+    judges = []
     predictions: list[Prediction] = []
     for fold, rows in held.items():
         unseen = _mixed([candidates[name].without[fold] for name in weights], weights, factor)
+        judges.append(Judge(unseen, folds.held[:, fold].nonzero()[:, 0]))
         predictions.append(unseen.predict(folds.x[rows], _num_draws(folds), seed=task.seed, progress=False))
-    held_out = (predictions[0].join(predictions), folds.y[torch.cat([*held.values()])])
+    held_out = Trial(predictions[0].join(predictions), folds.y[torch.cat([*held.values()])])
 
     posterior = _mixed([candidates[name].whole.to(task.device) for name in weights], weights, factor)
     # A far group's slight chance would decide the spreads, and narrowing would draw it in from its place.
     if task.num_classes is None and not is_counts and head.apart is None:
         inputs = [folds.x[rows] for rows in held.values()]
         posterior.calibration *= _narrowing(posterior, predictions, inputs, task.seed)
-    return Trained(posterior, f"{_in_words(weights)}. {head.words}".strip(), held_out, scores, weights)
+    return Trained(
+        posterior, f"{_in_words(weights)}. {head.words}".strip(), held_out, scores, weights
+    ), judges
 
 
 def stacking_weights(log_probs: dict[str, Tensor], counts: Tensor) -> dict[str, float]:
@@ -96,12 +116,12 @@ def stacking_weights(log_probs: dict[str, Tensor], counts: Tensor) -> dict[str, 
     return {name: float(w / weights.sum()) for name, w in zip(log_probs, weights, strict=True) if w > 0}
 
 
-def _candidates(task: TableTask, folds: Folds, head: Head) -> dict[str, Candidate]:
-    candidates = {"networks": networks.train(task, folds, head)}
+def _candidates(task: TableTask, folds: Folds, design: Design, head: Head) -> dict[str, Candidate]:
+    candidates = {"networks": networks.train(task, folds, design, head)}
     if task.num_classes is None and task.likelihood == "auto":
         if linear.suits(folds):
-            candidates["linear"] = linear.train(folds, head.units, task.seed)
-        if gps.suits(folds):
+            candidates["linear"] = linear.train(folds, head.units, design.num_embedded, task.seed)
+        if gps.suits(folds) and not design.codes:  # a GP would read a row's target off its level's others
             candidates["gp"] = gps.train(task, folds, head.units)
     return candidates
 

@@ -28,6 +28,8 @@ class TableEstimator(Estimator[Predicted]):
     """An estimator whose X is an array or a raw DataFrame."""
 
     method: str
+    group: str | Sequence[str] | None
+    time: str | None
     widths: Sequence[int] | None
     drop_prob: float | None
     device: str
@@ -53,13 +55,13 @@ class TableEstimator(Estimator[Predicted]):
         sample_weight: ArrayLike | None,
         target: object,
         labels: Sequence[object] = (),
-        group: Sequence[str] = (),
-        time: str | None = None,
     ) -> TableTask:
         """Fit the encoder, and set what scikit-learn expects of the columns.
 
         `y` holds numbers, or positions in `labels`. `target` is the user's own y, which may have a name.
         """
+        group = [] if self.group is None else [str(name) for name in np.ravel(self.group)]
+        time = None if self.time is None else str(self.time)
         if is_frame(X):
             frame = cast(Frame, X)
             check_consistent_length(range(len(frame)), y)

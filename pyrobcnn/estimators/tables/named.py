@@ -1,11 +1,18 @@
 """Each named method's model and defaults for a table."""
 
 import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
 
 from pyrobcnn.estimators.methods import GP_METHODS
 from pyrobcnn.estimators.networks import fit_calibrated, network_guide
+from pyrobcnn.estimators.tables.design import Design
+from pyrobcnn.estimators.tables.entities import entities_of
 from pyrobcnn.estimators.tables.heads import head_of
-from pyrobcnn.estimators.tables.task import TableTask, Trained
+from pyrobcnn.estimators.tables.new_values import Judge, with_new_values
+from pyrobcnn.estimators.tables.task import TableTask, Trained, Trial
 from pyrobcnn.guides import BaselineGuide, FactorisedGuide, VSSGPGuide
 from pyrobcnn.guides.base import Guide
 from pyrobcnn.models import MLP, SGPR, SVGP, BayesianNetwork, ExactGP, SpectralGP
@@ -18,14 +25,31 @@ _EXACT_FIT_ROWS = 1000  # enough to learn hyperparameters, in seconds
 _FREQUENCIES = {"vssgp": "gaussian", "ssgp": "point", "rff": "fixed"}
 
 
-def train(method: str, task: TableTask) -> Trained:
-    """Train the model that `method` names. Its posterior takes and returns the user's units."""
-    if method in GP_METHODS:
-        return Trained(_train_gp(method, task), f"{method}.")
-    return _train_network(method, task)
+def train(method: str, task: TableTask, *, dates: bool) -> Trained:
+    """Train the model that `method` names. Its posterior takes and returns the user's units.
+
+    Args:
+        method: A network's guide, or a kind of GP.
+        task: The table and the settings.
+        dates: Whether the model gets the parts of dates, such as the weekday.
+    """
+    design = Design(task.encoder, task.x, task.y, task.row_weights, embeds=False, dates=dates)
+    entities = entities_of(task)
+    groups = None if entities is None else entities.groups
+    kept, held = hold_out(task.x, task.y, task.seed, stratify=task.num_classes is not None, groups=groups)
+    shown = replace(task, x=design.in_order(task.seed))
+    if method not in GP_METHODS:
+        trained = _train_network(method, shown, kept, held, design.cross_fitted(task.seed)[held])
+        judge = Judge(trained.posterior, held if len(held) else kept)
+    else:
+        trained = Trained(_train_gp(method, shown), f"{method}.")
+        judge = Judge(trained.posterior, torch.arange(len(task.x)))
+        if entities is not None and len(held):  # only a second GP can meet new entities
+            judge = Judge(_train_gp(method, shown.of_rows(kept)), held)
+    return with_new_values(trained, task, design, [judge], entities)
 
 
-def _train_network(method: str, task: TableTask) -> Trained:
+def _train_network(method: str, task: TableTask, kept: Tensor, held: Tensor, held_inputs: Tensor) -> Trained:
     regresses = task.num_classes is None
     likelihood = "gaussian" if task.likelihood == "auto" else task.likelihood
     head = head_of(likelihood, task.x, task.y, task.row_weights, task.num_classes)
@@ -42,11 +66,10 @@ def _train_network(method: str, task: TableTask) -> Trained:
     steps = (25 if regresses else 12) * math.sqrt(len(x))
     steps = min(max(steps, 150), 4000)
     batch_size = 128 if len(x) < 5000 else 256
-    kept, held = hold_out(task.x, task.y, task.seed, stratify=not regresses)
     posterior = fit_calibrated(
         guide,
         (x[kept], y[kept]),
-        (x[held], y[held]) if len(held) else None,
+        (head.units.inputs(held_inputs), y[held]) if len(held) else None,
         epochs=task.num_epochs(steps, batch_size),
         lr=0.01,
         weights=None if task.weights is None else task.weights[kept],
@@ -58,7 +81,7 @@ def _train_network(method: str, task: TableTask) -> Trained:
     posterior.guide.double()
     held_out = None
     if len(held):
-        held_out = (posterior.predict(task.x[held], 10, seed=task.seed), task.y[held])
+        held_out = Trial(posterior.predict(held_inputs, 10, seed=task.seed), task.y[held])
     return Trained(posterior, f"{method}. {head.words}".strip(), held_out)
 
 

@@ -35,8 +35,10 @@ class BayesianRegressor(RegressorMixin, TableEstimator[RegressionPrediction]):
             season that "auto" takes for dates.
         likelihood: Of "auto" or a network: "gaussian", "student_t", "heteroscedastic", "mixture", "poisson"
             or "negative_binomial". By default "auto" fits one to the targets, and a network takes "gaussian".
-        group: The column or columns that tell many series apart. By default they are found.
-        time: The column of the series' time, in dates or numbers. The default is the one column of dates.
+        group: The column or columns that name an entity with several rows: a customer, or one of many
+            series. Its rows are held out together. By default they are found.
+        time: The column of the rows' time, in dates or numbers. The model is then tested on the latest rows,
+            and widens for later ones. The default is the column of the latest dates.
         num_features: K, a sparse GP's number of features or inducing points.
         kernel: A GP's kernel, by name or from GPyTorch. The default is "matern52", or for spectral GPs
             "squared_exponential".
@@ -114,9 +116,7 @@ class BayesianRegressor(RegressorMixin, TableEstimator[RegressionPrediction]):
         self._check_targets(y)
         targets = validate_data(self, y=y, multi_output=True, y_numeric=True).astype(np.float64)
         self._target_shape = targets.shape[1:]
-        group = [] if self.group is None else [str(name) for name in np.ravel(self.group)]
-        time = None if self.time is None else str(self.time)
-        task = self._task(X, targets, sample_weight, y, group=group, time=time)
+        task = self._task(X, targets, sample_weight, y)
         self._train(replace(task, likelihood=likelihood, num_features=self.num_features, kernel=self.kernel))
         self._template = template_of(X, task, self.posterior_)
         return self
@@ -208,6 +208,8 @@ class BayesianClassifier(Classifier, TableEstimator[ClassPrediction]):
         self,
         method: str = "auto",
         *,
+        group: str | Sequence[str] | None = None,
+        time: str | None = None,
         widths: Sequence[int] | None = None,
         drop_prob: float | None = None,
         epochs: int | None = None,
@@ -217,6 +219,8 @@ class BayesianClassifier(Classifier, TableEstimator[ClassPrediction]):
         verbose: bool = True,
     ) -> None:
         self.method = method
+        self.group = group
+        self.time = time
         self.widths = widths
         self.drop_prob = drop_prob
         self.epochs = epochs

@@ -12,6 +12,7 @@ from torch import Tensor
 from pyrobcnn.data.tables.columns import Key, num_regressors
 from pyrobcnn.data.tables.series import marks_cases, mostly_one_step, size_obstacle
 from pyrobcnn.estimators.tables import auto, targets
+from pyrobcnn.estimators.tables.drift import looking_forward
 from pyrobcnn.estimators.tables.series_words import in_words
 from pyrobcnn.estimators.tables.task import Clock, TableTask, Trained, Trial
 from pyrobcnn.evaluation import scores
@@ -135,13 +136,12 @@ def choose(table: TableTask, *, or_table: bool) -> tuple[Trained, TableTask]:
         held_out = backtest(task)
         ((before, within),) = latest(table)
         cases = table.as_table()
-        rival = auto.choose(cases.of_rows(before)).posterior.predict(
-            cases.x[within], seed=task.seed, progress=False
-        )
+        earlier = auto.choose(cases.of_rows(before)).on_encoded_rows()
+        rival = earlier.posterior.predict(cases.x[within], seed=task.seed, progress=False)
         series_crps = scores.crps(cast(RegressionPrediction, held_out.prediction), held_out.y)
         table_crps = scores.crps(cast(RegressionPrediction, rival), held_out.y)
         if table_crps < 0.9 * series_crps:
-            trained = auto.choose(cases)
+            trained = looking_forward(auto.choose, cases)
             words = f"{trained.chosen} On the latest rows it beat a model of trend and season."
             return replace(trained, chosen=words, held_out=held_out._replace(prediction=rival)), cases
     task = dated(table)

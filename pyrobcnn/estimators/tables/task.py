@@ -19,6 +19,7 @@ from pyrobcnn.estimators.networks import FitOptions
 from pyrobcnn.likelihoods.prediction import Prediction
 from pyrobcnn.locks import cached_property
 from pyrobcnn.models.gp.kernels import Kernel
+from pyrobcnn.prediction.derived import Derived
 from pyrobcnn.prediction.ensemble import Ensemble
 from pyrobcnn.prediction.posterior import Posterior
 
@@ -157,6 +158,8 @@ class Trial(NamedTuple):
     prediction: Prediction
     y: Tensor
     baseline: Prediction | None = None  # what it has to beat. The default ignores the inputs
+    kind: str = ""  # what sets the rows apart, such as "whose 'shop' is new"
+    parts: Sequence["Trial"] = ()  # of other kinds of row
 
 
 @dataclass(frozen=True)
@@ -169,3 +172,18 @@ class Trained:
     held_out: Trial | tuple[Prediction, Tensor] | Callable[[], Trial] | None = None
     scores: dict[str, float] = field(default_factory=dict)  # each candidate's held-out log-likelihood
     weights: dict[str, float] = field(default_factory=dict)  # and its share of the mixture
+    derived: Derived | None = None  # what makes the posterior's inputs, until `on_encoded_rows`
+
+    def on_encoded_rows(self) -> "Trained":
+        """The same model, once its posterior has been given `derived`, if that does anything."""
+        if self.derived is not None and (len(self.derived.added) or self.derived.calendars):
+            _attach(self.posterior, self.derived)
+        return self
+
+
+def _attach(posterior: Posterior | Ensemble, derived: Derived) -> None:
+    if isinstance(posterior, Posterior):
+        posterior.derived = derived
+        return
+    for member in posterior.members:
+        _attach(member, derived)

@@ -1,11 +1,13 @@
 """Training on a table by the name of a method, for the estimators and the command line alike."""
 
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
 from pyrobcnn.estimators.methods import CLASSIFIER_METHODS, GP_METHODS
 from pyrobcnn.estimators.tables import auto, named, series
+from pyrobcnn.estimators.tables.drift import looking_forward
 from pyrobcnn.estimators.tables.task import TableTask, Trained
 from pyrobcnn.estimators.tables.wild import wild_rows
 from pyrobcnn.messages import option, warn
@@ -33,11 +35,8 @@ def train(method: str, task: TableTask) -> Trained:
 
     if is_forecast:
         trained, task = series.choose(task, or_table=method == "auto")
-    elif method == "auto":
-        trained = auto.choose(task)
     else:
-        weights = None if task.weights is None else task.weights / task.weights.mean()
-        trained = named.train(method, replace(task, weights=weights))
+        trained = _train_cases(method, task)
 
     posterior = trained.posterior.fit_novelty(task.x)
     posterior.encoder = task.encoder
@@ -50,6 +49,16 @@ def forecasts(method: str, task: TableTask) -> bool:
     if method == "series" and (lacking := series.obstacle(task)):
         raise ValueError(f"The model of a series needs {lacking}. Leave out " + option("method") + ".")
     return method == "series" or (method == "auto" and series.suits(task))
+
+
+def _train_cases(method: str, task: TableTask) -> Trained:
+    if method == "auto":
+        return looking_forward(auto.choose, task)
+    weights = None if task.weights is None else task.weights / task.weights.mean()
+    task = replace(task, weights=weights)
+    if series.suits(task):  # then the time is all that the model should make of its dates
+        return named.train(method, task, dates=False).on_encoded_rows()
+    return looking_forward(partial(named.train, method, dates=True), task)
 
 
 def _checked(task: TableTask, *, leave_out: bool, is_forecast: bool) -> TableTask:

@@ -1,0 +1,158 @@
+"""What a value that training never saw costs a prediction, measured by hiding the values of held-out rows."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pyrobcnn.data.names import quote
+from pyrobcnn.estimators.tables.design import Design
+from pyrobcnn.estimators.tables.entities import Entities
+from pyrobcnn.estimators.tables.task import TableTask, Trained, Trial
+from pyrobcnn.estimators.tables.widening import Widening, allowing_for
+from pyrobcnn.likelihoods.calibration import HeldOut
+from pyrobcnn.likelihoods.prediction import Prediction
+from pyrobcnn.prediction.blocks import held_out_curve
+from pyrobcnn.prediction.ensemble import Ensemble
+from pyrobcnn.prediction.posterior import Posterior
+from pyrobcnn.seeding import Stream, derive
+
+_NUM_DRAWS = 10
+_LEVEL_ROWS = 1500  # that are scored for a column of levels
+_CATEGORY_ROWS = 2000  # for all the columns of categories
+_FEWEST_ROWS = 50  # for one of them
+_NESTED = 1.1  # outer levels that an inner one meets, on average
+_SCARCE = 5  # rows, below which a value counts for less than the others
+
+
+class Judge(NamedTuple):
+    """A calibrated model of a design's inputs, and the positions of the rows that it has not trained on."""
+
+    posterior: Posterior | Ensemble
+    rows: Tensor
+
+
+class _Hidden(NamedTuple):
+    """Some rows in which one column's value is shown as new."""
+
+    rows: Tensor
+    inputs: Tensor
+    weights: Tensor  # under which each value counts alike
+    num_values: int
+
+
+def with_new_values(
+    trained: Trained, task: TableTask, design: Design, judges: Sequence[Judge], entities: Entities | None
+) -> Trained:
+    """Give a model of a design's inputs the `derived` that makes those, and that widens for new values.
+
+    Args:
+        trained: The model.
+        task: The table.
+        design: Of the rows that the model trained on.
+        judges: Models like it, each with the rows that test it.
+        entities: What those rows were held out by.
+
+    Returns:
+        The same model. If there are entities, its trial has parts for the known ones and the new.
+    """
+    owners = torch.full([len(design.x)], -1)
+    for index, judge in enumerate(judges):
+        owners[judge.rows] = index
+    known = design.cross_fitted(task.seed)
+    with Stream(derive(task.seed, "hidden")):
+        hidden = _hidden_categories(design, known, owners) + _hidden_levels(design, known, owners, entities)
+    added = _added(hidden, design.y, judges, owners, task.seed)
+    trained = replace(trained, derived=design.derived._replace(added=added))
+    if entities is None:
+        return trained
+
+    def trial(rows: Tensor, inputs: Tensor, factor: float, kind: str) -> list[Trial]:
+        if not len(rows):
+            return []
+        order = owners[rows].argsort(stable=True)
+        parts = [
+            _widened(judge.posterior, inputs[owners[rows] == index], factor, task.seed)
+            for index, judge in enumerate(judges)
+            if (owners[rows] == index).any()
+        ]
+        return [Trial(parts[0].join(parts), design.y[rows[order]], None, kind)]
+
+    cause = len(added) - len(design.codes) + entities.position
+    factor = float(1 + added[cause]) ** 0.5
+    new = trial(hidden[cause].rows, hidden[cause].inputs, factor, f"whose {quote(entities.name)} is new")
+    rows = ((owners >= 0) & design.is_known(known, entities.position)).nonzero()[:, 0]
+    rows = rows[:: 1 + len(rows) // _LEVEL_ROWS]
+    parts = trial(rows, known[rows], 1.0, f"whose {quote(entities.name)} is known") + new
+    whole = new[0] if new and (task.group_names or trained.held_out is None) else trained.held_out
+    return replace(trained, held_out=whole._replace(parts=parts)) if isinstance(whole, Trial) else trained
+
+
+def _hidden_categories(design: Design, known: Tensor, owners: Tensor) -> list[_Hidden]:
+    members = design.derived.categories.owners
+    hidden = []
+    for column, own in enumerate(members.T):
+        codes = design.x[:, own > 0].argmax(1)
+        count = max(_FEWEST_ROWS, _CATEGORY_ROWS // members.shape[1])
+        rows, weights = _sample(codes, owners >= 0, count)
+        marks = F.one_hot(torch.full_like(rows, column), members.shape[1])
+        inputs = design.with_new_categories(known[rows], rows, marks)
+        hidden.append(_Hidden(rows, inputs, weights, len(codes[rows].unique())))
+    return hidden
+
+
+def _hidden_levels(design: Design, known: Tensor, owners: Tensor, entities: Entities | None) -> list[_Hidden]:
+    """A network can tell an entity by its other columns, so only those that were held out whole are new."""
+    hidden = []
+    for column, codes in enumerate(design.codes):
+        may_serve = owners >= 0
+        if entities is not None and column == entities.position and (entities.groups[may_serve] >= 0).any():
+            may_serve &= entities.groups >= 0
+        rows, weights = _sample(codes, may_serve, _LEVEL_ROWS)
+        marks = torch.tensor([_is_nested(other, codes) for other in design.codes])
+        inputs = design.with_new_levels(known[rows], marks.expand(len(rows), -1))
+        hidden.append(_Hidden(rows, inputs, weights, len(codes[rows].unique())))
+    return hidden
+
+
+def _is_nested(inner: Tensor, outer: Tensor) -> bool:
+    """Whether a new outer level brings a new inner one, as a new district brings new schools."""
+    pairs = inner * (outer.max() + 1) + outer
+    return len(pairs.unique()) <= _NESTED * len(inner.unique())
+
+
+def _sample(codes: Tensor, may_serve: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The positions of about `count` rows, and weights under which each of their `codes` counts alike."""
+    weights = may_serve / codes.bincount()[codes].clamp_min(_SCARCE)
+    chances = (count * weights / weights.sum()).clamp_max(1)
+    rows = (torch.rand(len(codes)) < chances).nonzero()[:, 0]
+    return rows, weights[rows] / chances[rows]
+
+
+def _added(hidden: list[_Hidden], y: Tensor, judges: Sequence[Judge], owners: Tensor, seed: int) -> Tensor:
+    """The variance that a new value adds, for each column. One pass of each judge scores all of them."""
+    if not sum(len(own.rows) for own in hidden):
+        return torch.zeros(len(hidden), dtype=torch.float64)
+    rows = torch.cat([own.rows for own in hidden])
+    inputs = torch.cat([own.inputs for own in hidden])
+    curves = []
+    for index, judge in enumerate(judges):
+        if (its := owners[rows] == index).any():
+            curves.append(held_out_curve(judge.posterior, inputs[its], y[rows[its]], _NUM_DRAWS, seed))
+    table = Widening.of(HeldOut.join(curves), judges[0].posterior.calibration).log_probs
+    in_order = table[:, owners[rows].argsort(stable=True).argsort()]
+    added = []
+    for own, part in zip(hidden, in_order.split([len(own.rows) for own in hidden], 1), strict=True):
+        kappa = Widening(part).added(own.weights, torch.ones(1))
+        added.append(kappa * allowing_for(max(own.num_values, 1)))
+    return torch.tensor(added, dtype=torch.float64)
+
+
+def _widened(posterior: Posterior | Ensemble, x: Tensor, factor: float, seed: int) -> Prediction:
+    wider = copy.copy(posterior)
+    wider.calibration *= factor
+    return wider.predict(x, _NUM_DRAWS, seed=seed, progress=False)

@@ -1,0 +1,193 @@
+"""What a table's model takes in place of levels, dates and new categories, and the doubt that they bring.
+
+N counts the rows, and Q their encoded inputs. Nothing here branches on the rows, so all of it exports.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pyrobcnn.likelihoods.doubt import Doubt
+
+_YEAR = 365.2425  # days
+_FARTHEST = 10.0  # spans ahead, beyond which the doubt about drift stops growing
+
+
+class Categories(NamedTuple):
+    """The C columns that have one input for each category.
+
+    Attributes:
+        owners: [Q, C], with a 1 where an input belongs to a column and some training row had it set.
+        strays: Likewise, where none had.
+        fills: What the inputs become for a new value, [Q]: an equal share of each known one.
+    """
+
+    owners: Tensor
+    strays: Tensor
+    fills: Tensor
+
+    def are_new(self, x: Tensor) -> Tensor:
+        """For the rows [N, Q], 1 where a column's value is new and otherwise 0, [N, C]."""
+        return (x @ self.owners.to(x) == 0).to(x)
+
+    def filled(self, x: Tensor, are_new: Tensor) -> Tensor:
+        """The rows, with the average category wherever `are_new`, [N, C], has a 1."""
+        is_replaced = are_new @ (self.owners + self.strays).to(x).T > 0
+        return torch.where(is_replaced, self.fills.to(x), x)
+
+
+class Calendar(NamedTuple):
+    """The parts of one column's dates that a model sees beside the date itself."""
+
+    column: int
+    weekday: bool
+    time_of_year: bool
+    hour: bool
+
+    def inputs(self, x: Tensor) -> list[Tensor]:
+        """A flag for each weekday, and the sine and cosine of each cycle and of its first harmonic."""
+        days = x[:, self.column, None]
+        parts = []
+        if self.weekday:
+            parts.append((days.floor() % 7 == torch.arange(7).to(x)).to(x))
+        for period in [_YEAR] * self.time_of_year + [1.0] * self.hour:
+            angles = (days / period % 1) * x.new_tensor([2 * math.pi, 4 * math.pi])
+            parts += [angles.sin(), angles.cos()]
+        return parts
+
+
+class Effects(NamedTuple):
+    """What training showed of one column's L levels. A last entry stands for any new level.
+
+    Attributes:
+        column: The input that holds a row's level.
+        means: The posterior mean of each level's effect on E targets, [L + 1, E].
+        counts: Its number of training rows, [L + 1].
+        slots: Its row in the network's embeddings, [L + 1], or 0 if it has none.
+        ratio: The prior variance of an effect, over the variance of the noise.
+    """
+
+    column: int
+    means: Tensor
+    counts: Tensor
+    slots: Tensor
+    ratio: float
+
+    def look_up(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The mean, [N, E], the count, [N], and the slot, [N], of each row's level."""
+        codes = x[:, self.column].detach().long()
+        new = len(self.counts) - 1
+        positions = torch.where((codes < 0) | (codes > new), new, codes)
+        means, counts, slots = (table.to(x.device)[positions].to(x) for table in self[1:4])
+        return means, counts, slots
+
+
+def level_inputs(means: Tensor, evidence: Tensor, counts: Tensor) -> Tensor:
+    """A level's effect, [N, E], how few rows it rests on, [N], and how common the level is, [N], together."""
+    return torch.cat([means, (1 + evidence[:, None]).rsqrt(), counts[:, None].log1p()], 1)
+
+
+class Drift(NamedTuple):
+    """How far rows lie beyond the time of the training data.
+
+    Attributes:
+        column: The input that holds the time.
+        end: The last time in training.
+        span: The length of time over which the drift was measured.
+    """
+
+    column: int
+    end: float
+    span: float
+
+    def exposure(self, x: Tensor) -> Tensor:
+        """[N]: 0 up to the end, and then (1 + spans ahead)². Each new time has a shock, and trends add up."""
+        ahead = (x[:, self.column].detach() - self.end) / self.span
+        return (1 + ahead.clamp_max(_FARTHEST)).square() * (ahead > 0)
+
+
+class Derived(NamedTuple):
+    """The way from encoded rows to a model's inputs.
+
+    The causes of doubt are a new value in each column of categories, then in each of levels, and then drift.
+
+    Attributes:
+        plain: The positions of the inputs that are not levels.
+        categories: Those that are categories.
+        calendars: For each column of dates.
+        effects: For each column of levels.
+        embeds: Whether the inputs end with each level's slot.
+        drift: If the rows have a time.
+        added: The variance that each cause adds, as a multiple of the model's own.
+    """
+
+    plain: Tensor
+    categories: Categories
+    calendars: list[Calendar]
+    effects: list[Effects]
+    embeds: bool
+    drift: Drift | None
+    added: Tensor
+
+    @classmethod
+    def from_saved(cls, *parts: object) -> "Derived":
+        """Rebuild one from the plain tuples that a file holds."""
+        saved = cls._make(parts)
+        return saved._replace(
+            categories=Categories(*saved.categories),
+            calendars=[Calendar(*own) for own in saved.calendars],
+            effects=[Effects(*own) for own in saved.effects],
+            drift=saved.drift and Drift(*saved.drift),
+        )
+
+    def inputs(self, x: Tensor) -> Tensor:
+        """The model's inputs for the encoded rows, [N, Q]."""
+        if x.shape[1:] != self.categories.fills.shape:
+            raise ValueError(f"x must have shape [rows, {len(self.categories.fills)}], but has {[*x.shape]}.")
+        x = x.double()
+        found = [own.look_up(x) for own in self.effects]
+        levels = [level_inputs(means, counts, counts) for means, counts, _ in found]
+        slots = [slot[:, None] for _, _, slot in found if self.embeds]
+        return torch.cat([self.without_levels(x, self.categories.are_new(x)), *levels, *slots], 1)
+
+    def without_levels(self, x: Tensor, new_categories: Tensor) -> Tensor:
+        """The first of those inputs, if `new_categories`, [N, C], marks the values that count as new."""
+        filled = self.categories.filled(x, new_categories)
+        parts = [part for calendar in self.calendars for part in calendar.inputs(x)]
+        return torch.cat([filled.index_select(1, self.plain.to(x.device)), *parts], 1)
+
+    def compared(self, x: Tensor) -> Tensor:
+        """What `novelty` judges a row by. A level's position means nothing, so it only says if it is new."""
+        new_categories = self.categories.are_new(x)
+        new_levels = [(own.look_up(x)[1][:, None] == 0).to(x) for own in self.effects]
+        any_new = [new_categories.amax(1, keepdim=True)] if new_categories.shape[1] else []
+        return torch.cat([x.index_select(1, self.plain.to(x.device)), *any_new, *new_levels], 1)
+
+    def doubt(self, x: Tensor) -> Doubt:
+        """What each row's prediction owes to values and times that training saw little or nothing of."""
+        x = x.detach().double()
+        new_categories = self.categories.are_new(x)
+        counts = _columns(x, [own.look_up(x)[1] for own in self.effects])
+        later = _columns(x, [] if self.drift is None else [self.drift.exposure(x)])
+        exposures = torch.cat([new_categories, (counts == 0).to(x), later], 1)
+        of_categories, of_levels, of_time = (exposures * self.added.to(x)).split(
+            [part.shape[1] for part in (new_categories, counts, later)], 1
+        )
+        # The model has learned what new levels do together. Each column's trial only corrects that.
+        of_any_level = F.pad(of_levels, (0, 1)).amax(1)
+        factor = (1 + of_categories.sum(1) + of_any_level + of_time.sum(1)).sqrt()
+
+        ratios = x.new_tensor([own.ratio for own in self.effects])
+        posterior_variances = ratios / (1 + ratios * counts)
+        odds = torch.cat([of_categories, of_levels.maximum(posterior_variances), of_time], 1)
+        codes = _columns(x, [x[:, own.column] for own in self.effects])
+        owners = torch.cat([0 * new_categories, codes, 0 * later], 1)
+        return Doubt(factor, odds / (1 + odds.sum(1, keepdim=True)), owners)
+
+
+def _columns(x: Tensor, parts: list[Tensor]) -> Tensor:
+    """Any number of parts, each [N], side by side."""
+    return torch.stack(parts, 1) if parts else x[:, :0]
