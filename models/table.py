@@ -70,7 +70,7 @@ class TableNet(nn.Module):
         """The network's function, on other parameters. They may have a leading dimension of members.
 
         Args:
-            x: Standardised inputs, [N, Q].
+            x: Standardised inputs, [N, Q], or rows of its own for each member, [members, N, Q].
             weights: What stands for the parameters before the dense layers, by name. Others are its own.
             layers: What stands for each dense layer, in order.
         """
@@ -78,15 +78,15 @@ class TableNet(nn.Module):
         scale, slopes, offsets, mixing, embeddings = (
             weights.get(name, getattr(self, name)) for name in names
         )
-        split = x.shape[1] - self.num_embedded
-        columns = _clipped(x[:, :split]).T.contiguous()
-        steps = torch.addcmul(offsets[..., None], slopes[..., None], columns[self.numeric, None]).tanh()
+        split = len(self.scale) - self.num_embedded
+        columns = _clipped(x[..., :split]).mT.contiguous()
+        steps = torch.addcmul(offsets[..., None], slopes[..., None], columns[..., self.numeric, None, :]).tanh()
         mixed = (mixing * scale[..., self.numeric, None, None]).mT @ steps
         features = [columns * scale[..., :split, None], mixed.flatten(-3, -2)]
-        for column in range(split, x.shape[1]):
-            slots = x[:, column].long()
-            vectors = embeddings.index_select(-2, slots).mT * (slots > 0)
-            features.append(vectors * scale[..., column, None, None])
+        for column in range(split, len(self.scale)):
+            slots = x[..., column, None].long().expand(*embeddings.shape[:-2], -1, _EMBEDDING)
+            vectors = embeddings.gather(-2, slots) * (slots > 0)
+            features.append(vectors.mT * scale[..., column, None, None])
         h = torch.cat(features, -2).mT
         for layer in layers[:-1]:
             h = F.silu(layer(h))

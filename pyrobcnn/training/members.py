@@ -56,10 +56,9 @@ class MembersRun:
         self.shown = shown
         self.x = x
         self.y = y
-        self.shares = guide.model.tensor((1 - folds.held) / (1 - 1 / guide.members))
         self.held = [folds.held_out(fold, _MOST_HELD) for fold in range(guide.members)]
-        self.cdf = _cdf(folds.weights)  # rows are drawn by weight
-        self.warm_up_cdf = self.cdf if apart is None else _cdf(_oversampled(folds.weights, apart))
+        self.cdf = _cdf(folds.weights, folds.held)  # rows are drawn by weight
+        self.warm_up_cdf = self.cdf if apart is None else _cdf(_oversampled(folds.weights, apart), folds.held)
         self.average = {name: weight.detach().clone() for name, weight in guide.mean_weights().items()}
         self.stream = Stream(0)
         self.steps = MemberSteps(guide, self.stream)
@@ -102,9 +101,9 @@ class MembersRun:
     def _length(self, epochs: int | None) -> tuple[int, int]:
         """The most steps to take, and the batch size."""
         rows = min(self.folds.size, 50 * len(self.x))
-        batch_size = 64 if rows < 128 else 128 if rows < 8000 else 256
+        batch_size = 48 if rows < 128 else 96 if rows < 8000 else 192
         if epochs is not None:
-            return epochs * math.ceil(rows / batch_size), batch_size
+            return epochs * math.ceil(rows * (1 - 1 / self.guide.members) / batch_size), batch_size
         steps = round(_LENGTH * math.sqrt(rows))
         return min(max(steps, 300), 20_000), batch_size
 
@@ -127,11 +126,11 @@ class MembersRun:
             group["lr"] = rate * group["factor"]
         cdf = self.warm_up_cdf if number <= warm_up else self.cdf
         with self.stream:
-            levels = torch.rand(batch_size, dtype=torch.float64)
-        rows = torch.searchsorted(cdf, levels).to(self.x.device)
+            levels = torch.rand(self.guide.members, batch_size, dtype=torch.float64)
+        rows = torch.searchsorted(cdf, levels, right=True).to(self.x.device)
 
         self.optimizer.zero_grad()
-        nll = self.steps.backward(x[rows], self.y[rows], self.shares[rows])
+        nll = self.steps.backward(x[rows], self.y[rows])
         self.optimizer.step()
 
         replaced = min(1, max(_AVERAGING, 8 / number))
@@ -166,8 +165,10 @@ class MembersRun:
         return sum(losses) / len(losses)
 
 
-def _cdf(weights: Tensor) -> Tensor:
-    return weights.cumsum(0)[:-1] / weights.sum()
+def _cdf(weights: Tensor, held: Tensor) -> Tensor:
+    """For each member, the cumulative share of the rows that it trains on, [members, M − 1]."""
+    sums = (weights * (1 - held.T)).cumsum(1)
+    return (sums[:, :-1] / sums[:, -1:]).contiguous()
 
 
 def _oversampled(weights: Tensor, apart: Tensor) -> Tensor:

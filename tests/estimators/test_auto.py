@@ -58,14 +58,17 @@ def test_the_written_out_gradient_is_that_of_stock_svi(drop_prob, monkeypatch):
         monkeypatch.setattr(
             f"pyrobcnn.{module}.scaled_mask", lambda shape, p, dtype, _: torch.full(shape, 1 + p, dtype=dtype)
         )
-    (model, guide), x, y, shares = members(drop_prob), *torch.randn(3, 6, 3, dtype=torch.float64)
+    model, guide = members(drop_prob)
+    x, y = torch.randn(2, 6, 3, dtype=torch.float64)
+    batches = torch.tensor([[0, 1, 2, 3], [2, 3, 4, 5], [0, 0, 4, 5]])
+    shares = torch.stack([batch.bincount(minlength=6) for batch in batches], 1).double() * 6 / 4
     each = guide.together()
     loss = Trace_ELBO(max_plate_nesting=2).differentiable_loss(
-        each(model), each(guide), x, y[:, :1], shares.abs()
+        each(model), each(guide), x, y[:, :1], shares
     )
     expected = torch.autograd.grad(loss / 70, list(guide.mean_weights().values()))
     steps = MemberSteps(guide, Stream(0))
-    steps.backward(x, y[:, :1], shares.abs())
+    steps.backward(x[batches], y[batches, :1])
     torch.testing.assert_close(
         [w.grad + steps.decay(name) * w for name, w in steps.weights.items()], expected
     )
