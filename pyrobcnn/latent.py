@@ -74,7 +74,14 @@ class Marginals(NamedTuple):
 
 
 class Latent:
-    """The posterior over f at N rows."""
+    """The posterior over f at N rows.
+
+    Attributes:
+        num_clusters: If it is given, draw t lies close to draw t + num_clusters, as draws of one network do
+            in a mixture of networks. A likelihood may then sum up each cluster by its moments.
+    """
+
+    num_clusters: int | None = None
 
     def marginals(self) -> Iterator[Marginals]:
         """Each row's own distribution. The mixture comes a group at a time, so that none need be kept."""
@@ -91,7 +98,7 @@ class Latent:
     def with_draws(self, num_samples: int) -> tuple["Latent", Tensor]:
         """The same posterior, and draws of it. If the marginals are made of draws, it is those."""
         draws = torch.cat([group.mean for group in self.marginals()])
-        return Points(draws), draws
+        return Points(draws, self.num_clusters), draws
 
 
 @dataclass(frozen=True)
@@ -99,6 +106,7 @@ class Points(Latent):
     """Equally likely values of f, [P, N, ...], which are already at hand."""
 
     values: Tensor
+    num_clusters: int | None = None
 
     def marginals(self) -> Iterator[Marginals]:
         yield Marginals(self.values)
@@ -120,6 +128,7 @@ class Draws(Latent):
     draw: Callable[[Group], Tensor]
     group_size: Callable[[int, bool], int]
     request: Request
+    num_clusters: int | None = None
 
     def marginals(self) -> Iterator[Marginals]:
         return map(Marginals, self._groups(self.request, 0))

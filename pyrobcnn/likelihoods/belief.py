@@ -247,6 +247,11 @@ class Pooled(Belief):
     def cdf(self, y: Tensor) -> Tensor:
         return self.base.cdf(y[self._owners])[self.entries].mean(0)
 
+    def quantile(self, level: float) -> Tensor:
+        if len(self.entries) == 1:  # the rows are only in another order
+            return self.base.quantile(level)[self.entries[0]]
+        return super().quantile(level)
+
     @cached_property
     def _owners(self) -> Tensor:
         return owners(self.entries)

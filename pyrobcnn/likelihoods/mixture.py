@@ -1,12 +1,18 @@
 """A mixture of Gaussians whose weights, means and spreads all depend on the input."""
 
+from typing import cast
+
 from pyro.distributions import Categorical, MixtureSameFamily, Normal
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from pyrobcnn import checks
 from pyrobcnn.likelihoods.base import Likelihood, independent
+from pyrobcnn.likelihoods.belief import Belief
+from pyrobcnn.likelihoods.gaussian_mixture import GaussianMixture
 from pyrobcnn.likelihoods.heteroscedastic import noise_level, refuse_channels
+from pyrobcnn.likelihoods.number_summary import NumberSummary
+from pyrobcnn.likelihoods.summary import Summary
 
 
 class MixtureLikelihood(Likelihood):
@@ -38,5 +44,16 @@ class MixtureLikelihood(Likelihood):
         components = Normal(means, spreads, validate_args=False)
         return independent(MixtureSameFamily(weights, components, validate_args=False))
 
+    def summary(self, f: Tensor, calibration: float) -> Summary:
+        summary = cast(NumberSummary, super().summary(f, calibration))
+        if type(self).forward is MixtureLikelihood.forward and f.ndim == 2:
+            summary.closed_form = self._averaged
+        return summary
+
     def check_network(self, last: nn.Module | str | None, f: Tensor) -> None:
         refuse_channels(self, last, f)
+
+    def _averaged(self, draws: Tensor, num_clusters: int | None) -> Belief:
+        parts = self.components(draws.double())
+        logits, means, spreads = (part.movedim(-1, 0).contiguous() for part in parts)
+        return GaussianMixture.of(logits.softmax(0), means, spreads, num_clusters)

@@ -1,6 +1,7 @@
 """From the posterior over f to the predictive distribution of numeric targets."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -30,6 +31,7 @@ class NumberSummary(Summary):
         is_unbounded: Whether the targets may be any real number.
         gaussian_noise: Its standard deviation, if y is f plus Gaussian noise.
         dtype: Of f. Predictions in the user's own units are float64.
+        closed_form: The belief that draws of f in so many clusters give, if that needs no `forward`.
     """
 
     likelihood: nn.Module
@@ -37,6 +39,7 @@ class NumberSummary(Summary):
     is_unbounded: bool = field()
     gaussian_noise: Tensor | None
     dtype: torch.dtype
+    closed_form: Callable[[Tensor, int | None], Belief] | None = field(default=None, kw_only=True)
 
     def describe(self, f: Tensor) -> str:
         belief = self._in_units(self._belief(Points(f[None])))
@@ -93,9 +96,12 @@ class NumberSummary(Summary):
     def _belief(self, latent: Latent) -> Belief:
         """The likelihood averaged over the marginals of f, in the model's units and before calibration."""
         groups = list(latent.marginals())
-        if groups[0].variance is None:
-            return Averaged(self._frozen_likelihood, torch.cat([group.mean for group in groups]))
-        return self._gaussians(*groups)
+        if groups[0].variance is not None:
+            return self._gaussians(*groups)
+        draws = groups[0].mean if len(groups) == 1 else torch.cat([group.mean for group in groups])
+        if self.closed_form is None:
+            return Averaged(self._frozen_likelihood, draws)
+        return self.closed_form(draws, latent.num_clusters)
 
     def _gaussians(self, marginals: Marginals) -> Belief:
         noise = cast(Tensor, self.gaussian_noise if marginals.noise is None else marginals.noise)

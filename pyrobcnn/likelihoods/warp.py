@@ -102,7 +102,7 @@ class Warped(Belief):
         return terms.masked_fill(impossible, -math.inf).flatten(1).sum(1)
 
     def cdf(self, y: Tensor) -> Tensor:
-        upper = self.warp.cell(y.floor() if self.warp.whole else y)[1]
+        upper = self.warp.latent(y.floor() + 0.5 if self.warp.whole else y)
         return self.base.cdf(upper).masked_fill(y < self.warp.floor, 0)
 
     def sample(self) -> Tensor:
