@@ -28,7 +28,7 @@ class Estimator(BaseEstimator, Generic[Predicted]):
     """A scikit-learn estimator around a posterior, which `fit` leaves in `posterior_`."""
 
     epochs: int | None
-    num_samples: int
+    num_samples: int | None
     random_state: Seed
     verbose: bool
     _held_out: Trial | tuple[Prediction, Tensor] | Callable[[], Trial] | None
@@ -127,8 +127,7 @@ class Estimator(BaseEstimator, Generic[Predicted]):
         return np.asarray(y)
 
     def _draw_seed(self) -> int:
-        checks.count("num_samples", self.num_samples)
-        checks.optional_counts(epochs=self.epochs)
+        checks.optional_counts(num_samples=self.num_samples, epochs=self.epochs)
         self.seed_ = draw_seed(self.random_state)
         return self.seed_
 

@@ -67,6 +67,11 @@ class BlockPredictor(TakesRaw):
         self.familiar: Familiar | None = None
         self.imputer: Imputer | None = None
 
+    @property
+    def device(self) -> torch.device:
+        """Where the model runs. Results come back on the device of `x`."""
+        raise NotImplementedError
+
     def _locked(self) -> AbstractContextManager[object]:
         """A context in which no other thread uses the models."""
         raise NotImplementedError
@@ -98,6 +103,13 @@ class BlockPredictor(TakesRaw):
 
     def _predict_with_features(self, x: Inputs, job: Job) -> tuple[Prediction, Tensor]:
         return self._predict_block(x, job), self._features(x)
+
+    def _predict_imputations(self, x: Tensor, job: Job) -> Prediction:
+        """The prediction of N rows from the K imputations of each, [K × N, Q]."""
+        if not job.request.return_samples:
+            job = replace(job, request=replace(job.request, num_samples=_DRAWS_AN_IMPUTATION))
+        prediction = self._predict_block(x, job)
+        return prediction.pooled(torch.arange(len(x), device=self.device).view(NUM_IMPUTATIONS, -1))
 
     @contextmanager
     def _jobs(self, x: Raw, job: Job, name: str, progress: bool) -> Iterator[Iterator[tuple[Inputs, Job]]]:
@@ -143,12 +155,17 @@ class BlockPredictor(TakesRaw):
         return parts[0].join(parts)
 
     def _over_imputations(self, imputed: Imputed, job: Job) -> Prediction:
-        parts = [self._with_novelty(imputed.complete, job)] if len(imputed.complete) else []
-        job = job.counting(1 / NUM_IMPUTATIONS)
-        if not job.request.return_samples:
-            job = replace(job, request=replace(job.request, num_samples=_DRAWS_AN_IMPUTATION))
-        parts.append(self._with_novelty(imputed.imputations, job))
-        return parts[0].join(parts).pooled(imputed.entries)
+        prediction = self._predict_imputations(imputed.imputations, job.counting(1 / NUM_IMPUTATIONS))
+        if self.familiar is not None:  # a row is as familiar as its most familiar version
+            vectors = self._vectors(imputed.imputations)
+            novelty = self.familiar.novelty(
+                self._features(imputed.imputations) if vectors is None else vectors
+            )
+            prediction = prediction.changed(novelty=novelty.view(NUM_IMPUTATIONS, -1).amin(0))
+        if not len(imputed.complete):
+            return prediction
+        both = prediction.join([self._with_novelty(imputed.complete, job), prediction])
+        return both.pooled(imputed.entries[:1].to(self.device))
 
     def _with_novelty(self, x: Inputs, job: Job) -> Prediction:
         if self.familiar is None:

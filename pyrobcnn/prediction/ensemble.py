@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import NoReturn, Self
+from typing import NoReturn, Self, cast
 
 import torch
 from torch import Tensor
@@ -108,6 +108,11 @@ class Ensemble(Predictor):
 
     def _predict_block(self, x: Inputs, job: Job) -> Prediction:
         parts = [member._predict_block(inputs, own) for member, inputs, own in self._shared_out(x, job)]
+        return parts[0].mix(parts, self.weights)
+
+    def _predict_imputations(self, x: Tensor, job: Job) -> Prediction:
+        shares = self._shared_out(x, job)
+        parts = [member._predict_imputations(cast(Tensor, inputs), own) for member, inputs, own in shares]
         return parts[0].mix(parts, self.weights)
 
     def _sample_block(self, x: Inputs, job: Job, num_samples: int, noise: bool) -> Tensor:

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Self
+from typing import Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,7 @@ from pyrobcnn.models.gp.base import GaussianProcess
 from pyrobcnn.prediction.blocks import Job
 from pyrobcnn.prediction.features import Tap
 from pyrobcnn.prediction.history import History
+from pyrobcnn.prediction.imputation import NUM_IMPUTATIONS
 from pyrobcnn.prediction.inputs import check_inputs, check_pair
 from pyrobcnn.prediction.predictor import ONLY_NUMBERS, Predictor
 from pyrobcnn.prediction.units import Units
@@ -166,6 +167,18 @@ class Posterior(Predictor):
                 with nullcontext() if tap is None else tap.watching(rows.count(chunk)):
                     parts.append(self._predict_chunk(chunk, job.request, summary))
             return parts[0].join(parts)
+
+    def _predict_imputations(self, x: Tensor, job: Job) -> Prediction:
+        is_plain = job.request.approximation == "sampling" and not (
+            job.adaptive or job.request.return_samples
+        )
+        if not (is_plain and isinstance(self.family, MembersGuide) and self.family.balanced):
+            return super()._predict_imputations(x, job)
+        with self._working(x, job) as (inputs, summary):
+            versions = cast(Tensor, inputs).unflatten(0, (NUM_IMPUTATIONS, -1))
+            prediction = summary.predict(self.family.predict_over(versions, job.request))
+        job.advance(len(x))
+        return prediction
 
     def _predict_chunk(self, x: Inputs, request: Request, summary: Summary) -> Prediction:
         latent = self.family.predict_f(x, request)
