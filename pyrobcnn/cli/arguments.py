@@ -148,7 +148,10 @@ def _training(command: argparse.ArgumentParser) -> None:
 def _drawing(command: argparse.ArgumentParser) -> None:
     command.add_argument("model", type=Path, metavar="MODEL", help="a file from `pyrobcnn fit`")
     command.add_argument(
-        "--samples", type=_whole(1), default=100, metavar="T", help="draws to average (default: 100)"
+        "--samples",
+        type=_whole(1),
+        metavar="T",
+        help="draws to average (default: 100, or 20 for a table's default networks)",
     )
 
 

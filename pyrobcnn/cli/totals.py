@@ -28,7 +28,7 @@ def total_lines(model: SavedModel, level: float) -> Iterator[Sequence[str | floa
     prediction.check_finite()
     assert isinstance(prediction, RegressionPrediction)
 
-    num_draws = max(model.args.samples, _LEAST_DRAWS)
+    num_draws = max(model.args.samples or 0, _LEAST_DRAWS)
     totals = _drawn_totals(model, x, groups, num_draws, noise=True)
     functions = _drawn_totals(model, x, groups, num_draws, noise=False)  # the same ones, without their noise
     ordered = totals.sort(0).values

@@ -18,6 +18,7 @@ from pyrobcnn.prediction.raw import Raw
 from pyrobcnn.rows import Inputs
 from pyrobcnn.seeding import Stream, derive
 
+_DRAWS = 100  # even where fewer predict as well, since rows are ranked by how their draws differ
 _FUNCTIONS = 256  # joint draws of a regressor, by default
 
 
@@ -45,7 +46,7 @@ class Pool:
         self._num_samples = num_samples
         self._seed = seed
         self._data = posterior.encoded(x)
-        job = Job(Request(num_samples, stream=Stream(seed)), posterior.calibration)
+        job = Job(Request(num_samples or _DRAWS, stream=Stream(seed)), posterior.calibration)
         parts = []
         with posterior._jobs(self._data, job, "acquire", progress) as jobs:
             for block, own in jobs:
@@ -77,7 +78,7 @@ class Pool:
         posterior = self._posterior
         stream = Stream(derive(self._seed, "joint"))
         if self.has_classes:
-            job = Job(Request(self._num_samples, self._seed, stream), posterior.calibration)
+            job = Job(Request(self._num_samples or _DRAWS, self._seed, stream), posterior.calibration)
             parts = [posterior._class_draws(block, job) for block in blocks]
             return torch.cat([probs for probs, _ in parts], 1).cpu(), parts[0][1].cpu()
         job = Job(Request(None, self._seed, stream, return_samples=True), posterior.calibration)

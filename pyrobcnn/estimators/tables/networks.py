@@ -87,7 +87,7 @@ def _new_guide(task: TableTask, folds: Folds, x: Tensor, head: Head) -> MembersG
     model.count_rows(folds.size)
     rate = _DROP_PROB if task.drop_prob is None else task.drop_prob
     drop_probs = {f"hidden.{index}": rate for index in range(len(widths))}
-    guide = MembersGuide(model, drop_probs, members=len(nets))
+    guide = MembersGuide(model, drop_probs, members=len(nets), balanced=True)
     for name, stacked in guide.mean_weights().items():
         stacked.detach().copy_(torch.stack([net.get_parameter(name).detach() for net in nets]))
     return guide

@@ -44,7 +44,7 @@ class BayesianRegressor(RegressorMixin, TableEstimator[RegressionPrediction]):
         drop_prob: A network's drop probability, or where "concrete" starts it.
         noise: "input" is `likelihood="heteroscedastic"`, for a network's method.
         epochs: Passes over the data. The default depends on the method and the number of rows.
-        num_samples: The draws in a network's prediction.
+        num_samples: The draws in a network's prediction. The default is 100, or under "auto" 20.
         random_state: Repeats the fit.
         device: "auto" takes a GPU if there is one.
         verbose: Show progress and the choice of "auto" on standard error.
@@ -70,7 +70,7 @@ class BayesianRegressor(RegressorMixin, TableEstimator[RegressionPrediction]):
         drop_prob: float | None = None,
         noise: str = "constant",
         epochs: int | None = None,
-        num_samples: int = 100,
+        num_samples: int | None = None,
         random_state: Seed = None,
         device: str = "auto",
         verbose: bool = True,
@@ -211,7 +211,7 @@ class BayesianClassifier(Classifier, TableEstimator[ClassPrediction]):
         widths: Sequence[int] | None = None,
         drop_prob: float | None = None,
         epochs: int | None = None,
-        num_samples: int = 100,
+        num_samples: int | None = None,
         random_state: Seed = None,
         device: str = "auto",
         verbose: bool = True,
