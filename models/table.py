@@ -80,7 +80,9 @@ class TableNet(nn.Module):
         )
         split = len(self.scale) - self.num_embedded
         columns = _clipped(x[..., :split]).mT.contiguous()
-        steps = torch.addcmul(offsets[..., None], slopes[..., None], columns[..., self.numeric, None, :]).tanh()
+        steps = torch.addcmul(
+            offsets[..., None], slopes[..., None], columns[..., self.numeric, None, :]
+        ).tanh()
         mixed = (mixing * scale[..., self.numeric, None, None]).mT @ steps
         features = [columns * scale[..., :split, None], mixed.flatten(-3, -2)]
         for column in range(split, len(self.scale)):

@@ -26,6 +26,7 @@ from pyrobcnn.prediction.blocks import Job
 from pyrobcnn.prediction.derived import Derived
 from pyrobcnn.prediction.features import Tap
 from pyrobcnn.prediction.history import History
+from pyrobcnn.prediction.imputation import NUM_IMPUTATIONS
 from pyrobcnn.prediction.inputs import check_inputs, check_pair
 from pyrobcnn.prediction.predictor import ONLY_NUMBERS, Predictor
 from pyrobcnn.prediction.units import Units
@@ -173,6 +174,19 @@ class Posterior(Predictor):
                 with nullcontext() if tap is None else tap.watching(rows.count(chunk)):
                     parts.append(self._predict_chunk(chunk, job.request, summary.at(some)))
             return parts[0].join(parts)
+
+    def _predict_imputations(self, x: Tensor, job: Job) -> Prediction:
+        is_plain = job.request.approximation == "sampling" and not (
+            job.adaptive or job.request.return_samples
+        )
+        if not (is_plain and isinstance(self.family, MembersGuide) and self.family.balanced):
+            return super()._predict_imputations(x, job)
+        with self._working(x, job) as (inputs, summary):
+            versions = cast(Tensor, inputs).unflatten(0, (NUM_IMPUTATIONS, -1))
+            latent = self.family.predict_over(versions, job.request)
+            prediction = summary.at(slice(versions.shape[1])).predict(latent)
+        job.advance(len(x))
+        return prediction
 
     def _predict_chunk(self, x: Inputs, request: Request, summary: Summary) -> Prediction:
         latent = self.family.predict_f(x, request)
