@@ -116,10 +116,10 @@ def _training(command: argparse.ArgumentParser) -> None:
     )
     _columns(tables, "--drop", "leave these columns out, such as identifiers")
     _columns(tables, "--categorical", "read these columns as categories, whatever they look like")
-    _columns(tables, "--group", "the columns that tell many series apart (default: found)")
-    tables.add_argument(
-        "--time", metavar="COLUMN", help="the time of a series (default: the column of dates)"
+    _columns(
+        tables, "--group", "the columns that name a customer, say, or one of many series (default: found)"
     )
+    tables.add_argument("--time", metavar="COLUMN", help="the rows' time (default: a column of dates)")
     tables.add_argument("--weight", metavar="COLUMN", help="how much each row counts in training")
     tables.add_argument(
         "--likelihood",

@@ -42,7 +42,7 @@ def run(args: Namespace) -> None:
     splits = problem.splits(num_splits, args.seed)
     tested = torch.cat([test for _, test in splits])
 
-    report = Report(args.data.name, problem, tested, num_splits, args.seed)
+    report = Report(args.data.name, problem, tested, len(splits), args.seed)
     for method in methods:
         try:
             report.results = ranked([*report.results, _result(problem, method, splits, tested)])
@@ -98,12 +98,14 @@ def _references(problem: Problem, splits: Splits, tested: Tensor, seed: int) -> 
     """The results of the models from outside the library, which the methods have to beat."""
     y = problem.y
     num_classes = len(problem.classes or ())
-    x = torch.empty(len(y), 0) if problem.x is None else problem.x
     names = ["baseline"] if problem.x is None else list(REFERENCES)
     results = []
     for name in names:
         began = time.perf_counter()
-        parts = [REFERENCES[name](x[train], y[train], x[test], num_classes, seed) for train, test in splits]
+        parts = []
+        for train, test in splits:
+            x_train, x_test = problem.numbers(train, test)
+            parts.append(REFERENCES[name](x_train, y[train], x_test, num_classes, seed))
         if name == "baseline" and problem.is_series:
             name = "seasonal naive"
             parts = [problem.baseline(*split, part) for split, part in zip(splits, parts, strict=True)]

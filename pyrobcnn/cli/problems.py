@@ -4,6 +4,7 @@ from argparse import Namespace
 from dataclasses import replace
 from typing import cast
 
+import torch
 from torch import Tensor
 from torch.utils.data import Subset
 
@@ -15,6 +16,9 @@ from pyrobcnn.devices import resolve_device
 from pyrobcnn.estimators.images.task import ImageTask
 from pyrobcnn.estimators.methods import CLASSIFIER_METHODS, GP_METHODS
 from pyrobcnn.estimators.tables import series
+from pyrobcnn.estimators.tables.design import Design
+from pyrobcnn.estimators.tables.drift import timeline_of
+from pyrobcnn.estimators.tables.entities import entities_of
 from pyrobcnn.estimators.tables.task import TableTask, Trained, draw_seed
 from pyrobcnn.estimators.tables.training import forecasts, train
 from pyrobcnn.likelihoods.prediction import Prediction
@@ -41,6 +45,10 @@ class Problem:
         """The prediction of the rows at these positions, by a posterior that `train` gave."""
         return posterior.predict(self.inputs(rows), seed=0)
 
+    def numbers(self, kept: Tensor, held: Tensor) -> tuple[Tensor, Tensor]:
+        """The inputs of the rows to train on and of those to test on, for a model from another library."""
+        return torch.empty(len(kept), 0), torch.empty(len(held), 0)
+
     def baseline(self, kept: Tensor, held: Tensor, prediction: Prediction) -> Prediction:
         """What that prediction of the `held` rows has to beat, from the `kept` ones."""
         return prediction.ignoring_inputs(self.y[kept])
@@ -52,8 +60,12 @@ class Problem:
 
     def splits(self, count: int, seed: int) -> list[tuple[Tensor, Tensor]]:
         """The rows to train on and those to test on: that many fifths in turn."""
-        folds = fold_of_each_row(self.x, self.y, 5, seed, stratify=self.classes is not None)
-        return [((folds != fold).nonzero()[:, 0], (folds == fold).nonzero()[:, 0]) for fold in range(count)]
+        return self._fifths(count, seed, None)
+
+    def _fifths(self, count: int, seed: int, groups: Tensor | None) -> list[tuple[Tensor, Tensor]]:
+        folds = fold_of_each_row(self.x, self.y, 5, seed, stratify=self.classes is not None, groups=groups)
+        count = min(count, 1 + max(int(folds.max()), 0))
+        return [(_positions(folds != fold), _positions(folds == fold)) for fold in range(count)]
 
     def check_method(self, method: str) -> None:
         """Refuse a method of regression if the task is classification."""
@@ -115,12 +127,27 @@ class TableProblem(Problem):
         return self._is_series
 
     def splits(self, count: int, seed: int) -> list[tuple[Tensor, Tensor]]:
-        """A series is tested on its latest stretches, each after training on all that came before."""
-        return [*series.latest(self.task, count)] if self.is_series else super().splits(count, seed)
+        """Rows with a time are tested in their latest stretches, each after training on all before it.
+
+        Other rows are dealt as `fit` deals them, with the rows of an entity together.
+        """
+        if self.is_series:
+            return [*series.latest(self.task, count)]
+        timeline = timeline_of(self.task)
+        if timeline is not None and (stretches := timeline.stretches(count)):
+            return stretches
+        entities = entities_of(self.task)
+        return self._fifths(count, seed, None if entities is None else entities.groups)
 
     def predict(self, posterior: Predictor, rows: Tensor) -> AnyPrediction:
         has_keys = cast(TableEncoder, posterior.encoder).keys
         return posterior.predict((self.task if has_keys else self.task.as_table()).x[rows], seed=0)
+
+    def numbers(self, kept: Tensor, held: Tensor) -> tuple[Tensor, Tensor]:
+        """Levels become their cross-fitted effects, much as the users of trees encode them by the target."""
+        own = self.task.of_rows(kept)
+        design = Design(own.encoder, own.x, own.y, own.row_weights, embeds=False, dates=not self.is_series)
+        return design.cross_fitted(own.seed), design.derived.inputs(self.task.x[held])
 
     def baseline(self, kept: Tensor, held: Tensor, prediction: Prediction) -> Prediction:
         if self.is_series:
@@ -176,3 +203,7 @@ def open_problem(args: Namespace) -> Problem:
     """Check the device, and read the command's data as images or as a table."""
     resolve_device(args.device)
     return ImageProblem(args) if is_images(args.data) else TableProblem(args)
+
+
+def _positions(mask: Tensor) -> Tensor:
+    return mask.nonzero()[:, 0]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple, cast
 
 import torch
@@ -36,13 +37,23 @@ class Timeline(NamedTuple):
     column: int
     times: Tensor
 
-    def cuts(self, count: int, share: float = _LATEST) -> list[float]:
-        """The times before the last `count` stretches, which each hold about that `share` of the rows."""
+    def stretches(self, count: int) -> list[tuple[Tensor, Tensor]]:
+        """The positions of the rows before each of the latest stretches of time, and of those within it.
+
+        The stretches hold about a quarter of the rows each, and half of them together. The latest is first,
+        and one that leaves too few rows on either side is left out.
+        """
         distinct, sizes = self.times.unique(return_counts=True)
         later_shares = 1 - sizes.cumsum(0)[:-1] / len(self.times)
-        wanted = share * torch.arange(1, count + 1)[:, None]
-        nearest = (later_shares - wanted).abs().argmin(1)
-        return distinct[nearest].unique().flip(0).tolist()
+        wanted = min(_LATEST, 0.5 / count) * torch.arange(1, count + 1)
+        cuts = distinct[(later_shares - wanted[:, None]).abs().argmin(1)].unique()
+        found = []
+        for start, end in pairwise([*cuts, distinct[-1]]):
+            before = (self.times <= start).nonzero()[:, 0]
+            within = ((start < self.times) & (self.times <= end)).nonzero()[:, 0]
+            if len(before) >= _FEWEST_EARLIER and len(within) >= _FEWEST_LATER:
+                found.append((before, within))
+        return found[::-1]
 
 
 def timeline_of(task: TableTask) -> Timeline | None:
@@ -69,19 +80,16 @@ def looking_forward(train: Callable[[TableTask], Trained], task: TableTask) -> T
     """
     trained = train(task)
     timeline = timeline_of(task)
-    if timeline is None:
-        return trained.on_encoded_rows()
-    (cut,) = timeline.cuts(1)
-    is_later = timeline.times > cut
-    earlier = task.of_rows(~is_later)
-    later = is_later.nonzero()[:, 0]
-    if len(later) < _FEWEST_LATER or len(earlier.x.unique(dim=0)) < _FEWEST_EARLIER:
+    if timeline is None or not (stretches := timeline.stretches(1)):
         return trained.on_encoded_rows()
 
+    ((before, later),) = stretches
+    earlier = task.of_rows(before)
     second = train(earlier).on_encoded_rows()
     tested = task.of_rows(later[:: 1 + len(later) // _MOST_SCORED])
     second.posterior.imputer = Imputer.of(task.encoder, earlier.x)
     curve = held_out_curve(second.posterior, tested.x, tested.y, _NUM_DRAWS, task.seed)
+    cut = float(timeline.times[before].max())
     drift = Drift(timeline.column, cut, span=float(timeline.times.max()) - cut)
     weights = tested.row_weights / tested.row_weights.mean()
     kappa = Widening.of(curve, second.posterior.calibration).added(
