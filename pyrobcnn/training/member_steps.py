@@ -2,8 +2,12 @@
 
 Tracing a step through Pyro and `vmap` costs more than its arithmetic. A test holds this to
 the stock ELBO's gradient.
+
+The embeddings of levels train by mean field, and the guide keeps their means. Point estimates would learn each
+level's noise, since the network could undo their prior by scaling them up.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import cast
 
@@ -15,7 +19,8 @@ from pyrobcnn.models.table import TableModel
 from pyrobcnn.passes.bits import scaled_mask
 from pyrobcnn.seeding import Stream
 
-_SPARE = 2**18  # entries of a layer's pool of masks, beyond those that one step takes
+_START = 0.5
+_SPARE = 2**18  # entries of a pool of noise, beyond those that one step takes
 
 
 class MemberSteps:
@@ -27,6 +32,7 @@ class MemberSteps:
 
     Attributes:
         weights: The guide's, each with a leading dimension of members.
+        log_spreads: Of q for each number in the embeddings, if there are any. It starts near the prior's.
     """
 
     def __init__(self, guide: MembersGuide, stream: Stream) -> None:
@@ -36,10 +42,15 @@ class MemberSteps:
         self.drop_probs = guide.drop_probs
         self.size = self.model.num_data or 1
         self.sparse_prior = self.model.prior(self.model.sparse_weight)
+        self.log_spreads = None
+        if "embeddings" in self.weights:
+            self.log_spreads = torch.full_like(self.weights["embeddings"], -_START).requires_grad_()
         self._pools: dict[str, Tensor] = {}
 
     def decay(self, name: str) -> float:
         """The Gaussian prior and the masks' share of the KL, as the weight decay of a mean loss."""
+        if name == "embeddings":  # whose prior is N(0, 1), before their column's scale
+            return 1 / self.size
         drop_prob = self.drop_probs.get(name.rpartition(".")[0], 0.0)
         shares = drop_prob / (1 - drop_prob) + (name != self.model.sparse_weight)
         return shares / (self.model.prior_scale**2 * self.size)
@@ -55,22 +66,29 @@ class MemberSteps:
             The sum over the members of the NLL per row.
         """
         layers = [partial(self._dense, name) for name in self.model.layer_names]
-        f = self.model.net.apply_with(x, self.weights, layers)
+        weights = self.weights
+        log_prior = self.sparse_prior.log_prob(weights[self.model.sparse_weight]).sum()
+        if self.log_spreads is not None:
+            spreads = self.log_spreads.exp()
+            noise = self._window("embeddings", spreads, partial(torch.randn, device=x.device))
+            weights = weights | {"embeddings": weights["embeddings"] + spreads * noise}
+            log_prior = log_prior + (self.log_spreads - spreads.square() / 2).sum()  # and q's entropy
+        f = self.model.net.apply_with(x, weights, layers)
         nll = -self.model.likelihood.log_likelihood(f.flatten(0, 1), y.flatten(0, 1)).sum() / x.shape[1]
-        log_prior = self.sparse_prior.log_prob(self.weights[self.model.sparse_weight]).sum()
         (nll - log_prior / self.size).backward()
         return nll.detach()
 
     def _dense(self, name: str, h: Tensor) -> Tensor:
         h = torch.baddbmm(self.weights[f"{name}.bias"][:, None], h, self.weights[f"{name}.weight"].mT)
-        return h * self._mask(name, h) if self.drop_probs.get(name) else h
+        if not self.drop_probs.get(name):
+            return h
+        masks = partial(scaled_mask, drop_prob=self.drop_probs[name], dtype=h.dtype, device=h.device)
+        return h * self._window(name, h, masks)
 
-    def _mask(self, name: str, h: Tensor) -> Tensor:
-        """A window, at a random place, on one long mask. Drawing each anew would take a tenth of a step."""
+    def _window(self, name: str, like: Tensor, draw: Callable[[list[int]], Tensor]) -> Tensor:
+        """Noise from a random place in one long draw. Drawing it anew would take a tenth of each step."""
         with self.stream:
             if name not in self._pools:
-                self._pools[name] = scaled_mask(
-                    [h.numel() + _SPARE], self.drop_probs[name], h.dtype, h.device
-                )
+                self._pools[name] = draw([like.numel() + _SPARE])
             start = int(torch.randint(_SPARE, ()))
-        return self._pools[name][start : start + h.numel()].view_as(h)
+        return self._pools[name][start : start + like.numel()].view_as(like)

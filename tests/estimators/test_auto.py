@@ -56,7 +56,8 @@ def members(drop_prob):
 def test_the_written_out_gradient_is_that_of_stock_svi(drop_prob, monkeypatch):
     for module in ("passes.masks", "training.member_steps"):  # the same masks in both
         monkeypatch.setattr(
-            f"pyrobcnn.{module}.scaled_mask", lambda shape, p, dtype, _: torch.full(shape, 1 + p, dtype=dtype)
+            f"pyrobcnn.{module}.scaled_mask",
+            lambda shape, drop_prob, dtype, device: torch.full(shape, 1 + drop_prob, dtype=dtype),
         )
     model, guide = members(drop_prob)
     x, y = torch.randn(2, 6, 3, dtype=torch.float64)

@@ -14,7 +14,7 @@ from pyrobcnn.data.tables import TableEncoder
 from pyrobcnn.data.tables.columns import Category, Level
 from pyrobcnn.estimators.tables import targets
 from pyrobcnn.prediction.derived import Calendar, Categories, Derived, Effects, level_inputs
-from pyrobcnn.seeding import Stream
+from pyrobcnn.seeding import Stream, derive
 from pyrobcnn.training.random_effects import RandomEffects
 
 _MOST_CLASSES = 8  # on which a level has an effect of its own
@@ -94,7 +94,7 @@ class Design:
         """
         if not self.codes:
             return self.plain
-        with Stream(seed):
+        with Stream(derive(seed, "in order")):
             blocks = torch.bucketize(torch.rand(len(self.x)), torch.tensor(_BLOCKS))
             chances = torch.rand(len(self.x), len(self.codes))
         inputs = self._given((blocks == block, blocks < block) for block in range(1 + len(_BLOCKS)))
@@ -111,7 +111,7 @@ class Design:
 
     def cross_fitted(self, seed: int) -> Tensor:
         """[N, F]: each row sees the effects of nearly all the others, as a new row of a known level will."""
-        with Stream(seed):
+        with Stream(derive(seed, "cross-fitted")):
             folds = torch.randperm(len(self.x)) % _CROSS_FOLDS
         return self.out_of_fold(folds)
 

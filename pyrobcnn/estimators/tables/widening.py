@@ -22,7 +22,7 @@ class Widening(NamedTuple):
     @classmethod
     def of(cls, curve: HeldOut, calibration: float) -> "Widening":
         """From the rows' curve, and the factor that the model already has."""
-        reach = min(_REACH, curve.search.reach - math.log(calibration))
+        reach = _REACH if curve.search.scales_spread else curve.search.reach - math.log(calibration)
         grid = _STEP * torch.arange(max(2, 1 + int(reach / _STEP)), dtype=torch.float64)
         table = torch.stack([curve.log_probs(calibration * factor).cpu() for factor in grid.exp().tolist()])
         spline = scipy.interpolate.CubicSpline(grid.numpy(), table.nan_to_num(-1e9, neginf=-1e9).numpy())
