@@ -43,7 +43,9 @@ class Imputer(NamedTuple):
     starts: Tensor  # [C], each column's first input
     num_categories: Tensor  # [C], or 0 for a quantity
     markers: Tensor  # [C], the input that marks an empty cell. −1 if such a cell is NaN instead
-    keeps_marker: Tensor  # [C], whether the model has learned what the marker itself means
+    empty_shares: (
+        Tensor  # [C], of the training rows. 0 if too few for the model to learn what the marker means
+    )
     quantiles: Tensor  # [C, NUM_QUANTILES], of the values or of the categories' codes
     loadings: Tensor  # W, [C, R]
 
@@ -70,7 +72,7 @@ class Imputer(NamedTuple):
             if column.indicator:
                 values = values.masked_fill(x[:, marker] == 1, torch.nan)
                 num_empty = int(x[:, marker].sum())
-            layout.append((start, num_categories, marker, num_empty >= _ENOUGH_EMPTY))
+            layout.append((start, num_categories, marker, num_empty / len(x) * (num_empty >= _ENOUGH_EMPTY)))
             columns.append(values)
         if not columns:
             return None
@@ -121,8 +123,19 @@ class Imputer(NamedTuple):
 
         column, code, marker = self._roles(x.shape[1])
         drawn = torch.where(code < 0, values[..., column], (values[..., column] == code).double())
-        drawn = torch.where(marker, self.keeps_marker[column].double(), drawn)
+        drawn = torch.where(marker, (self.empty_shares[column] > 0).double(), drawn)
         return torch.where(unknown[:, column] & (column >= 0), drawn.to(x.dtype), x).flatten(0, 1)
+
+    def typical_rows(self, example: Tensor) -> Tensor:
+        """K rows from the copula, [K, Q], whose cells are marked as empty as often as in training.
+
+        Inputs that the copula lacks come from `example`, [1, Q]. It draws from torch's random stream.
+        """
+        drawn = self.imputations(example.index_fill(1, self.starts, torch.nan))
+        has_marker = self.markers >= 0
+        levels = _midpoints(NUM_IMPUTATIONS)[torch.rand(NUM_IMPUTATIONS, len(self.starts)).argsort(0)]
+        drawn[:, self.markers[has_marker]] = (levels < self.empty_shares)[:, has_marker].to(drawn)
+        return drawn
 
     def _conditional_scores(self, scores: Tensor, unknown: Tensor) -> Tensor:
         """Draws of the scores, [K, N, C], given those of `scores`, [N, C], that are not `unknown`."""
