@@ -21,6 +21,7 @@ from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
 from pyrobcnn.prediction import exporting
 from pyrobcnn.prediction.blocks import BlockPredictor, Job, held_out_curve
 from pyrobcnn.prediction.conformal import Conformal, threshold
+from pyrobcnn.prediction.explanation import Explanation, explain
 from pyrobcnn.prediction.inputs import Labelled, thinned_blocks
 from pyrobcnn.prediction.novelty import MOST_ROWS, Familiar, warn_if_novel
 from pyrobcnn.prediction.raw import Raw
@@ -195,6 +196,29 @@ class Predictor(BlockPredictor):
         if not isinstance(prediction, ClassPrediction):
             raise ValueError("A regressor has no sets of labels. Use predict_interval.")
         return prediction.conformal_set(limit)
+
+    def explain(
+        self,
+        x: Raw,
+        num_samples: int | None = None,
+        *,
+        background: Raw | None = None,
+        seed: int | None = None,
+        progress: bool = True,
+    ) -> Explanation:
+        """Each raw column's share in each row's prediction, and in its width. It is for a table's model.
+
+        Args:
+            x: N rows.
+            num_samples: The draws of the prediction that is explained, as in `predict`.
+            background: Rows to measure the shares from. By default they imitate the training rows.
+            seed: Chooses those draws, as in `predict`.
+            progress: Show a bar if the work takes more than a few seconds.
+
+        Returns:
+            An `Explanation`, whose `base + shares.sum(1)` is the prediction's `mean` or `probs`.
+        """
+        return explain(self, x, num_samples, background, seed, progress)
 
     @advising_on_memory(_FEWER)
     def calibrate(
