@@ -11,6 +11,8 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from pyrobcnn import checks
+from pyrobcnn.data.tables.typed import Frame
+from pyrobcnn.estimators.shares import like_inputs
 from pyrobcnn.estimators.summary import HeldOutScores, held_out_scores
 from pyrobcnn.estimators.tables.task import Seed, Trained, Trial, draw_seed
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
@@ -60,6 +62,25 @@ class Estimator(BaseEstimator, Generic[Predicted]):
             The mean over rows of the log probability, or of the log density in the units of y.
         """
         return self.predict_distribution(X).log_prob(self._targets(y)).mean().item()
+
+    def explain(self, X: Raw, background: Raw | None = None) -> Frame | NDArray:
+        """Each raw column's share in each row's prediction. It is for tables, and not for series or images.
+
+        Args:
+            X: N rows, of the kind that `fit` takes.
+            background: Rows to measure the shares from. By default they imitate the training rows.
+
+        Returns:
+            A frame like X, or else an array, with a last column "base". Each row adds up to its prediction,
+            in the units of y. For a classifier that is the probability of `classes_[1]` or, with more than
+            two classes, that of the row's likeliest.
+        """
+        check_is_fitted(self)
+        background = None if background is None else self._inputs(background)
+        explanation = self.posterior_.explain(
+            self._inputs(X), self.num_samples, background=background, seed=self.seed_, progress=self.verbose
+        )
+        return like_inputs(explanation, X, getattr(self, "_columns", []))
 
     def conformalize(self, X: Raw, y: ArrayLike) -> Self:
         """Score held-out rows, so that `predict_interval` and `predict_set` come with a guarantee.
