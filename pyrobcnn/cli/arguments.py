@@ -55,10 +55,20 @@ def _predict(command: argparse.ArgumentParser) -> None:
         metavar="COLUMN",
         help="write the total of the rows that agree in these columns or, with none, of all the rows",
     )
+    command.add_argument(
+        "--explain", action="store_true", help="add a base, and each column's share in the prediction"
+    )
 
 
 def _evaluate(command: argparse.ArgumentParser) -> None:
     command.add_argument("--json", action="store_true", help="print the scores as JSON")
+    command.add_argument(
+        "--by",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="also score each group of rows that agree in this column; repeat it for several",
+    )
     _predicting(command)
 
 

@@ -10,8 +10,10 @@ from pyrobcnn.cli.console import check_output, kept_names, say
 from pyrobcnn.cli.output import write_rows
 from pyrobcnn.cli.saved import SavedModel
 from pyrobcnn.cli.totals import total_lines
+from pyrobcnn.data.names import quote
 from pyrobcnn.likelihoods.prediction import rounded
 from pyrobcnn.prediction.conformal import threshold
+from pyrobcnn.prediction.explanation import Explainer, Explanation
 from pyrobcnn.storage.atomic import atomic_path
 
 
@@ -25,6 +27,8 @@ def run(args: Namespace) -> None:
         raise ValueError(
             "A total has no one row to keep cells from. Leave out --keep, or add its columns to --sum-by."
         )
+    if args.sum_by is not None and args.explain:
+        raise ValueError("--explain is for single rows. Leave out --sum-by, and add up the rows' shares.")
     if args.out is not None:
         check_output(args.out, args.model, *filter(None, [args.data]))
     model = SavedModel(args)
@@ -54,12 +58,32 @@ def run(args: Namespace) -> None:
 def _lines(model: SavedModel, level: float) -> Iterator[Sequence[str | float]]:
     """The header, then a line for each row."""
     limit = None if model.posterior.conformal is None else threshold(model.posterior.conformal, level)
-    for index, (prediction, _, names, kept) in enumerate(model.blocks(labelled=False)):
+    explainer = _explainer(model) if model.args.explain else None
+    for index, (prediction, x, _, names, kept) in enumerate(model.blocks(labelled=False)):
         columns = prediction.columns(level, model.encoder.classes, limit)
         if names is not None:
             columns = {"file": names, **columns}
         if prediction.novelty is not None:
             columns["novelty"] = rounded(prediction.novelty.double(), 5)
+        shares = {} if explainer is None else _share_columns(explainer.explain(x, prediction))
         if index == 0:
-            yield [*columns, *kept_names(model.keep, list(columns))]
-        yield from zip(*columns.values(), *kept, strict=True)
+            yield [*columns, *kept_names(model.keep, [*columns, *shares]), *shares]
+        yield from zip(*columns.values(), *kept, *shares.values(), strict=True)
+
+
+def _explainer(model: SavedModel) -> Explainer:
+    """It also says what the shares are of."""
+    explainer = Explainer(model.posterior)
+    classes = model.encoder.classes
+    total = "mean" if not classes else f"p_{classes[1]}" if len(classes) == 2 else "confidence"
+    say(f"In each row, the base and the shares add up to {quote(total)}.")
+    return explainer
+
+
+def _share_columns(explanation: Explanation) -> dict[str, list[float]]:
+    columns = {}
+    for suffix, (shares, base) in explanation.by_target().items():
+        columns[f"base{suffix}"] = rounded(base, 12)
+        for name, own in zip(explanation.columns, shares.T, strict=True):
+            columns[f"share_{name}{suffix}"] = rounded(own, 12)
+    return columns

@@ -1,16 +1,28 @@
 """A comparison as a table, and as JSON."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import cast
 
+import torch
 from torch import Tensor
 
 from pyrobcnn.cli.console import SCORE_NAMES, class_table, format_score
 from pyrobcnn.cli.problems import Problem
+from pyrobcnn.data.tables import TableEncoder
 from pyrobcnn.evaluation.class_scores import ClassScores, by_class
-from pyrobcnn.evaluation.comparison import Result
+from pyrobcnn.evaluation.comparison import Result, ranked
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
+from pyrobcnn.messages import for_command_line, warn
+from pyrobcnn.prediction.explanation import Explanation
+from pyrobcnn.prediction.novelty import NoveltyWarning
+from pyrobcnn.prediction.predictor import Predictor
+from pyrobcnn.seeding import Stream, derive
+
+_EXPLAINED_CELLS = 1500
+_FEWEST_EXPLAINED = 20  # rows
+_MOST_EXPLAINED = 100
 
 
 @dataclass
@@ -25,6 +37,25 @@ class Report:
     results: list[Result] = field(default_factory=list)  # best first
     references: list[Result] = field(default_factory=list)  # from outside the library, and not ranked
     failures: dict[str, str] = field(default_factory=dict)
+    explanation: Explanation | None = None  # by the best method, of some rows of a table
+
+    def add(self, result: Result, posterior: Predictor, trained_on: Tensor, tested_on: Tensor) -> None:
+        """Rank a method's result. If it is the best so far, explain some of its predictions.
+
+        Args:
+            result: Over all the splits.
+            posterior: The method's model of one split.
+            trained_on: The positions of that split's training rows.
+            tested_on: Those of its test rows.
+        """
+        self.results = ranked([*self.results, result])
+        if self.results[0] is not result or self.problem.x is None or self.problem.is_series:
+            return
+        self.explanation = None
+        try:
+            self.explanation = self._explained(posterior, trained_on, tested_on)
+        except (ValueError, FloatingPointError) as error:  # the method's scores still stand
+            warn(f"The report does not explain {result.method}. {for_command_line(error)}")
 
     def table(self) -> list[list[str]]:
         """The cells of the ranking: a header, and then a row for each method and reference."""
@@ -85,6 +116,16 @@ class Report:
             "references": [self._json(result) for result in self.references],
             "failures": self.failures,
         }
+
+    def _explained(self, posterior: Predictor, trained_on: Tensor, tested_on: Tensor) -> Explanation:
+        """The cost of a row grows with the columns, so a wide table has fewer rows explained."""
+        num_columns = len(cast(TableEncoder, posterior.encoder).columns)
+        count = min(max(_EXPLAINED_CELLS // num_columns, _FEWEST_EXPLAINED), _MOST_EXPLAINED)
+        with Stream(derive(self.seed, "explained")):
+            chosen = tested_on[torch.randperm(len(tested_on))[:count]]
+        with warnings.catch_warnings(action="ignore", category=NoveltyWarning):  # the notes count them
+            background = self.problem.inputs(trained_on)
+            return posterior.explain(self.problem.inputs(chosen), background=background, seed=0)
 
     def _novelty_note(self, is_novel: Tensor) -> str:
         best = self.results[0]

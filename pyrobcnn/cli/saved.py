@@ -26,7 +26,7 @@ from pyrobcnn.prediction.novelty import NoveltyWarning, warn_if_novel
 from pyrobcnn.prediction.predictor import Predictor
 from pyrobcnn.progress import progress_bar
 
-_Batch = tuple[Tensor, Tensor | None, list[str] | None, list[list[str]]]  # inputs, then as in Block
+_Batch = tuple[Tensor, Tensor | None, list[str] | None, list[list[str]]]  # as in Block
 _FUTURE_ROWS = 2**16  # at a time
 
 
@@ -34,9 +34,10 @@ class Block(NamedTuple):
     """The prediction of some consecutive rows, with what the file says of them."""
 
     prediction: ClassPrediction | RegressionPrediction
+    x: Tensor  # encoded
     y: Tensor | None
     names: list[str] | None  # of images
-    kept: list[list[str]]  # the cells of each column in --keep
+    kept: list[list[str]]  # the cells of each column in --keep or --by
 
 
 def draws_of(posterior: Predictor, args: Namespace) -> tuple[int | None, int]:
@@ -65,9 +66,9 @@ class SavedModel:
         if has_data and is_images(args.data) != self._takes_images:
             kind = "images" if self._takes_images else "a table"
             raise ValueError(f"{args.model} was trained on {kind}, which {args.data} is not.")
-        self.keep: list[str] = list(dict.fromkeys(getattr(args, "sum_by", None) or getattr(args, "keep", [])))
+        flag, columns = _kept_columns(args)
+        self.keep = list(dict.fromkeys(columns))
         if self.keep and self._takes_images:
-            flag = "--keep" if args.sum_by is None else "--sum-by"
             raise ValueError(f"{flag} is for tables, but {args.model} was trained on images.")
         self._future = None if args.data is not None else self._periods_to_come()
         self.num_unlabelled = 0
@@ -88,7 +89,7 @@ class SavedModel:
                 if prediction.novelty is not None:
                     novelties.append(prediction.novelty)
                 prediction.check_finite()
-                yield Block(prediction, y, names, kept)
+                yield Block(prediction, x, y, names, kept)
                 bar.update(len(x))
         if novelties and not self.posterior.expects_novelty:
             warn_if_novel(torch.cat(novelties))
@@ -132,6 +133,13 @@ class SavedModel:
             else:
                 yield batch, None, list(source.names[first : first + len(batch)]), []
                 first += len(batch)
+
+
+def _kept_columns(args: Namespace) -> tuple[str, list[str]]:
+    """The option that asks for the cells of some columns, and those columns."""
+    if args.command == "evaluate":
+        return "--by", args.by
+    return ("--keep", args.keep) if args.sum_by is None else ("--sum-by", args.sum_by)
 
 
 def _future_batches(ahead: Future, encoder: TableEncoder, keep: list[str]) -> Iterator[_Batch]:

@@ -28,6 +28,7 @@ from pyrobcnn.storage.atomic import PathLike, atomic_path
 __all__ = [
     "bands",
     "class_reliability",
+    "column_shares",
     "error_by_share_kept",
     "most_uncertain",
     "precision_recall",
@@ -177,6 +178,33 @@ def error_by_share_kept(
     if prediction.error_name == "error":
         ax.yaxis.set_major_formatter(PercentFormatter(1))
     return _with_legend(ax, label)
+
+
+def column_shares(ax: Axes, shares: Array, columns: Sequence[str], *, count: int = 12) -> Axes:
+    """Plot the columns that matter most. A bar is a column's mean absolute share, and a dot one row's share.
+
+    Args:
+        ax: Where to draw.
+        shares: For one target or class, [N, C], from an explanation's `shares` or `width_shares`.
+        columns: The names of the C columns.
+        count: How many of them to show.
+
+    Returns:
+        The axis.
+    """
+    values = as_tensor("shares", shares).detach().cpu()
+    if values.shape[1:] != (len(columns),):
+        raise ValueError(f"shares must have shape [rows, {len(columns)}], but has {list(values.shape)}.")
+    sizes, order = values.abs().mean(0).topk(min(count, len(columns)))
+    places = torch.arange(len(order))
+    offsets = torch.linspace(-0.25, 0.25, len(values))[:, None]  # so that equal shares do not hide each other
+    ax.barh(places, sizes, alpha=0.35)
+    ax.plot(values[:, order].flatten(), (places + offsets).flatten(), "k.", markersize=2.5, alpha=0.6)
+    ax.axvline(0, color="0.6", linewidth=1)
+    names = [columns[at] if len(columns[at]) <= 24 else columns[at][:23] + "…" for at in order.tolist()]
+    ax.set_yticks(places.tolist(), names, parse_math=False)
+    ax.set(xlabel="share", ylim=(len(order) - 0.5, -0.5))
+    return ax
 
 
 def most_uncertain(
