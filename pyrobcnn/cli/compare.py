@@ -14,12 +14,13 @@ from pyrobcnn.cli.page import to_html
 from pyrobcnn.cli.problems import ImageProblem, Problem, TableProblem, open_problem
 from pyrobcnn.cli.report import Report
 from pyrobcnn.estimators.methods import NETWORK_METHODS
-from pyrobcnn.evaluation.comparison import Result, ranked
+from pyrobcnn.evaluation.comparison import Result
 from pyrobcnn.evaluation.references import REFERENCES
 from pyrobcnn.likelihoods.prediction import Prediction
 from pyrobcnn.messages import for_command_line
 from pyrobcnn.prediction.history import History
 from pyrobcnn.prediction.novelty import NoveltyWarning
+from pyrobcnn.prediction.predictor import Predictor
 from pyrobcnn.storage.atomic import atomic_path
 
 Splits = list[tuple[Tensor, Tensor]]
@@ -45,7 +46,8 @@ def run(args: Namespace) -> None:
     report = Report(args.data.name, problem, tested, num_splits, args.seed)
     for method in methods:
         try:
-            report.results = ranked([*report.results, _result(problem, method, splits, tested)])
+            result, posterior = _result(problem, method, splits, tested)
+            report.add(result, posterior, *splits[-1])
             if not report.references:
                 report.references = _references(problem, splits, tested, args.seed)
         except Exception as error:  # whatever stops one method, the others' results stand
@@ -77,7 +79,8 @@ def _default_methods(problem: Problem) -> list[str]:
     return ["auto", gp, "fvssgp", *NETWORK_METHODS]
 
 
-def _result(problem: Problem, method: str, splits: Splits, tested: Tensor) -> Result:
+def _result(problem: Problem, method: str, splits: Splits, tested: Tensor) -> tuple[Result, Predictor]:
+    """A method's result, and its model of the last split."""
     problem.check_method(method)
     began = time.perf_counter()
     histories = []
@@ -91,7 +94,7 @@ def _result(problem: Problem, method: str, splits: Splits, tested: Tensor) -> Re
     seconds = (time.perf_counter() - began) / len(splits)
     prediction = parts[0].join(parts)
     prediction.check_finite()
-    return Result.of(method, prediction, problem.y[tested], histories[0], seconds)
+    return Result.of(method, prediction, problem.y[tested], histories[0], seconds), posterior
 
 
 def _references(problem: Problem, splits: Splits, tested: Tensor, seed: int) -> list[Result]:
