@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
 
+from pyrobcnn.cli import figures
 from pyrobcnn.cli.problems import ImageProblem, TableProblem
 from pyrobcnn.cli.report import Report
 from pyrobcnn.cli.series_plot import Forecasts
@@ -67,6 +68,8 @@ def _sections(report: Report) -> Iterator[tuple[str, str, str]]:
         text = "Recall is the share of a class's rows that get its label. AUC is against all other classes."
         for result in (best, *report.references[:-1]):
             yield f"Each class, for {result.method}", text, _table(report.class_table(result))
+    for title, text, figure in figures.sections(report):
+        yield title, text, _plot(title, figure)
     if isinstance(report.problem, ImageProblem):
         text = "Each has its two likeliest classes."
         body = _gallery(report, cast(ClassPrediction, best.prediction).entropy)
