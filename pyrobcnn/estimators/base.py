@@ -19,6 +19,7 @@ from pyrobcnn.likelihoods.class_prediction import ClassPrediction
 from pyrobcnn.likelihoods.prediction import Prediction
 from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
 from pyrobcnn.messages import rows_notice
+from pyrobcnn.prediction.explanation import Explainer
 from pyrobcnn.prediction.inputs import Loadable, label_codes
 from pyrobcnn.prediction.raw import Raw
 from pyrobcnn.storage.atomic import PathLike
@@ -76,10 +77,8 @@ class Estimator(BaseEstimator, Generic[Predicted]):
             two classes, that of the row's likeliest.
         """
         check_is_fitted(self)
-        background = None if background is None else self._inputs(background)
-        explanation = self.posterior_.explain(
-            self._inputs(X), self.num_samples, background=background, seed=self.seed_, progress=self.verbose
-        )
+        explainer = Explainer(self.posterior_, None if background is None else self._inputs(background))
+        explanation = explainer.explain(self._inputs(X), self.predict_distribution(X), progress=self.verbose)
         return like_inputs(explanation, X, getattr(self, "_columns", []))
 
     def conformalize(self, X: Raw, y: ArrayLike) -> Self:
