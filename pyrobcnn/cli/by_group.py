@@ -84,7 +84,7 @@ class Groups:
 
     def _score_cells(self, rows: list[int], names: list[str]) -> list[str]:
         summary = self._scored.summary(torch.tensor(rows))
-        return [f"{len(rows):,}", *(format_score(name, summary.get(name)) for name in names)]
+        return [f"{len(rows):,}", *(format_score(name, summary[name]) for name in names)]
 
     def _notes(self, *, has_others: bool) -> Iterator[str]:
         yield f"The range is a 95% interval for a group's true {self._checked}, if its rows are independent."

@@ -1,5 +1,6 @@
 """What the commands share in talking to the user."""
 
+import math
 import os
 import sys
 from argparse import Namespace
@@ -97,7 +98,7 @@ def _try_writing(target: Path) -> None:
 
 def format_score(name: str, value: float | None, digits: int = 4) -> str:
     """A share as a percentage. Any other score has `digits` significant digits, or all its whole ones."""
-    if value is None:
+    if value is None or math.isnan(value):
         return "-"
     if name in ("error", "coverage", "recall"):
         return f"{value:.1%}"

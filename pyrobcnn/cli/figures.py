@@ -62,11 +62,13 @@ def _columns(report: Report, explanation: Explanation) -> Section:
         centre = "the probability of " + (escape(classes[1]) if len(classes) == 2 else "the likeliest class")
         width = "the entropy, in nats"
 
-    num_shown = min(len(explanation.columns), _MOST_COLUMNS)
+    names = explanation.columns
+    labels = [name if plots.has_font(name) else f"column {place}" for place, name in enumerate(names, 1)]
+    num_shown = min(len(names), _MOST_COLUMNS)
     figure = Figure(figsize=(10, 1.2 + 0.3 * num_shown), layout="constrained")
     left, right = figure.subplots(1, 2)
-    plots.column_shares(left, shares, explanation.columns, count=num_shown)
-    plots.column_shares(right, explanation.width_shares[..., 0], explanation.columns, count=num_shown)
+    plots.column_shares(left, shares, labels, count=num_shown)
+    plots.column_shares(right, explanation.width_shares[..., 0], labels, count=num_shown)
     left.set_xlabel("share in the prediction")
     right.set_xlabel("share in its width")
     text = (
@@ -74,6 +76,10 @@ def _columns(report: Report, explanation: Explanation) -> Section:
         f"Each dot is one of {len(shares):,} held-out rows, and a bar is the mean size of a column's shares. "
         "They show what the model relies on, which need not be a cause."
     )
-    if num_shown < len(explanation.columns):
-        text += f" Each side has the first {num_shown} of {len(explanation.columns):,} columns."
+    if num_shown < len(names):
+        text += f" Each side has the first {num_shown} of {len(names):,} columns."
+    shown = {tick.get_text() for ax in (left, right) for tick in ax.get_yticklabels()}
+    for label, name in zip(labels, names, strict=True):
+        if label != name and label in shown:  # a browser has fonts that matplotlib lacks
+            text += f" {label.capitalize()} is {escape(name)}."
     return f"What drives the predictions of {report.results[0].method}", text, figure

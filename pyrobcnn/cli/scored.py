@@ -1,5 +1,6 @@
 """A saved model's results on labelled data, kept row by row so that any part can be scored."""
 
+import math
 from collections import defaultdict
 
 import torch
@@ -63,13 +64,18 @@ class Scored:
             self.groups[tuple(cell.strip() for cell in own)].append(row)
 
     def summary(self, rows: Tensor | None = None) -> dict[str, float]:
-        """The scores of all the rows, or of those at some positions."""
+        """The scores of all the rows, or of those at some positions. One that they cannot give is NaN."""
+        chosen = slice(None) if rows is None else rows
+        summary = {name: terms.score(chosen) for name, terms in self.terms.items()}
+        if not self.classes:
+            return summary
+        overall = ranking_scores(self.classes)
         if rows is None:
-            return scores.combined(self.terms) | ranking_scores(self.classes)
-        summary = {name: terms.score(rows) for name, terms in self.terms.items()}
-        if self.classes and len(rows) >= _FEWEST_RANKED:
-            summary |= ranking_scores(self._by_class(rows), rarest(self.classes))
-        return summary
+            return summary | overall
+        own = (
+            ranking_scores(self._by_class(rows), rarest(self.classes)) if len(rows) >= _FEWEST_RANKED else {}
+        )
+        return summary | {name: own.get(name, math.nan) for name in overall}
 
     def misses(self) -> tuple[Tensor, Tensor]:
         """Whether each row's interval or set missed, or else its label, [N], and the chance claimed."""

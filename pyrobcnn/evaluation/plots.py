@@ -198,7 +198,7 @@ def column_shares(ax: Axes, shares: Array, columns: Sequence[str], *, count: int
     sizes, order = values.abs().mean(0).topk(min(count, len(columns)))
     places = torch.arange(len(order))
     offsets = torch.linspace(-0.25, 0.25, len(values))[:, None]  # so that equal shares do not hide each other
-    ax.barh(places, sizes, alpha=0.35)
+    ax.barh(places.tolist(), sizes.tolist(), alpha=0.35)
     ax.plot(values[:, order].flatten(), (places + offsets).flatten(), "k.", markersize=2.5, alpha=0.6)
     ax.axvline(0, color="0.6", linewidth=1)
     names = [columns[at] if len(columns[at]) <= 24 else columns[at][:23] + "…" for at in order.tolist()]
@@ -293,6 +293,11 @@ def save(figure: Figure, path: PathLike) -> None:
     """
     with atomic_path(path) as scratch:
         figure.savefig(scratch, dpi=110)
+
+
+def has_font(text: str) -> bool:
+    """Whether matplotlib's own font can show a text. It has the Latin, Greek and Cyrillic scripts."""
+    return text.isprintable() and all(ord(letter) < 0x500 for letter in text)
 
 
 def _against_diagonal(ax: Axes, points: Reliability, label: str | None) -> None:

@@ -31,6 +31,7 @@ from pyrobcnn.seeding import Stream, derive
 
 _K = NUM_IMPUTATIONS  # so that each background row meets one imputation of a row's empty cells
 _DRAWS_A_WALK = 5  # of the function. Each background row has its own, so a share rests on K times as many
+_CANDIDATES_A_ROW = 16  # of the user's background, for each row that is kept
 _HELD_VALUES = 2**22  # of the rows along the walks, at a time
 
 
@@ -94,7 +95,7 @@ class Explainer:
 
     Args:
         predictor: The model. One of images or of series is refused.
-        background: Rows to measure from, of which K are taken at random. By default they are drawn
+        background: Rows to measure from, of which K stand for all. By default they are drawn
             from the imputer's copula, since a saved model holds no training rows.
     """
 
@@ -121,24 +122,24 @@ class Explainer:
         self._base = self._outputs(starts, None, 0).mean(0)
 
     def explain(
-        self, x: Tensor, prediction: ClassPrediction | RegressionPrediction, *, progress: bool = True
+        self, x: Raw, prediction: ClassPrediction | RegressionPrediction, *, progress: bool = True
     ) -> Explanation:
         """Share out a prediction among the raw columns.
 
         Args:
-            x: The encoded rows, [N, Q].
+            x: N rows.
             prediction: The model's prediction of them.
             progress: Show a bar if the work takes more than a few seconds.
         """
-        x = x.double().cpu()
+        table = _table(self._model, x).double().cpu()
         centre, width = _centre_and_width(prediction)
         num_centres = centre.shape[1]
         gaps = torch.cat([centre, width], 1) - self._base
-        rows_at_once = _HELD_VALUES // (max(2 * len(self._columns), _K) * x.shape[1])
-        with progress_bar("explain", len(x), shown=progress, unit="row", brief=True) as bar:
+        rows_at_once = _HELD_VALUES // (max(2 * len(self._columns), _K) * table.shape[1])
+        with progress_bar("explain", len(table), shown=progress, unit="row", brief=True) as bar:
             parts = [
-                self._shares(x[some], gaps[some], num_centres, bar.update)
-                for some in rows.slices(len(x), max(1, rows_at_once))
+                self._shares(table[some], gaps[some], num_centres, bar.update)
+                for some in rows.slices(len(table), max(1, rows_at_once))
             ]
         shares, width_shares = torch.cat(parts).tensor_split([num_centres], 2)
         base, width_base = self._base.tensor_split([num_centres])
@@ -207,12 +208,14 @@ class Explainer:
         return example.expand(_K, -1) if self._imputer is None else self._imputer.typical_rows(example)
 
     def _chosen(self, background: Tensor) -> Tensor:
-        """K of the user's rows, each with one imputation of its empty cells."""
+        """K of the user's rows, completed. Their predictions are evenly spread, to steady the base."""
         if not len(background) or background.shape[1:] != self._owners.shape:
             raise ValueError("background must be one or more rows with the same columns as those to explain.")
-        turns = torch.arange(_K)
-        chosen = torch.randperm(len(background))[turns % len(background)]
-        return self._versions(background.cpu()[chosen].double())[turns, turns]
+        turns = torch.arange(_CANDIDATES_A_ROW * _K) % len(background)
+        drawn = background.cpu()[torch.randperm(len(background))[turns]].double()
+        candidates = torch.cat([self._versions(some).diagonal().T for some in drawn.split(_K)])
+        order = self._outputs(candidates, _DRAWS_A_WALK, 0)[:, 0].argsort(stable=True)
+        return candidates[order[_CANDIDATES_A_ROW // 2 :: _CANDIDATES_A_ROW]]
 
 
 def explain(

@@ -32,6 +32,23 @@ def test_a_file_of_dates_is_forecast_with_no_warning(cli):
     )
 
 
+def test_evaluate_gives_the_seasonal_naive_forecast_of_the_rows_that_follow(cli):
+    cli("fit sales.csv --out m")
+    past, coming = (pd.read_csv(name)["$sales$"].to_numpy() for name in ("sales.csv", "next.csv"))
+    rmse = np.sqrt(np.mean((coming - past[-12:-6]) ** 2))
+    alone = json.loads(cli("evaluate m next.csv --json").out)
+    assert alone["seasonal_naive"]["rmse"] == pytest.approx(rmse)
+    assert f"The seasonal naive forecast, as a baseline: RMSE {rmse:.4g}" in cli("evaluate m next.csv").out
+
+    pd.concat(map(pd.read_csv, ["next.csv", "sales.csv"])).to_csv("all.csv", index=False)
+    naive = json.loads(cli("evaluate m all.csv --json").out)["seasonal_naive"]
+    assert (naive["rows"], naive["rmse"]) == pytest.approx((6, rmse))
+    assert naive["model"]["rmse"] == pytest.approx(alone["rmse"])
+    assert "on the 6 rows after" in cli("evaluate m all.csv").out
+    assert "no seasonal naive baseline" in cli("evaluate m sales.csv").err
+    assert "series cannot be explained" in cli("predict m next.csv --explain").err
+
+
 def test_compare_tests_on_the_latest_rows_and_draws_them(cli):
     assert cli("compare sales.csv --methods auto point --splits 2 --epochs 2").status == 0
     results = json.loads(Path("comparison/results.json").read_text())
