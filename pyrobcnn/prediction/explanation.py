@@ -115,9 +115,7 @@ class Explainer:
 
         with Stream(derive(0, "explanation")):
             self._ranks = torch.rand(_K, len(positions)).argsort(1)  # each column's turn in each walk
-            starts = (
-                self._drawn(encoder) if background is None else self._chosen(_table(predictor, background))
-            )
+            starts = self._drawn(encoder) if background is None else self._chosen(background)
         self._background = starts.roll(1, 0)  # away from the imputation that has the same noise
         self._base = self._outputs(starts, None, 0).mean(0)
 
@@ -150,12 +148,17 @@ class Explainer:
     ) -> Tensor:
         """Shares, [N, C, O], that add up to the `gaps`, [N, O], between each output and its base."""
         versions = self._versions(x)
-        total = torch.zeros((), dtype=torch.float64)
-        squares = torch.zeros((), dtype=torch.float64)
+        has_empty_cells = bool((versions != versions[0]).any())
+        total = x.new_zeros(len(x), len(self._columns), gaps.shape[1])
+        squares = torch.zeros_like(total)
+        spreads = torch.zeros_like(total[..., :1])
         for index, version in enumerate(versions):
-            credits = self._credits(version, index)
-            total = total + credits
-            squares = squares + credits.square()
+            credits = self._credits(version, self._background[index, None], index)
+            total += credits
+            squares += credits.square()
+            if has_empty_cells:  # a walk between two imputations shows how much each empty cell leaves open
+                changes = self._credits(version, versions[index - 1], index)
+                spreads += changes[..., :num_centres].square().sum(2, keepdim=True)
             advance(len(x) / _K)
         shares = total / _K
 
@@ -163,10 +166,7 @@ class Explainer:
         # the output, so that one which the model ignores gets none.
         weights = squares.sqrt()
 
-        # But an empty cell adds the spread between its imputations to the width, which no one walk sees.
-        varies = (versions != versions[0]).any(0).double()
-        is_imputed = x.new_zeros(shares.shape[:2]).index_add_(1, self._owners, varies) > 0
-        spreads = (is_imputed * squares[..., :num_centres].sum(2))[..., None]
+        # But the width also holds the spread between a row's imputations, which is the empty cells' doing.
         has_spread = spreads.sum(1, keepdim=True) > 0
         weights[..., num_centres:] = torch.where(has_spread, spreads, weights[..., num_centres:])
 
@@ -174,13 +174,12 @@ class Explainer:
         left_over = gaps - shares.sum(1)
         return shares + left_over[:, None] * (weights / weights.sum(1, keepdim=True))
 
-    def _credits(self, x: Tensor, index: int) -> Tensor:
-        """What each column changes, [N, C, O], on the walks between complete rows and one background row."""
+    def _credits(self, x: Tensor, starts: Tensor, index: int) -> Tensor:
+        """What each column changes, [N, C, O], on that pair of walks from `starts`, [N or 1, Q], to `x`."""
         ranks = self._ranks[index]
-        start = self._background[index]
         has_turned = ranks[self._owners] < torch.arange(len(ranks) + 1)[:, None]  # at each step, [C + 1, Q]
-        there = torch.where(has_turned, x[:, None], start)
-        back = torch.where(has_turned, start, x[:, None])
+        there = torch.where(has_turned, x[:, None], starts[:, None])
+        back = torch.where(has_turned, starts[:, None], x[:, None])
         visited = torch.stack([there, back], 1).flatten(0, 2)
 
         is_new = torch.ones(len(visited), dtype=torch.bool)  # a step between equal cells needs no prediction
@@ -207,8 +206,9 @@ class Explainer:
         example = torch.from_numpy(encoder.example())
         return example.expand(_K, -1) if self._imputer is None else self._imputer.typical_rows(example)
 
-    def _chosen(self, background: Tensor) -> Tensor:
+    def _chosen(self, given: Raw) -> Tensor:
         """K of the user's rows, completed. Their predictions are evenly spread, to steady the base."""
+        background = _table(self._model, given)
         if not len(background) or background.shape[1:] != self._owners.shape:
             raise ValueError("background must be one or more rows with the same columns as those to explain.")
         turns = torch.arange(_CANDIDATES_A_ROW * _K) % len(background)

@@ -75,6 +75,9 @@ def test_many_series_are_forecast_summed_and_reported(cli):
     ]
     Path("shops.csv").write_text("\n".join(["shop,month,sales", *lines]), "utf-8")
     err = cli("fit shops.csv --group shop --time month --out m").err
+    Path("later.csv").write_text("shop,month,sales\nnew,1973-01,5\nNA,1973-01,1100\n")
+    naive = json.loads(cli("evaluate m later.csv --json").out)["seasonal_naive"]
+    assert (naive["rows"], naive["rmse"]) == pytest.approx((1, 1100 - float(lines[-12].split(",")[2])))
     assert "each of 3 series" in err
     assert "The seasonal naive forecast" in err
 

@@ -140,8 +140,8 @@ def test_the_width_goes_to_the_noisy_column_and_to_an_empty_cell(fitted):
     complete, gappy = found.width_shares[..., 0].split([len(NEW), 4])
     assert found.columns[complete.abs().mean(0).argmax()] == "age"
     assert np.corrcoef(complete[:, 1], NEW.age)[0, 1] > 0.9
-    assert (gappy[:, 0] > 25).all()  # an unknown area has a spread of 46
-    assert gappy[:, 3].abs().max() < 1
+    assert (gappy[:, 0] > 25).all()  # an unknown area has a spread of 46, and the rest at most 16
+    assert gappy[:, 3:].abs().max() < 1  # the pool matters by being there, and not by its value
     assert found.shares[len(NEW) :, 0].abs().max() < 10  # and says next to nothing about the mean
 
 
