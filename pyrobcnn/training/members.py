@@ -6,6 +6,7 @@ Each keeps the running average of its weights that did best on its own fold.
 import copy
 import math
 import time
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -35,20 +36,29 @@ class MembersRun:
     Args:
         guide: Has a member for each fold.
         folds: Which fold holds out each row.
-        x: The rows as the model takes them.
+        shown: From a seed, the rows as the model trains on them. It is called for each pass over them.
+        x: The rows as the model takes them when they are held out.
         y: Their targets, likewise.
         apart: Marks a rare group of rows with far targets, which the warm-up shows more often.
     """
 
-    def __init__(self, guide: MembersGuide, folds: Folds, x: Tensor, y: Tensor, apart: Tensor | None) -> None:
+    def __init__(
+        self,
+        guide: MembersGuide,
+        folds: Folds,
+        shown: Callable[[int], Tensor],
+        x: Tensor,
+        y: Tensor,
+        apart: Tensor | None,
+    ) -> None:
         self.guide = guide
         self.folds = folds
+        self.shown = shown
         self.x = x
         self.y = y
-        self.shares = guide.model.tensor((1 - folds.held) / (1 - 1 / guide.members))
         self.held = [folds.held_out(fold, _MOST_HELD) for fold in range(guide.members)]
-        self.cdf = _cdf(folds.weights)  # rows are drawn by weight
-        self.warm_up_cdf = self.cdf if apart is None else _cdf(_oversampled(folds.weights, apart))
+        self.cdf = _cdf(folds.weights, folds.held)  # rows are drawn by weight
+        self.warm_up_cdf = self.cdf if apart is None else _cdf(_oversampled(folds.weights, apart), folds.held)
         self.average = {name: weight.detach().clone() for name, weight in guide.mean_weights().items()}
         self.stream = Stream(0)
         self.steps = MemberSteps(guide, self.stream)
@@ -60,6 +70,7 @@ class MembersRun:
         """Rounds of steps at a falling rate, until the folds have not improved for a third of them."""
         steps, batch_size = self._length(epochs)
         round_length = min(max(steps // 30, 15), 50)
+        rounds_a_pass = math.ceil(len(self.x) / batch_size / round_length)
         history = History()
         began = time.perf_counter()
         improved_at = 0
@@ -69,7 +80,9 @@ class MembersRun:
                 last = min(first + round_length, steps)
                 numbers = range(first + 1, last + 1)
                 self.stream.reseed(derive(seed, first))
-                nll = sum(self._step(number, steps, batch_size) for number in numbers) / len(numbers)
+                if first // round_length % rounds_a_pass == 0:
+                    x = self.shown(derive(seed, "shown", first))
+                nll = sum(self._step(x, number, steps, batch_size) for number in numbers) / len(numbers)
                 _record(history, float(nll) / self.guide.members, self._kl(), self._judge(), began)
                 bar.update(len(numbers))
 
@@ -88,9 +101,9 @@ class MembersRun:
     def _length(self, epochs: int | None) -> tuple[int, int]:
         """The most steps to take, and the batch size."""
         rows = min(self.folds.size, 50 * len(self.x))
-        batch_size = 64 if rows < 128 else 128 if rows < 8000 else 256
+        batch_size = 48 if rows < 128 else 96 if rows < 8000 else 192
         if epochs is not None:
-            return epochs * math.ceil(rows / batch_size), batch_size
+            return epochs * math.ceil(rows * (1 - 1 / self.guide.members) / batch_size), batch_size
         steps = round(_LENGTH * math.sqrt(rows))
         return min(max(steps, 300), 20_000), batch_size
 
@@ -106,18 +119,18 @@ class MembersRun:
         ]
         return torch.optim.Adam(groups, _RATE, (0.9, 0.95), fused=True)
 
-    def _step(self, number: int, steps: int, batch_size: int) -> Tensor:
+    def _step(self, x: Tensor, number: int, steps: int, batch_size: int) -> Tensor:
         warm_up = min(_WARM_UP, steps / 5)
         rate = _RATE * min(1, number / warm_up) * (1 - (number - 1) / steps)
         for group in self.optimizer.param_groups:
             group["lr"] = rate * group["factor"]
         cdf = self.warm_up_cdf if number <= warm_up else self.cdf
         with self.stream:
-            levels = torch.rand(batch_size, dtype=torch.float64)
-        rows = torch.searchsorted(cdf, levels).to(self.x.device)
+            levels = torch.rand(self.guide.members, batch_size, dtype=torch.float64)
+        rows = torch.searchsorted(cdf, levels, right=True).to(self.x.device)
 
         self.optimizer.zero_grad()
-        nll = self.steps.backward(self.x[rows], self.y[rows], self.shares[rows])
+        nll = self.steps.backward(x[rows], self.y[rows])
         self.optimizer.step()
 
         replaced = min(1, max(_AVERAGING, 8 / number))
@@ -152,8 +165,10 @@ class MembersRun:
         return sum(losses) / len(losses)
 
 
-def _cdf(weights: Tensor) -> Tensor:
-    return weights.cumsum(0)[:-1] / weights.sum()
+def _cdf(weights: Tensor, held: Tensor) -> Tensor:
+    """For each member, the cumulative share of the rows that it trains on, [members, M − 1]."""
+    sums = (weights * (1 - held.T)).cumsum(1)
+    return (sums[:, :-1] / sums[:, -1:]).contiguous()
 
 
 def _oversampled(weights: Tensor, apart: Tensor) -> Tensor:
