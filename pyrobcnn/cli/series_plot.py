@@ -16,6 +16,7 @@ from pyrobcnn.cli.problems import TableProblem
 from pyrobcnn.estimators.tables import series
 from pyrobcnn.estimators.tables.task import Clock
 from pyrobcnn.evaluation.comparison import Result
+from pyrobcnn.evaluation.plots import has_font
 from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
 
 _SHOWN = 6  # series in a grid
@@ -98,8 +99,8 @@ class Forecasts:
             ax = figure.add_subplot(num_rows, 2, panel)
             self._draw_end(ax, one)
             name = ", ".join(cells[1 : 1 + self._keys.shape[1]])[:50]
-            has_font = all(ord(letter) < 0x500 for letter in name) and name.isprintable()
-            ax.set_title(f"{panel}. {name if has_font else ''}", loc="left", fontsize=10, parse_math=False)
+            title = f"{panel}. {name if has_font(name) else ''}"
+            ax.set_title(title, loc="left", fontsize=10, parse_math=False)
         figure.supylabel(self._task.encoder.target[:30], fontsize=10, parse_math=False)
         return figure
 

@@ -2,25 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from pyrobcnn.evaluation import scores
-from pyrobcnn.likelihoods.class_prediction import ClassPrediction
 from pyrobcnn.likelihoods.prediction import Prediction
 from pyrobcnn.prediction.history import History
 
 _RESAMPLES = 100
-
-
-class ClassScores(NamedTuple):
-    """How well one class is recognised. A score is None if the test rows cannot give it."""
-
-    rows: int
-    recall: float | None
-    auc: float | None  # of this class against the rest
 
 
 @dataclass(frozen=True)
@@ -67,18 +57,6 @@ class Result:
 def for_json(values: dict[str, float]) -> dict[str, float | None]:
     """The same values, with None for the infinities and NaNs that JSON lacks."""
     return {name: value if math.isfinite(value) else None for name, value in values.items()}
-
-
-def by_class(prediction: ClassPrediction, y: Tensor) -> list[ClassScores]:
-    """The scores of each class, in the order of `probs`, against the labels `y`, [N]."""
-    results = []
-    for code, probs in enumerate(prediction.probs.T):
-        own = y == code
-        count = int(own.sum())
-        recall = float((prediction.labels[own] == code).double().mean()) if count else None
-        auc = scores.auroc(probs[~own], probs[own]) if 0 < count < len(y) else None
-        results.append(ClassScores(count, recall, auc))
-    return results
 
 
 def ranked(results: list[Result]) -> list[Result]:

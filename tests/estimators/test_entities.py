@@ -68,7 +68,9 @@ def test_a_new_customer_is_doubted_flagged_and_counted(model):
 def test_the_summary_has_the_figures_of_known_and_of_new_customers(model):
     parts = model.held_out_scores().parts
     assert parts["whose 'customer' is known"].scores["rmse"] == pytest.approx(NOISE, rel=0.3)
-    assert parts["whose 'customer' is new"].scores["rmse"] == pytest.approx(math.hypot(EFFECT, NOISE), rel=0.2)
+    assert parts["whose 'customer' is new"].scores["rmse"] == pytest.approx(
+        math.hypot(EFFECT, NOISE), rel=0.2
+    )
 
 
 def test_the_rows_of_a_new_customer_share_one_effect_in_each_draw(model):

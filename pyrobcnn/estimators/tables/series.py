@@ -16,7 +16,7 @@ from pyrobcnn.estimators.tables.drift import looking_forward
 from pyrobcnn.estimators.tables.series_words import in_words
 from pyrobcnn.estimators.tables.task import Clock, TableTask, Trained, Trial
 from pyrobcnn.evaluation import scores
-from pyrobcnn.evaluation.naive import Rows, seasonal_naive
+from pyrobcnn.evaluation.naive import NaiveForecaster
 from pyrobcnn.guides.series import SeriesGuide
 from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
 from pyrobcnn.messages import warn
@@ -157,24 +157,14 @@ def backtest(task: TableTask) -> Trial:
     panel, _ = _sorted(earlier)
     posterior = _fit(earlier, panel)
     x = task.x[within]
-    baseline = _naive(panel, columns_of(task), cast(SeriesGP, posterior.model).structure, x)
+    baseline = NaiveForecaster(panel, columns_of(task), cast(SeriesGP, posterior.model).structure).predict(x)
     return Trial(posterior.predict(x, progress=task.progress), task.y[within], baseline)
 
 
 def naive(earlier: TableTask, x: Tensor) -> RegressionPrediction:
     """The seasonal naive forecast of the rows `x`, which follow those of the task."""
     panel, _ = _sorted(earlier)
-    return _naive(panel, columns_of(earlier), _structure(earlier, panel), x)
-
-
-def _naive(panel: Panel, columns: Columns, found: Structure, x: Tensor) -> RegressionPrediction:
-    steps = found.clock.steps
-    is_real = panel.weights > 0
-    past = Rows(panel.owners[is_real], steps(panel.x[is_real, columns.time]))
-    asked = Rows(panel.find(x.numpy()[:, columns.keys], columns.keys), steps(x.numpy()[:, columns.time]))
-    periods = [round(season.period) for season in found.seasons]
-    whole_weeks = [round(period * 364 / 365.25) for period in periods if period > 360]
-    return seasonal_naive(past, panel.y[is_real], asked, periods + whole_weeks)
+    return NaiveForecaster(panel, columns_of(earlier), _structure(earlier, panel)).predict(x)
 
 
 def _check_counts(task: TableTask) -> None:
