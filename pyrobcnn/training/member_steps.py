@@ -3,8 +3,8 @@
 Tracing a step through Pyro and `vmap` costs more than its arithmetic. A test holds this to
 the stock ELBO's gradient.
 
-The embeddings of levels train by mean field, and the guide keeps their means. Point estimates would learn each
-level's noise, since the network could undo their prior by scaling them up.
+The embeddings of levels train by mean field, and the guide keeps their means. Point estimates would learn
+each level's noise, since the network could undo their prior by scaling them up.
 """
 
 from collections.abc import Callable
