@@ -19,7 +19,7 @@ from pyrobcnn.models.table import TableModel
 from pyrobcnn.passes.bits import scaled_mask
 from pyrobcnn.seeding import Stream
 
-_START = 0.5
+_START = -2.5  # of the log spreads. A wide q would hide an interaction before it is found
 _SPARE = 2**18  # entries of a pool of noise, beyond those that one step takes
 
 
@@ -32,7 +32,7 @@ class MemberSteps:
 
     Attributes:
         weights: The guide's, each with a leading dimension of members.
-        log_spreads: Of q for each number in the embeddings, if there are any. It starts near the prior's.
+        log_spreads: Of q for each number in the embeddings, if there are any.
     """
 
     def __init__(self, guide: MembersGuide, stream: Stream) -> None:
@@ -44,7 +44,7 @@ class MemberSteps:
         self.sparse_prior = self.model.prior(self.model.sparse_weight)
         self.log_spreads = None
         if "embeddings" in self.weights:
-            self.log_spreads = torch.full_like(self.weights["embeddings"], -_START).requires_grad_()
+            self.log_spreads = torch.full_like(self.weights["embeddings"], _START).requires_grad_()
         self._pools: dict[str, Tensor] = {}
 
     def decay(self, name: str) -> float:

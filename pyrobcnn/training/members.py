@@ -22,6 +22,8 @@ from pyrobcnn.training.member_steps import MemberSteps
 
 _LENGTH = 30  # steps at most, over the square root of the number of rows
 _RATE = 0.015
+_BETAS = (0.9, 0.95)
+_EMBEDDING_STEPS = 80
 _WARM_UP = 30  # steps over which the rate rises
 _APART_SHARE = 0.1  # of the rows drawn in the warm-up, that come from a group of far targets
 _FASTER = 4
@@ -57,8 +59,11 @@ class MembersRun:
         self.x = x
         self.y = y
         self.held = [folds.held_out(fold, _MOST_HELD) for fold in range(guide.members)]
-        self.cdf = _cdf(folds.weights, folds.held)  # rows are drawn by weight
-        self.warm_up_cdf = self.cdf if apart is None else _cdf(_oversampled(folds.weights, apart), folds.held)
+        trained_on = 1 - folds.held.T
+        self.cdf = _cdf(folds.weights * trained_on)  # rows are drawn by weight
+        self.warm_up_cdf = (
+            self.cdf if apart is None else _cdf(_oversampled(folds.weights, apart) * trained_on)
+        )
         self.average = {name: weight.detach().clone() for name, weight in guide.mean_weights().items()}
         self.stream = Stream(0)
         self.steps = MemberSteps(guide, self.stream)
@@ -98,6 +103,34 @@ class MembersRun:
             weight.detach().copy_(self.best[name])
         return history
 
+    def embed_held_out(self, x: Tensor) -> None:
+        """Learn each member's embeddings of the levels that it held out whole, with all else fixed.
+
+        Args:
+            x: The rows as the model takes them, with the slots of all their levels.
+        """
+        embeddings = self.steps.weights["embeddings"]
+        slots = x[:, -self.steps.model.net.num_embedded :].long().cpu()
+        is_trained = torch.zeros(embeddings.shape[:2], dtype=torch.bool)
+        is_trained[:, 0] = True
+        for member, held in enumerate(self.folds.held.T):
+            is_trained[member, slots[held < 1]] = True
+        is_wanted = ~is_trained[:, slots].all(2)
+        if not is_wanted.any():
+            return
+
+        before = embeddings.detach().clone()
+        cdf = _cdf(self.folds.weights * (is_wanted | ~is_wanted.any(1, keepdim=True)))
+        groups = [
+            {"params": [embeddings], "factor": _FASTER, "weight_decay": self.steps.decay("embeddings")},
+            {"params": [self.steps.log_spreads], "factor": _FASTER},
+        ]
+        optimizer = torch.optim.Adam(groups, _RATE, _BETAS, fused=True)
+        for number in range(_EMBEDDING_STEPS):
+            self._descend(optimizer, _RATE * (1 - number / _EMBEDDING_STEPS), x, cdf, self._length(None)[1])
+        self.guide.zero_grad()
+        embeddings.detach().copy_(torch.where(is_trained[..., None].to(x.device), before, embeddings))
+
     def _length(self, epochs: int | None) -> tuple[int, int]:
         """The most steps to take, and the batch size."""
         rows = min(self.folds.size, 50 * len(self.x))
@@ -119,25 +152,31 @@ class MembersRun:
         groups = [
             {"params": own, "factor": factor, "weight_decay": decay} for (factor, decay), own in alike.items()
         ]
-        return torch.optim.Adam(groups, _RATE, (0.9, 0.95), fused=True)
+        return torch.optim.Adam(groups, _RATE, _BETAS, fused=True)
 
     def _step(self, x: Tensor, number: int, steps: int, batch_size: int) -> Tensor:
         warm_up = min(_WARM_UP, steps / 5)
         rate = _RATE * min(1, number / warm_up) * (1 - (number - 1) / steps)
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate * group["factor"]
         cdf = self.warm_up_cdf if number <= warm_up else self.cdf
-        with self.stream:
-            levels = torch.rand(self.guide.members, batch_size, dtype=torch.float64)
-        rows = torch.searchsorted(cdf, levels, right=True).to(self.x.device)
-
-        self.optimizer.zero_grad()
-        nll = self.steps.backward(x[rows], self.y[rows])
-        self.optimizer.step()
+        nll = self._descend(self.optimizer, rate, x, cdf, batch_size)
 
         replaced = min(1, max(_AVERAGING, 8 / number))
         for name, weight in self.steps.weights.items():
             self.average[name].lerp_(weight.detach(), replaced)
+        return nll
+
+    def _descend(
+        self, optimizer: torch.optim.Optimizer, rate: float, x: Tensor, cdf: Tensor, batch_size: int
+    ) -> Tensor:
+        """Take one step, on a batch that each member draws by its `cdf`."""
+        for group in optimizer.param_groups:
+            group["lr"] = rate * group["factor"]
+        with self.stream:
+            levels = torch.rand(self.guide.members, batch_size, dtype=torch.float64)
+        rows = torch.searchsorted(cdf, levels, right=True).to(x.device)
+        optimizer.zero_grad()
+        nll = self.steps.backward(x[rows], self.y[rows])
+        optimizer.step()
         return nll
 
     @torch.no_grad()
@@ -167,9 +206,9 @@ class MembersRun:
         return sum(losses) / len(losses)
 
 
-def _cdf(weights: Tensor, held: Tensor) -> Tensor:
-    """For each member, the cumulative share of the rows that it trains on, [members, M − 1]."""
-    sums = (weights * (1 - held.T)).cumsum(1)
+def _cdf(weights: Tensor) -> Tensor:
+    """From each member's weights of M rows to their cumulative shares, [members, M − 1]."""
+    sums = weights.cumsum(1)
     return (sums[:, :-1] / sums[:, -1:]).contiguous()
 
 

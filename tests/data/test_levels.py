@@ -57,3 +57,9 @@ def test_a_level_is_found_by_its_value():
     frame = pd.DataFrame({"shop_id": [np.nan, *range(40), *range(40)]})
     encoder = read_training_table(frame, np.arange(81) / 7).encoder
     assert encoder.encode(pd.DataFrame({"shop_id": [7]})) == encoder.encode(frame[8:9])
+
+
+def test_a_few_categories_are_levels_if_a_number_tells_them_apart():
+    who = np.arange(60) % 10
+    frame = pd.DataFrame({"patient": who, "ward": np.arange(60) // 6}).map("p{}".format).assign(age=30 + who)
+    assert kinds(frame) == {"patient": "level", "ward": "category", "age": "number"}

@@ -1,13 +1,15 @@
-"""Columns of numbers that name things, such as a customer's id, and so are levels and not quantities."""
+"""Columns that name things, and so are read as levels although they hold numbers or only a few values."""
 
 import re
 from collections.abc import Mapping
 
 import numpy as np
 
+from pyrobcnn.data.tables.columns import Category, Column
 from pyrobcnn.data.tables.infer_columns import MOST_CATEGORIES, repeats_values
 from pyrobcnn.data.tables.sheet import Cells, matching
 
+_FEWEST_DESCRIBED = 8
 _NAMED_AS_ID = re.compile(r"(?i:(^|.*[\W_])(id|code|zip|zipcode|postcode|sku)|id[\W_].*)|.*[a-z](Id|ID|Code)")
 
 
@@ -26,15 +28,36 @@ def numbered_entities(inputs: Mapping[int, Cells]) -> list[int]:
         texts, codes = cells.distinct
         if not is_whole or len(texts) <= MOST_CATEGORIES or not repeats_values(cells):
             continue
-        others = (other for other in inputs.values() if other is not cells and other.unique()[1].any())
-        if is_plainly_named or any(is_constant_within(codes, other) for other in others):
+        others = (other.unique()[1] for other in inputs.values() if other is not cells)
+        if is_plainly_named or any(other.any() and is_constant_within(codes, other) for other in others):
             found.append(position)
     return found
 
 
-def is_constant_within(groups: np.ndarray, cells: Cells) -> bool:
-    """Whether the rows that share one of the `groups`, [N], always have the same cell."""
-    _, codes = cells.unique()
-    one_of_each = np.empty(groups.max() + 1, codes.dtype)
-    one_of_each[groups] = codes
-    return bool((one_of_each[groups] == codes).all())
+def described_entities(columns: Mapping[int, Column], values: Mapping[int, np.ndarray]) -> list[int]:
+    """The positions of the categories that a column of numbers tells apart, as an age tells a few patients.
+
+    A model could then know one by that number alone, so they must be held out whole, as levels are.
+
+    Args:
+        columns: A table's columns, by position.
+        values: What each has read.
+    """
+    numbers = [np.nan_to_num(values[at][:, 0]) for at, column in columns.items() if column.kind == "number"]
+    found = []
+    for position, column in columns.items():
+        if isinstance(column, Category) and len(column.categories) >= _FEWEST_DESCRIBED:
+            groups = np.nan_to_num(values[position], nan=len(column.categories)).astype(int)
+            constant = (own for own in numbers if is_constant_within(groups, own))
+            if len(groups) >= 2 * len(column.categories) and any(
+                2 * len(np.unique(own)) >= len(column.categories) for own in constant
+            ):
+                found.append(position)
+    return found
+
+
+def is_constant_within(groups: np.ndarray, values: np.ndarray) -> bool:
+    """Whether the rows that share one of the `groups`, [N], always have the same of the `values`, [N]."""
+    one_of_each = np.empty(groups.max() + 1, values.dtype)
+    one_of_each[groups] = values
+    return bool((one_of_each[groups] == values).all())

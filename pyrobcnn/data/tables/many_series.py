@@ -83,7 +83,7 @@ def find_roles(inputs: Mapping[int, Cells], group: Sequence[int], time: int | No
     series = _joined([codes for _, codes in coded.values()])
     columns: dict[int, Column] = {time: clock} | {position: key for position, (key, _) in coded.items()}
     for position, cells in others.items():
-        if position not in keys and is_constant_within(series, cells):
+        if position not in keys and is_constant_within(series, cells.unique()[1]):
             columns[position], _ = _coded(cells, times, identifies=False)
     return Roles(time, keys, columns, series, times.are_steps_of(series))
 

@@ -15,7 +15,7 @@ from pyrobcnn.data.tables.bounds import without_signs
 from pyrobcnn.data.tables.columns import Column, Quantity, num_regressors
 from pyrobcnn.data.tables.dates import date_conventions, is_date
 from pyrobcnn.data.tables.encoder import TableEncoder
-from pyrobcnn.data.tables.entities import numbered_entities
+from pyrobcnn.data.tables.entities import described_entities, numbered_entities
 from pyrobcnn.data.tables.infer_columns import as_levels, infer_column
 from pyrobcnn.data.tables.infer_target import as_counts, infer_target
 from pyrobcnn.data.tables.local_time import local_clock
@@ -132,11 +132,16 @@ def read_training_table(
         whole = replace(encoder, columns=[*used.values()], conventions=sorted(conventions))
         return Encoded(whole.expand([*values.values()]), whole)
 
+    def cases(used: dict[int, Column], values: dict[int, np.ndarray]) -> Encoded:
+        levels = {position: as_levels(inputs[position]) for position in described_entities(used, values)}
+        codes = {position: column.read(inputs[position]) for position, column in levels.items()}
+        return encoded(used | levels, values | codes)
+
     def plain() -> Encoded:
         own = _usable_inputs(sheet, inputs, Roles(), entities)
-        return encoded(own, {position: column.read(inputs[position]) for position, column in own.items()})
+        return cases(own, {position: column.read(inputs[position]) for position, column in own.items()})
 
-    x, fitted = encoded(used, values)
+    x, fitted = cases(used, values) if clock is None else encoded(used, values)
     return TrainingTable(
         x,
         targets,

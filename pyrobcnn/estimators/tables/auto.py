@@ -46,7 +46,8 @@ def choose(task: TableTask) -> Trained:
         task.x, task.y, task.weights, task.seed, stratify=task.num_classes is not None, groups=groups
     )
     design = Design(task.encoder, folds.x, folds.y, folds.weights, embeds=True, dates=True)
-    trained, judges = _mixture(task, folds._replace(x=design.cross_fitted(task.seed)), design)
+    inputs = design.held_out(task.seed, folds.held.argmax(1))
+    trained, judges = _mixture(task, folds._replace(x=inputs), design)
     if entities is not None:
         entities = entities._replace(groups=cast(Tensor, folds.groups))
     return with_new_values(trained, task, design, judges, entities)

@@ -115,6 +115,13 @@ class Design:
             folds = torch.randperm(len(self.x)) % _CROSS_FOLDS
         return self.out_of_fold(folds)
 
+    def held_out(self, seed: int, folds: Tensor) -> Tensor:
+        """The same, but with no embedding for a level that lies wholly in one of the `folds`, [N]."""
+        inputs = self.cross_fitted(seed)
+        if self.num_embedded:
+            inputs[:, -self.num_embedded :] = self.out_of_fold(folds)[:, -self.num_embedded :]
+        return inputs
+
     def is_known(self, inputs: Tensor, column: int) -> Tensor:
         """Which rows of `inputs` have a level in that column of levels that is not shown as new."""
         marks = torch.arange(len(self.codes)) == column

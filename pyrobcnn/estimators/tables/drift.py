@@ -15,7 +15,7 @@ from pyrobcnn.prediction.blocks import held_out_curve
 from pyrobcnn.prediction.derived import Derived, Drift
 from pyrobcnn.prediction.imputation import Imputer
 
-_LATEST = 0.25  # of the rows, that a second model is tested on
+_LATEST = 1 / 3  # of the rows, that a second model is tested on
 _FEWEST_LATER = 10  # rows
 _FEWEST_EARLIER = 20
 _MOST_SCORED = 3000
@@ -40,7 +40,7 @@ class Timeline(NamedTuple):
     def stretches(self, count: int) -> list[tuple[Tensor, Tensor]]:
         """The positions of the rows before each of the latest stretches of time, and of those within it.
 
-        The stretches hold about a quarter of the rows each, and half of them together. The latest is first,
+        The stretches hold a third of the rows each at most, and half of them together. The latest is first,
         and one that leaves too few rows on either side is left out.
         """
         distinct, sizes = self.times.unique(return_counts=True)

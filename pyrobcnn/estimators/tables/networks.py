@@ -52,9 +52,11 @@ def train(task: TableTask, folds: Folds, design: Design, head: Head) -> Candidat
     def shown(seed: int) -> Tensor:
         return model.tensor(units.inputs(design.in_order(seed))) if design.codes else x
 
+    run = MembersRun(guide, folds, shown, x, y, head.apart)
     with torch.enable_grad():
-        run = MembersRun(guide, folds, shown, x, y, head.apart)
         history = run.train(task.epochs, task.seed, task.progress)
+        if design.num_embedded:
+            run.embed_held_out(model.tensor(units.inputs(design.cross_fitted(task.seed))))
 
     # In float64, a row's prediction does not depend on its batch.
     model.double()

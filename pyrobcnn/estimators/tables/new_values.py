@@ -63,7 +63,7 @@ def with_new_values(
     owners = torch.full([len(design.x)], -1)
     for index, judge in enumerate(judges):
         owners[judge.rows] = index
-    known = design.cross_fitted(task.seed)
+    known = design.held_out(task.seed, owners)
     with Stream(derive(task.seed, "hidden")):
         hidden = _hidden_categories(design, known, owners) + _hidden_levels(design, known, owners, entities)
     added = _added(hidden, design.y, judges, owners, task.seed)
