@@ -14,6 +14,7 @@ from torch import Tensor
 
 _NUM_FOLDS = 5
 _FEW_ROWS = 50
+_USUAL = 5  # distinct rows that share a target, such as 0 or 4.5, which rows can then have by chance
 
 
 class Folds(NamedTuple):
@@ -55,7 +56,7 @@ def deal(
     y = y[has_weight][first]
     weights = same.bincount(weights[has_weight])
 
-    copies = weights.round().clamp_min(1).long() if _repeats_by_chance(x, y) else torch.ones_like(first)
+    copies = torch.where(_repeats_by_chance(x, y), weights.round().clamp_min(1).long(), 1)
     size = int(copies.sum())
     if size < 2:
         raise ValueError("Training needs at least two different rows with a weight above 0.")
@@ -81,9 +82,9 @@ def fold_of_each_row(
     originals = torch.arange(len(y))
     if x is not None:
         first, same = _distinct_rows(x, y)
-        if not _repeats_by_chance(x[first], y[first]):
-            _, originals = first[same].unique(return_inverse=True)
-            y = y[first.sort().values]
+        is_separate = _repeats_by_chance(x[first], y[first])[same]
+        kept, originals = torch.where(is_separate, originals, first[same]).unique(return_inverse=True)
+        y = y[kept]
     turns = _first_turns(y, torch.ones(len(y), dtype=torch.long), seed, stratify)
     folds = torch.where(turns < 0, -1, turns % num_folds)[originals]
     if groups is not None:
@@ -136,10 +137,24 @@ def _distinct_rows(*columns: Tensor) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(first), torch.from_numpy(groups).flatten()
 
 
-def _repeats_by_chance(x: Tensor, y: Tensor) -> bool:
-    """Whether these distinct rows are so coarse that equal ones would be separate observations."""
-    is_whole = (y == y.double().round()).all()
-    if is_whole and len(_distinct_rows(x)[0]) < 0.8 * len(x):
+def _repeats_by_chance(x: Tensor, y: Tensor) -> Tensor:
+    """For each of these distinct rows, whether equal ones would be separate observations, [M].
+
+    They would in a coarse table. They also would where the same inputs, such as a stock phrase, occur with
+    other targets too. Holding those out together would leave a model only the other targets to learn from.
+    """
+    _, same_x = _distinct_rows(x)
+    _, same_y = _distinct_rows(y)
+    is_whole = bool((y == y.double().round()).all())
+    if _is_coarse(x, int(same_x.max()) + 1, is_whole):
+        return torch.ones(len(x), dtype=torch.bool)
+    is_usual_target = (same_y.bincount()[same_y] >= _USUAL) | is_whole
+    return is_usual_target & (same_x.bincount()[same_x] > 1)
+
+
+def _is_coarse(x: Tensor, num_different: int, is_whole: bool) -> bool:
+    """Given how many different rows `x` has, and whether the targets are whole numbers."""
+    if is_whole and num_different < 0.8 * len(x):
         return True
     if len(x) >= _FEW_ROWS:
         return False
