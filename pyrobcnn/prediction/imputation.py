@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.special import ndtr, ndtri
 
 from pyrobcnn.data.tables import TableEncoder
-from pyrobcnn.data.tables.columns import Category, Level
+from pyrobcnn.data.tables.columns import Category, Column, Level
+from pyrobcnn.data.tables.free_text import Text
 
 NUM_IMPUTATIONS = 32
 NUM_QUANTILES = 65  # odd, so that no imputation falls on the edge between two
@@ -63,7 +64,7 @@ class Imputer(NamedTuple):
         """
         layout = []
         columns = []
-        for start, column in zip(encoder.starts, encoder.columns, strict=True):
+        for start, column in _placed(encoder):
             if getattr(column, "required", False) or isinstance(column, Level):
                 continue
             num_categories = len(column.categories) if isinstance(column, Category) else 0
@@ -175,6 +176,14 @@ class Imputer(NamedTuple):
                 column[marked_at] = index
                 marker[marked_at] = True
         return column, code, marker
+
+
+def _placed(encoder: TableEncoder) -> list[tuple[int, Column]]:
+    """Each column after its first input. Each input of a text counts as a column of numbers."""
+    pairs = zip(encoder.starts, encoder.columns, strict=True)
+    return [
+        (start + at, own) for start, own in pairs for at in range(own.width if isinstance(own, Text) else 1)
+    ]
 
 
 def _values(x: Tensor, start: int, num_categories: int) -> Tensor:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Self, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -332,7 +333,7 @@ class Predictor(BlockPredictor):
         return {
             "calibration": self.calibration,
             "conformal": self.conformal,
-            "encoder": self.encoder and {kind: asdict(self.encoder)},
+            "encoder": self.encoder and {kind: asdict(self.encoder, dict_factory=_with_tensors)},
             "familiar": self.familiar and self.familiar.saved(),
             "imputer": self.imputer,
             "default_draws": self.default_draws,
@@ -385,3 +386,8 @@ class Predictor(BlockPredictor):
         if prediction.novelty is not None and not self.expects_novelty:
             warn_if_novel(prediction.novelty)
         return cast(AnyPrediction, prediction)
+
+
+def _with_tensors(fields: list[tuple[str, object]]) -> dict[str, object]:
+    """A file would hold an encoder's arrays as lists in its header, whose size is limited."""
+    return {name: torch.from_numpy(own) if isinstance(own, np.ndarray) else own for name, own in fields}

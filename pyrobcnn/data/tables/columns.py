@@ -14,6 +14,7 @@ import numpy as np
 from pyrobcnn.data.names import NameIndex
 from pyrobcnn.data.tables.bounds import SIGNS, is_bound, without_signs
 from pyrobcnn.data.tables.dates import read_dates
+from pyrobcnn.data.tables.free_text import Prose, Text
 from pyrobcnn.data.tables.local_time import on_local_clock
 from pyrobcnn.data.tables.numbers import is_number, read_numbers
 from pyrobcnn.data.tables.sheet import Cells
@@ -213,7 +214,7 @@ class Key:
         return codes
 
 
-Column = Quantity | Category | Level | Key
+Column = Quantity | Category | Level | Key | Prose | Text
 
 
 class Lookup:

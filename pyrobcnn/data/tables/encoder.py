@@ -10,6 +10,7 @@ import numpy as np
 
 from pyrobcnn.data.names import Label, listing, quote
 from pyrobcnn.data.tables.columns import Category, Column, Key, Level, Lookup, Quantity
+from pyrobcnn.data.tables.free_text import Text
 from pyrobcnn.data.tables.numbers import is_number, read_numbers
 from pyrobcnn.data.tables.options import AUTOMATIC, ReadOptions
 from pyrobcnn.data.tables.reading import Table, open_sheet
@@ -19,7 +20,14 @@ from pyrobcnn.data.tables.typed import is_frame
 Task = Literal["regression", "classification"]
 TASKS: dict[str, Task] = {"regression": "regression", "classification": "classification"}
 
-_KINDS = {"number": Quantity, "date": Quantity, "category": Category, "level": Level, "key": Key}
+_KINDS = {
+    "number": Quantity,
+    "date": Quantity,
+    "category": Category,
+    "level": Level,
+    "key": Key,
+    "text": Text,
+}
 _CHUNK_VALUES = 200_000
 
 
