@@ -10,6 +10,7 @@ from pyrobcnn.data.names import fold, quote
 from pyrobcnn.data.tables.bounds import bound_signs, is_bound, without_signs
 from pyrobcnn.data.tables.columns import Category, Column, Level, Quantity
 from pyrobcnn.data.tables.dates import is_date, read_dates
+from pyrobcnn.data.tables.free_text import Prose, is_free_text
 from pyrobcnn.data.tables.infer_dates import check_short_years, holds_dates_like_numbers, holds_seasons
 from pyrobcnn.data.tables.not_available import NA_WORDS, with_words
 from pyrobcnn.data.tables.numbers import find_unit, is_number, read_numbers
@@ -34,7 +35,7 @@ def infer_column(cells: Cells) -> Column | None:
     plain = without_signs(cells) if bounds else cells
     kind, unit = infer_kind(plain)
     if kind == "category":
-        return _infer_category(cells)
+        return Prose.of(cells) if is_free_text(cells) else _infer_category(cells)
     if kind == "date":
         values = read_dates(cells)
         check_short_years(cells, values)
@@ -59,7 +60,7 @@ def _infer_category(cells: Cells) -> Category | Level | None:
         _refuse_mixed_units(cells)
         _refuse_notes_among_values(cells)
         if not repeats_values(cells):
-            why = f"it looks like an identifier or free text ({len(categories):,} different values)"
+            why = f"it looks like an identifier or a name ({len(categories):,} different values)"
             warn(f"Column {quote(cells.name)} is left out: {why}. To use it, " + _DECLARE)
             return None
     doubtful = cells.no_word & matching(cells.text, NA_WORDS)
