@@ -9,6 +9,7 @@ from pyrobcnn.estimators.methods import CLASSIFIER_METHODS, GP_METHODS
 from pyrobcnn.estimators.tables import auto, named, series
 from pyrobcnn.estimators.tables.drift import looking_forward
 from pyrobcnn.estimators.tables.task import TableTask, Trained
+from pyrobcnn.estimators.tables.text import with_text_scored
 from pyrobcnn.estimators.tables.wild import wild_rows
 from pyrobcnn.messages import option, warn
 from pyrobcnn.prediction.imputation import Imputer
@@ -30,6 +31,7 @@ def train(method: str, task: TableTask) -> Trained:
     is_forecast = forecasts(method, task)
     if not is_forecast:
         task = task.as_table()
+    task = with_text_scored(task, is_forecast=is_forecast)
     if task.num_classes is None:
         task = _checked(task, leave_out=method == "auto", is_forecast=is_forecast)
 
