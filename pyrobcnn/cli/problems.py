@@ -20,6 +20,7 @@ from pyrobcnn.estimators.tables.design import Design
 from pyrobcnn.estimators.tables.drift import timeline_of
 from pyrobcnn.estimators.tables.entities import entities_of
 from pyrobcnn.estimators.tables.task import TableTask, Trained, draw_seed
+from pyrobcnn.estimators.tables.text import inputs_under, with_text_scored
 from pyrobcnn.estimators.tables.training import forecasts, train
 from pyrobcnn.likelihoods.prediction import Prediction
 from pyrobcnn.prediction.predictor import AnyPrediction, Predictor
@@ -34,8 +35,12 @@ class Problem:
     classes: list[str] | None  # None for regression
 
     def inputs(self, rows: Tensor) -> Tensor | Subset:
-        """The inputs at these positions, as a posterior takes them."""
+        """The inputs at these positions, as they were read."""
         raise NotImplementedError
+
+    def inputs_for(self, posterior: Predictor, rows: Tensor) -> Tensor | Subset:
+        """The inputs at these positions, as a posterior that `train` gave takes them."""
+        return self.inputs(rows)
 
     def train(self, method: str, rows: Tensor) -> Trained:
         """Train by that method on the rows at these positions."""
@@ -43,7 +48,7 @@ class Problem:
 
     def predict(self, posterior: Predictor, rows: Tensor) -> AnyPrediction:
         """The prediction of the rows at these positions, by a posterior that `train` gave."""
-        return posterior.predict(self.inputs(rows), seed=0)
+        return posterior.predict(self.inputs_for(posterior, rows), seed=0)
 
     def numbers(self, kept: Tensor, held: Tensor) -> tuple[Tensor, Tensor]:
         """The inputs of the rows to train on and of those to test on, for a model from another library."""
@@ -139,15 +144,15 @@ class TableProblem(Problem):
         entities = entities_of(self.task)
         return self._fifths(count, seed, None if entities is None else entities.groups)
 
-    def predict(self, posterior: Predictor, rows: Tensor) -> AnyPrediction:
-        has_keys = cast(TableEncoder, posterior.encoder).keys
-        return posterior.predict((self.task if has_keys else self.task.as_table()).x[rows], seed=0)
+    def inputs_for(self, posterior: Predictor, rows: Tensor) -> Tensor:
+        return inputs_under(cast(TableEncoder, posterior.encoder), self.task.of_rows(rows))
 
     def numbers(self, kept: Tensor, held: Tensor) -> tuple[Tensor, Tensor]:
         """Levels become their cross-fitted effects, much as the users of trees encode them by the target."""
-        own = self.task.of_rows(kept)
+        own = with_text_scored(self.task.of_rows(kept), is_forecast=self.is_series)
+        x_held = inputs_under(own.encoder, self.task.of_rows(held))
         design = Design(own.encoder, own.x, own.y, own.row_weights, embeds=False, dates=not self.is_series)
-        return design.cross_fitted(own.seed), design.derived.inputs(self.task.x[held])
+        return design.cross_fitted(own.seed), design.derived.inputs(x_held)
 
     def baseline(self, kept: Tensor, held: Tensor, prediction: Prediction) -> Prediction:
         if self.is_series:

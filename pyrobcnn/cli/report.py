@@ -124,8 +124,10 @@ class Report:
         with Stream(derive(self.seed, "explained")):
             chosen = tested_on[torch.randperm(len(tested_on))[:count]]
         with warnings.catch_warnings(action="ignore", category=NoveltyWarning):  # the notes count them
-            background = self.problem.inputs(trained_on)
-            return posterior.explain(self.problem.inputs(chosen), background=background, seed=0)
+            background = self.problem.inputs_for(posterior, trained_on)
+            return posterior.explain(
+                self.problem.inputs_for(posterior, chosen), background=background, seed=0
+            )
 
     def _novelty_note(self, is_novel: Tensor) -> str:
         best = self.results[0]

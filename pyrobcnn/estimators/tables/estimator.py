@@ -16,6 +16,7 @@ from pyrobcnn.data.tables.training import TrainingTable
 from pyrobcnn.data.tables.typed import ArrayFrame, Frame, is_frame
 from pyrobcnn.estimators.base import Estimator, Predicted
 from pyrobcnn.estimators.tables.task import TableTask
+from pyrobcnn.estimators.tables.text import inputs_under
 from pyrobcnn.estimators.tables.training import train
 from pyrobcnn.messages import warn
 from pyrobcnn.prediction.inputs import Loadable, as_weights
@@ -85,8 +86,7 @@ class TableEstimator(Estimator[Predicted]):
 
     def _train(self, task: TableTask) -> None:
         trained = train(self.method, task)
-        has_keys = cast(TableEncoder, trained.posterior.encoder).keys
-        self._seen = _fingerprints((task if has_keys else task.as_table()).x.numpy())
+        self._seen = _fingerprints(inputs_under(cast(TableEncoder, trained.posterior.encoder), task).numpy())
         self.method_ = self.method
         self._keep(trained)
         if self.verbose and self.method == "auto":

@@ -20,7 +20,8 @@ def template_of(X: object, task: TableTask, posterior: object) -> Frame | None:
     is_kept = cast(Clock, task.clock).dated & (task.row_weights > 0)
     used = task.of_rows(is_kept).as_series()
     keys = model.columns.keys
-    _, firsts = np.unique(model.space.panel.find(used.x.numpy()[:, keys], keys), return_index=True)
+    own_keys = used.x.numpy()[:, [*used.encoder.keys]]  # the model's lie elsewhere if there is free text
+    _, firsts = np.unique(model.space.panel.find(own_keys, keys), return_index=True)
     return _take(cast(Frame, X), used.rows.numpy()[firsts])
 
 
