@@ -21,6 +21,7 @@ from experiments.r_tables import Frames
 from pyrobcnn import BayesianClassifier, BayesianRegressor
 
 WIDE = [(50, 500), (60, 30), (150, 81)]
+MOST_FOR_REALMLP = 20_000  # training rows. It takes about 10 CPU seconds for each thousand
 # What gives each peer's quantiles, and what gives its probabilities.
 PEERS = {
     "LightGBM": (boosted_trees.lightgbm_quantiles, boosted_trees.lightgbm_probs),
@@ -74,7 +75,8 @@ def one_table(run: Experiment, source: r_tables.Source) -> dict:
     data = r_tables.split(source, run.seed)
     data = run.size(data, Frames(*(values[:40] for values in data)))
     results = {"pyrobcnn": run.part(f"{source.name}-pyrobcnn", partial(ours, run, source, data))}
-    for name in run.size(PEERS, ()):
+    peers = [name for name in PEERS if name != "RealMLP" or len(data.x) <= MOST_FOR_REALMLP]
+    for name in run.size(peers, ()):
         results[name] = run.part(f"{source.name}-{name}", partial(peer, name, source, data))
     levels = max((data.x[name].nunique() for name in data.categorical), default=0)
     size = {"rows": len(data.x), "columns": data.x.shape[1], "levels": levels}

@@ -1,42 +1,87 @@
-"""The estimators' defaults: against boosted trees, on few rows, on the UCI sets and on series."""
+"""The estimators' defaults: against their peers, on text, on few rows, on the UCI sets and on series."""
 
+from collections.abc import Iterable, Sequence
 from statistics import geometric_mean
 
 from experiments.report.markdown import Results, number, percent, source, table
 
-_METHODS = ("pyrobcnn", "LightGBM", "CatBoost")
-_GROUPS = {"main": "the first group", "unseen": "the second group"}
+_TREES = ("LightGBM", "CatBoost")
+_METHODS = ("pyrobcnn", *_TREES, "RealMLP")
+_GROUPS = {"main": "the first group", "unseen": "the second group", "many_levels": "those with many levels"}
+# The task and the groups of each line of the summary.
+_SUMMED = {
+    "CRPS": ("regression", ["main", "unseen"]),
+    "CRPS, with over 500 levels": ("regression", ["many_levels"]),
+    "NLL of classes, in the first group": ("classification", ["main"]),
+    "NLL of classes, in the second group": ("classification", ["unseen"]),
+}
 
 
-def _against_trees(results: Results, task: str) -> str:
-    """The ratio is to the better of the two peers for regression, and to CatBoost for classes."""
-    regresses, rows = task == "regression", []
+def _tables(results: Results, task: str, groups: Sequence[str]) -> dict[str, dict]:
+    return {name: r for group in groups for name, r in results["tables"][group].items() if r["task"] == task}
+
+
+def _ratio(result: dict, method: str) -> float:
+    """The method's score on one table, over the better tree's."""
+    runs = result["methods"]
+    return runs[method]["score"] / min(runs[tree]["score"] for tree in _TREES)
+
+
+def _mean_ratio(tables: Iterable[dict], method: str) -> float:
+    return geometric_mean(_ratio(result, method) for result in tables)
+
+
+def peers_summary(results: Results) -> str:
+    """RealMLP is compared on the tables that it was run on."""
+    rows = []
+    for words, (task, groups) in _SUMMED.items():
+        tables = _tables(results, task, groups).values()
+        shared = [result for result in tables if "RealMLP" in result["methods"]]
+        theirs = _mean_ratio(shared, "RealMLP")
+        ours = _mean_ratio(shared, "pyrobcnn")
+        against_trees = [len(tables), number(_mean_ratio(tables, "pyrobcnn"))]
+        rows.append([words, *against_trees, len(shared), number(theirs), number(ours / theirs)])
+    of_realmlp = ["Tables with RealMLP", "RealMLP over the better tree", "Ours over RealMLP"]
+    return table(["Geometric mean", "Tables", "Ours over the better tree", *of_realmlp], rows)
+
+
+def _against_peers(results: Results, task: str) -> str:
+    regresses = task == "regression"
+    rows = []
     for group, words in _GROUPS.items():
-        ratios = []
-        for name, r in results["tables"][group].items():
-            if r["task"] != task:
-                continue
-            runs = [r["methods"][method] for method in _METHODS]
+        tables = _tables(results, task, [group])
+        for name, r in tables.items():
+            runs = [r["methods"][method] for method in _METHODS if method in r["methods"]]
             scores = [run["score"] for run in runs]
-            ratios.append(scores[0] / (min(scores[1:]) if regresses else scores[2]))
             cells = [f"{score:,.0f}" if score >= 1000 else f"{score:#.3g}".rstrip(".") for score in scores]
             cells[scores.index(min(scores))] = f"**{cells[scores.index(min(scores))]}**"
+            cells += ["not run"] * (len(_METHODS) - len(runs))
             coverage = [" / ".join(percent(run["coverage"], 1) for run in runs)] if regresses else []
             seconds = " / ".join(number(run["seconds"], 0) for run in runs)
-            size = f"{r['rows']:,} × {r['inputs']}"
-            rows.append([name, size, *cells, number(ratios[-1], 2), *coverage, seconds])
-        rows.append([f"*Geometric mean of {words}*", "", "", "", "", f"*{geometric_mean(ratios):.3f}*"])
-    first, ratio = ("CRPS", "Over the better") if regresses else ("NLL", "Over CatBoost")
-    header = [first, "Training size", *_METHODS, ratio, *["95% coverage, %"] * regresses, "CPU seconds"]
-    return table(header, rows)
+            size = f"{r['rows']:,} × {r['columns']}" + f", {r['levels']:,} levels" * (group == "many_levels")
+            rows.append([name, size, *cells, number(_ratio(r, "pyrobcnn"), 2), *coverage, seconds])
+        if tables:
+            mean = _mean_ratio(tables.values(), "pyrobcnn")
+            rows.append([f"*Geometric mean of {words}*", *[""] * (1 + len(_METHODS)), f"*{mean:.3f}*"])
+    header = ["CRPS" if regresses else "NLL", "Training size", *_METHODS, "Ours over the better tree"]
+    return table([*header, *["95% coverage, %"] * regresses, "CPU seconds"], rows)
 
 
 def trees_regression(results: Results) -> str:
-    return _against_trees(results, "regression")
+    return _against_peers(results, "regression")
 
 
 def trees_classification(results: Results) -> str:
-    return _against_trees(results, "classification")
+    return _against_peers(results, "classification")
+
+
+def free_text(results: Results) -> str:
+    rows = [
+        [name, *(f"{percent(run['accuracy'], 1)}, {number(run['nll'])}" for run in r["methods"].values())]
+        for name, r in results["free_text"]["sets"].items()
+    ]
+    methods = next(iter(results["free_text"]["sets"].values()))["methods"]
+    return table(["Accuracy in %, and NLL", *methods], rows) + source(results, "free_text")
 
 
 def few_rows(results: Results) -> str:
@@ -123,7 +168,5 @@ def _other_forecasts(result: dict) -> str:
     )
 
 
-TABLES = {
-    make.__name__: make
-    for make in (trees_regression, trees_classification, few_rows, uci, uci_gps, forecasts)
-}
+_MADE = (peers_summary, trees_regression, trees_classification, free_text, few_rows, uci, uci_gps, forecasts)
+TABLES = {make.__name__: make for make in _MADE}
