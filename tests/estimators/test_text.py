@@ -228,6 +228,7 @@ def test_a_few_notes_do_not_keep_a_series_from_being_forecast():
     assert regressor.predict(regressor.future(2)).shape == (6,)
 
 
+@pytest.mark.filterwarnings("ignore:.*unlike the training data")  # later dates are, to a table's model
 def test_series_read_a_text_that_every_row_has():
     frame, y = weekly(60, shops=2)
     is_early = frame["week"] < "2020-12-01"
