@@ -17,14 +17,16 @@ _MIXED = 4  # features that they are mixed down to
 _SHARPNESS = 4.0  # a step's tanh runs from −2 to 2 between two neighbouring quantiles
 _CLIP = 4.0  # inputs level off at this many spreads
 _EMBEDDING = 8  # numbers that stand for a level
-SPARSITY = 3.0  # nats that a unit of an input's weight norm costs
+_NONE = 3.0  # what marks a level that has no embedding, well outside their prior
+_INPUT_SCALE = 3.0  # of the prior on the scales and the steps, which must be free to grow sharp
+SPARSITY = 5.0  # nats that a unit of an input's weight norm costs
 
 
 class TableNet(nn.Module):
     """An MLP that also sees soft steps along the `numeric` columns, which let it cut a column as a tree does.
 
     Its inputs are standardised, and each has a learned scale. The last `num_embedded` are instead positions
-    among `num_slots` embeddings, of which the first stays zero. Their scale is that of the embeddings' prior.
+    among `num_slots` embeddings, where 0 stands for none. Their scale is that of the embeddings' prior.
     """
 
     def __init__(
@@ -45,7 +47,9 @@ class TableNet(nn.Module):
         self.offsets = nn.Parameter(torch.zeros(len(numeric), _STEPS))
         self.mixing = nn.Parameter((2 * torch.rand(len(numeric), _STEPS, _MIXED) - 1) / math.sqrt(_STEPS))
         self.num_embedded = num_embedded
-        self.embeddings = nn.Parameter(torch.zeros(num_slots, _EMBEDDING)) if num_embedded else None
+        self.embeddings = None
+        if num_embedded:  # from zero, they would be slow to find what they do together with another input
+            self.embeddings = nn.Parameter(0.7 * torch.randn(num_slots, _EMBEDDING))
         sizes = [len(self.columns()), *self.widths]
         self.hidden = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(sizes))
         self.out = nn.Linear(sizes[-1], num_outputs)
@@ -87,7 +91,8 @@ class TableNet(nn.Module):
         features = [columns * scale[..., :split, None], mixed.flatten(-3, -2)]
         for column in range(split, len(self.scale)):
             slots = x[..., column, None].long().expand(*embeddings.shape[:-2], -1, _EMBEDDING)
-            vectors = embeddings.gather(-2, slots) * (slots > 0)
+            has_none = slots[..., :1] == 0
+            vectors = torch.cat([embeddings.gather(-2, slots) * ~has_none, has_none * _NONE], -1)
             features.append(vectors.mT * scale[..., column, None, None])
         h = torch.cat(features, -2).mT
         for layer in layers[:-1]:
@@ -99,7 +104,7 @@ class TableNet(nn.Module):
         inputs = torch.arange(len(self.scale))
         plain, embedded = inputs.tensor_split([len(inputs) - self.num_embedded])
         stepped = inputs[self.numeric].repeat_interleave(_MIXED)
-        return torch.cat([plain, stepped, embedded.repeat_interleave(_EMBEDDING)])
+        return torch.cat([plain, stepped, embedded.repeat_interleave(_EMBEDDING + 1)])
 
     def settings(self) -> dict[str, object]:
         """The arguments that rebuild this network."""
@@ -119,10 +124,16 @@ class TableModel(BayesianNetwork):
         """The name of the first layer's weight, which has the group-lasso prior."""
         return "hidden.0.weight" if self.net.widths else "out.weight"
 
+    def scale_of(self, name: str) -> float:
+        """The standard deviation of a weight's Gaussian prior. `prior_scale` is that of the dense layers."""
+        if name == "embeddings":  # before their column's own scale
+            return 1.0
+        return self.prior_scale if name.endswith((".weight", ".bias")) else _INPUT_SCALE
+
     def prior(self, name: str) -> TorchDistribution:
-        if name != self.sparse_weight:
-            return super().prior(name)
         weight = self.net.get_parameter(name)
+        if name != self.sparse_weight:
+            return self.priors(name, weight, self.scale_of(name))
         return GroupLasso(weight, self.net.columns().to(weight.device), len(self.net.scale))
 
 

@@ -20,6 +20,7 @@ from pyrobcnn.passes.bits import scaled_mask
 from pyrobcnn.seeding import Stream
 
 _START = -2.5  # of the log spreads. A wide q would hide an interaction before it is found
+_TEMPERATURE = 0.25  # the weight of the embeddings' KL. In full, it leaves a level's slopes half learned
 _SPARE = 2**18  # entries of a pool of noise, beyond those that one step takes
 
 
@@ -49,11 +50,11 @@ class MemberSteps:
 
     def decay(self, name: str) -> float:
         """The Gaussian prior and the masks' share of the KL, as the weight decay of a mean loss."""
-        if name == "embeddings":  # whose prior is N(0, 1), before their column's scale
-            return 1 / self.size
+        if name == "embeddings":
+            return _TEMPERATURE / self.size
         drop_prob = self.drop_probs.get(name.rpartition(".")[0], 0.0)
         shares = drop_prob / (1 - drop_prob) + (name != self.model.sparse_weight)
-        return shares / (self.model.prior_scale**2 * self.size)
+        return shares / (self.model.scale_of(name) ** 2 * self.size)
 
     def backward(self, x: Tensor, y: Tensor) -> Tensor:
         """Add the gradient of all but the decay.
@@ -72,7 +73,7 @@ class MemberSteps:
             spreads = self.log_spreads.exp()
             noise = self._window("embeddings", spreads, partial(torch.randn, device=x.device))
             weights = weights | {"embeddings": weights["embeddings"] + spreads * noise}
-            log_prior = log_prior + (self.log_spreads - spreads.square() / 2).sum()  # and q's entropy
+            log_prior = log_prior + _TEMPERATURE * (self.log_spreads - spreads.square() / 2).sum()
         f = self.model.net.apply_with(x, weights, layers)
         nll = -self.model.likelihood.log_likelihood(f.flatten(0, 1), y.flatten(0, 1)).sum() / x.shape[1]
         (nll - log_prior / self.size).backward()

@@ -141,13 +141,13 @@ class MembersRun:
         return min(max(steps, 300), 20_000), batch_size
 
     def _optimizer(self) -> torch.optim.Optimizer:
-        """The inputs' scales and the likelihood's parameters have further to go, so they learn faster."""
+        """The inputs' scales, the embeddings and the likelihood have further to go, so they learn faster."""
         alike: dict[tuple[int, float], list[Tensor]] = {}  # by the factor on the rate, and the decay
         alike[_FASTER, 0.0] = list(self.guide.model.likelihood.parameters())
         if self.steps.log_spreads is not None:
             alike[_FASTER, 0.0].append(self.steps.log_spreads)
         for name, weight in self.steps.weights.items():
-            factor = _FASTER if name == "scale" else 1
+            factor = _FASTER if name in ("scale", "embeddings") else 1
             alike.setdefault((factor, self.steps.decay(name)), []).append(weight)
         groups = [
             {"params": own, "factor": factor, "weight_decay": decay} for (factor, decay), own in alike.items()

@@ -98,7 +98,7 @@ class Design:
             blocks = torch.bucketize(torch.rand(len(self.x)), torch.tensor(_BLOCKS))
             chances = torch.rand(len(self.x), len(self.codes))
         inputs = self._given((blocks == block, blocks < block) for block in range(1 + len(_BLOCKS)))
-        inputs = self.with_new_levels(inputs, (chances < _HIDDEN) | (blocks[:, None] == 0))
+        inputs = self.with_new_levels(inputs, chances < _HIDDEN)
         if self.derived.embeds:
             inputs[:, -len(self.codes) :] *= chances > _UNEMBEDDED
         return inputs
@@ -107,7 +107,7 @@ class Design:
         """[N, F]: each row sees the effects of the rows in the other `folds`, [N]."""
         if not self.codes:
             return self.plain
-        return self._given(((folds == fold, folds != fold) for fold in folds.unique()), may_be_new=True)
+        return self._given((folds == fold, folds != fold) for fold in folds.unique())
 
     def cross_fitted(self, seed: int) -> Tensor:
         """[N, F]: each row sees the effects of nearly all the others, as a new row of a known level will."""
@@ -141,7 +141,7 @@ class Design:
         plain = self.derived.without_levels(self.x[rows], are_new.to(inputs))
         return torch.cat([plain, inputs[:, plain.shape[1] :]], 1)
 
-    def _given(self, parts: Iterable[tuple[Tensor, Tensor]], *, may_be_new: bool = False) -> Tensor:
+    def _given(self, parts: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
         """The inputs of each part's rows, from the rows that it may see. Both are masks."""
         effects = self.derived.effects
         means = [self.x.new_zeros(len(self.x), own.means.shape[1]) for own in effects]
@@ -156,10 +156,10 @@ class Design:
         slots = []
         for column, own in enumerate(effects):
             _, counts, slot = own.look_up(self.x)
-            levels.append(level_inputs(means[column], evidence[column], (counts - self.weights).relu()))
+            levels.append(level_inputs(means[column], evidence[column], counts))
             slots.append(slot[:, None])
         inputs = torch.cat([self.plain, *levels, *slots[: self.num_embedded]], 1)
-        return self.with_new_levels(inputs, evidence.T == 0) if may_be_new else inputs
+        return self.with_new_levels(inputs, evidence.T == 0)
 
 
 def _categories(encoder: TableEncoder, x: Tensor) -> Categories:

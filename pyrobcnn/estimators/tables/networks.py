@@ -22,6 +22,7 @@ from pyrobcnn.training.members import MembersRun
 _WIDTHS = (128, 128)
 _DROP_PROB = 0.05
 _PRIOR_SCALE = 3.0
+_CLASS_PRIOR_SCALE = 0.7  # a label tells less than a number, and is sooner overfitted
 _MOST_NUMERIC = 200  # columns, beyond which their steps would cost more than the rest of the network
 
 
@@ -99,7 +100,8 @@ def _new_guide(task: TableTask, folds: Folds, design: Design, x: Tensor, head: H
     for net in nets:
         net.start(thinned, head.start)
 
-    model = TableModel(nets[0], head.likelihood, prior_scale=_PRIOR_SCALE)
+    prior_scale = _PRIOR_SCALE if task.num_classes is None else _CLASS_PRIOR_SCALE
+    model = TableModel(nets[0], head.likelihood, prior_scale=prior_scale)
     model.count_rows(folds.size)
     rate = _DROP_PROB if task.drop_prob is None else task.drop_prob
     drop_probs = {f"hidden.{index}": rate for index in range(len(widths))}
