@@ -19,10 +19,11 @@ def _solve_triangular(
 
 def _inverse(matrix: Tensor, *, check_errors: bool = False) -> tuple[Tensor, Tensor]:
     """By Newton–Schulz iteration, which is good to a condition number of 10⁶."""
-    inverse = matrix.mT / matrix.square().sum((-2, -1), keepdim=True)
+    batch = matrix.reshape(-1, *matrix.shape[-2:])
+    inverse = batch.mT / batch.square().sum((1, 2), keepdim=True)
     for _ in range(48):
-        inverse = 2 * inverse - inverse @ matrix @ inverse
-    return inverse, torch.zeros(matrix.shape[:-2], dtype=torch.int32)
+        inverse = torch.baddbmm(inverse, inverse.bmm(batch), inverse, beta=2, alpha=-1)
+    return inverse.reshape(matrix.shape), torch.zeros(matrix.shape[:-2], dtype=torch.int32)
 
 
 def _distances(a: Tensor, b: Tensor, *_: object) -> Tensor:

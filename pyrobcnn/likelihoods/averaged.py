@@ -31,9 +31,9 @@ class Averaged(Belief):
 
     @cached_property
     def moments(self) -> Moments:
-        means, variances = marginals.moments(self._distribution, self.draws.double())
-        means = self._by_draw(means)
-        variances = self._by_draw(variances)
+        means, variances = marginals.moments(self.distribution, self.draws.double())
+        means = self.by_draw(means)
+        variances = self.by_draw(variances)
         between = means.var(0, correction=0)
         return Moments(means.mean(0), between + variances.mean(0), between)
 
@@ -45,41 +45,42 @@ class Averaged(Belief):
 
     def means(self) -> Tensor:
         """The expected targets under each draw of f, [T, N, ...]."""
-        means, _ = marginals.moments(self._distribution, self.draws.double())
-        return self._by_draw(means)
+        means, _ = marginals.moments(self.distribution, self.draws.double())
+        return self.by_draw(means)
 
     def log_prob(self, y: Tensor) -> Tensor:
-        d = self._distribution
-        by_draw = self._by_draw(marginals.log_prob(d, self._for_each_draw(y, d)))
+        d = self.distribution
+        by_draw = self.by_draw(marginals.log_prob(d, self._for_each_draw(y, d)))
         return by_draw.flatten(2).sum(2).logsumexp(0) - math.log(len(self.draws))
 
     def log_prob_of_each(self, y: Tensor) -> Tensor:
-        d = marginals.elementwise(self._distribution)
+        d = marginals.elementwise(self.distribution)
         if d.event_shape.numel() > 1:
             raise ValueError(
                 f"A {type(d).__name__} ties a row's targets together on a bounded support, so one factor "
                 "cannot widen it. Give the likelihood a parameter for its spread, in place of calibrating."
             )
-        by_draw = self._by_draw(marginals.log_prob(d, self._for_each_draw(y, d)))
+        by_draw = self.by_draw(marginals.log_prob(d, self._for_each_draw(y, d)))
         return by_draw.logsumexp(0).reshape(y.shape) - math.log(len(self.draws))
 
     def cdf(self, y: Tensor) -> Tensor:
-        d = self._distribution
-        return self._by_draw(marginals.cdf(d, self._for_each_draw(y, d))).mean(0)
+        d = self.distribution
+        return self.by_draw(marginals.cdf(d, self._for_each_draw(y, d))).mean(0)
 
     @cached_property
-    def _distribution(self) -> Distribution:
+    def distribution(self) -> Distribution:
         """The draws are folded into the rows, so that `forward` sees what it sees in training."""
         return self.likelihood(self.draws.flatten(0, 1).double())
+
+    def by_draw(self, values: Tensor) -> Tensor:
+        """Unfold values of `distribution` to [T, N, ...]."""
+        return values.reshape(*self.draws.shape[:2], *(values.shape[1:] or (1,)))
 
     def __getstate__(self) -> dict[str, object]:
         return {"likelihood": self.likelihood, "draws": self.draws}
 
     def _for_each_draw(self, y: Tensor, d: Distribution) -> Tensor:
         return y.expand(len(self.draws), *y.shape).reshape(d.batch_shape + d.event_shape)
-
-    def _by_draw(self, values: Tensor) -> Tensor:
-        return values.reshape(*self.draws.shape[:2], *(values.shape[1:] or (1,)))
 
 
 def centre_of(belief: Belief) -> Tensor:

@@ -7,7 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from pyrobcnn.likelihoods.belief import Belief, Blend, Empirical, Gaussian, Joined, Pooled
+from pyrobcnn.likelihoods.belief import Belief, Empirical, Gaussian, Joined, Pooled
+from pyrobcnn.likelihoods.flattening import FlattenedBlend
 from pyrobcnn.likelihoods.prediction import Errors, Prediction, Reliability, matching, rounded, shaped
 from pyrobcnn.rows import Array, as_tensor
 
@@ -212,7 +213,9 @@ class RegressionPrediction(Prediction):
 
     @classmethod
     def mix(cls, parts: Sequence[Self], weights: Tensor) -> Self:
-        blend = Blend([part.belief for part in parts], weights.to(parts[0].mean.device, torch.float64))
+        blend = FlattenedBlend(
+            [part.belief for part in parts], weights.to(parts[0].mean.device, torch.float64)
+        )
         dtype = max((part.mean.dtype for part in parts), key=lambda dtype: dtype.itemsize)
         return cls.of(blend, dtype, cls._all_samples(parts))
 

@@ -9,8 +9,11 @@ from scipy import optimize, stats
 
 from pyrobcnn.latent import Points
 from pyrobcnn.likelihoods.averaged import Averaged
+from pyrobcnn.likelihoods.belief import Blend, Gaussian, Pooled, Rescaled
+from pyrobcnn.likelihoods.flattening import FlattenedBlend
 from pyrobcnn.likelihoods.gaussian_mixture import GaussianMixture
-from pyrobcnn.models import MixtureLikelihood
+from pyrobcnn.likelihoods.warp import Warp, Warped
+from pyrobcnn.models import HeteroscedasticLikelihood, MixtureLikelihood
 
 
 def belief(draws, num_clusters=None):
@@ -59,3 +62,23 @@ def test_a_row_that_is_not_a_number_spoils_no_other():
     draws = torch.randn(2, 3, 18, dtype=torch.float64)
     draws[:, 1] = torch.nan
     assert belief(draws).quantile(0.9).isnan().all(1).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize("knees", [(2.0, 2.0), (2.0, 5.0)])
+def test_an_ensembles_quantiles_are_those_of_its_cdf_whether_or_not_the_warps_agree(knees, whole):
+    def warped(latent, knee):
+        knee, top, floor = torch.tensor([[knee], [30.0], [0.0]], dtype=torch.float64)
+        return Warped(Rescaled(latent, knee, top / 10), Warp(knee, top, floor, whole))
+
+    mean, spread = torch.randn(2, 15, 2, dtype=torch.float64)
+    parts = [
+        warped(belief(torch.randn(4, 5, 18, dtype=torch.float64)), knees[0]),
+        warped(Averaged(HeteroscedasticLikelihood(), torch.randn(3, 5, 4)), knees[0]),
+        Pooled(warped(Gaussian(mean, spread.exp(), spread), knees[1]), torch.arange(15).view(3, 5)),
+    ]
+    weights = torch.tensor([0.2, 0.5, 0.3], dtype=torch.float64)
+    expected = Blend(parts, weights).interval(0.8)
+    ours = FlattenedBlend(parts, weights)
+    torch.testing.assert_close(ours.interval(0.8), expected, rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(ours.interval_in_fixed_steps(0.8), expected, rtol=0, atol=1e-3)
