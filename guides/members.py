@@ -155,16 +155,12 @@ class MembersGuide(BernoulliGuide):
         """f under the D draws of each of those M members in turn, [M · D, N, outputs]."""
         net = cast(TableNet, self.model.net)
         weights = {name: stacked[members] for name, stacked in self.mean_weights().items()}
-        # With no numeric columns, three of these are empty, and the guide does not hold them.
-        embedding = [
-            weights.get(name, getattr(net, name)) for name in ("scale", "slopes", "offsets", "mixing")
-        ]
         layers = [layer.of(members) for layer in layers]
         num_members, per_member, _ = layers[0].is_dropped.shape
         functions = masked_layers(layers, balanced=self.balanced)
         widest = num_members * max(x.shape[1], per_member * max(net.widths, default=0))
         pieces = x.split(max(ENOUGH_ROWS, sized_for(x.device, _CACHED) // widest))
-        f = torch.cat([net.apply_with(piece, embedding, functions).mT for piece in pieces], 2).mT
+        f = torch.cat([net.apply_with(piece, weights, functions).mT for piece in pieces], 2).mT
         return f if net.widths else f.repeat_interleave(per_member, 0)
 
     def _dense_layers(self, per_member: int) -> list[Dense]:

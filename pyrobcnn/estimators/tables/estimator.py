@@ -28,6 +28,8 @@ class TableEstimator(Estimator[Predicted]):
     """An estimator whose X is an array or a raw DataFrame."""
 
     method: str
+    group: str | Sequence[str] | None
+    time: str | None
     widths: Sequence[int] | None
     drop_prob: float | None
     device: str
@@ -53,21 +55,20 @@ class TableEstimator(Estimator[Predicted]):
         sample_weight: ArrayLike | None,
         target: object,
         labels: Sequence[object] = (),
-        group: Sequence[str] = (),
-        time: str | None = None,
     ) -> TableTask:
         """Fit the encoder, and set what scikit-learn expects of the columns.
 
         `y` holds numbers, or positions in `labels`. `target` is the user's own y, which may have a name.
         """
-        names_roles = bool(group) or time is not None
+        group = [] if self.group is None else [str(name) for name in np.ravel(self.group)]
+        time = None if self.time is None else str(self.time)
         if is_frame(X):
             frame = cast(Frame, X)
             check_consistent_length(range(len(frame)), y)
             table = read_training_table(frame, np.zeros(len(y)), task="regression", group=group, time=time)
             self._columns = [str(name) for name in frame.columns]
             validate_data(self, X, skip_check_array=True)
-        elif names_roles:
+        elif group or time is not None:
             raise ValueError("group= and time= name columns, so X must be a DataFrame.")
         else:
             x = validate_data(self, X, dtype=np.float64, ensure_min_samples=2)
@@ -80,7 +81,7 @@ class TableEstimator(Estimator[Predicted]):
         table = table._replace(y=y, encoder=table.encoder.with_target(name, labels), weights=weights)
         seed = self._draw_seed()
         task = TableTask.of(table, seed=seed, device=self.device, progress=self.verbose, epochs=self.epochs)
-        return replace(task, widths=self.widths, drop_prob=self.drop_prob, names_roles=names_roles)
+        return replace(task, widths=self.widths, drop_prob=self.drop_prob)
 
     def _train(self, task: TableTask) -> None:
         trained = train(self.method, task)

@@ -19,6 +19,7 @@ from pyrobcnn.estimators.networks import FitOptions
 from pyrobcnn.likelihoods.prediction import Prediction
 from pyrobcnn.locks import cached_property
 from pyrobcnn.models.gp.kernels import Kernel
+from pyrobcnn.prediction.derived import Derived
 from pyrobcnn.prediction.ensemble import Ensemble
 from pyrobcnn.prediction.posterior import Posterior
 
@@ -51,6 +52,8 @@ class TableTask:
     places: Places  # of that table's rows
     time: int | None  # as in `TrainingTable`
     plain: Callable[[], Encoded] | None
+    group_names: Sequence[str]
+    time_name: str | None
     seed: int
     device: str
     progress: bool
@@ -58,7 +61,6 @@ class TableTask:
     widths: Sequence[int] | None = None
     drop_prob: float | None = None
     likelihood: str = "auto"
-    names_roles: bool = False  # whether the user gave the group or the time, and so asked for a forecast
     num_features: int | None = None
     kernel: str | Kernel | None = None
 
@@ -77,6 +79,8 @@ class TableTask:
             places=table.places,
             time=table.time,
             plain=table.plain,
+            group_names=table.group_names,
+            time_name=table.time_name,
             seed=seed,
             device=device,
             progress=progress,
@@ -154,6 +158,8 @@ class Trial(NamedTuple):
     prediction: Prediction
     y: Tensor
     baseline: Prediction | None = None  # what it has to beat. The default ignores the inputs
+    kind: str = ""  # what sets the rows apart, such as "whose 'shop' is new"
+    parts: Sequence["Trial"] = ()  # of other kinds of row
 
 
 @dataclass(frozen=True)
@@ -166,3 +172,18 @@ class Trained:
     held_out: Trial | tuple[Prediction, Tensor] | Callable[[], Trial] | None = None
     scores: dict[str, float] = field(default_factory=dict)  # each candidate's held-out log-likelihood
     weights: dict[str, float] = field(default_factory=dict)  # and its share of the mixture
+    derived: Derived | None = None  # what makes the posterior's inputs, until `on_encoded_rows`
+
+    def on_encoded_rows(self) -> "Trained":
+        """The same model, once its posterior has been given `derived`, if that does anything."""
+        if self.derived is not None and (len(self.derived.added) or self.derived.calendars):
+            _attach(self.posterior, self.derived)
+        return self
+
+
+def _attach(posterior: Posterior | Ensemble, derived: Derived) -> None:
+    if isinstance(posterior, Posterior):
+        posterior.derived = derived
+        return
+    for member in posterior.members:
+        _attach(member, derived)

@@ -1,12 +1,13 @@
 """Training on a table by the name of a method, for the estimators and the command line alike."""
 
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
-from pyrobcnn.data.tables.series import FORECASTS_ONLY
 from pyrobcnn.estimators.methods import CLASSIFIER_METHODS, GP_METHODS
 from pyrobcnn.estimators.tables import auto, named, series
+from pyrobcnn.estimators.tables.drift import looking_forward
 from pyrobcnn.estimators.tables.task import TableTask, Trained
 from pyrobcnn.estimators.tables.wild import wild_rows
 from pyrobcnn.messages import option, warn
@@ -33,12 +34,9 @@ def train(method: str, task: TableTask) -> Trained:
         task = _checked(task, leave_out=method == "auto", is_forecast=is_forecast)
 
     if is_forecast:
-        trained, task = series.choose(task, or_table=method == "auto" and not task.names_roles)
-    elif method == "auto":
-        trained = auto.choose(task)
+        trained, task = series.choose(task, or_table=method == "auto")
     else:
-        weights = None if task.weights is None else task.weights / task.weights.mean()
-        trained = named.train(method, replace(task, weights=weights))
+        trained = _train_cases(method, task)
 
     posterior = trained.posterior.fit_novelty(task.x)
     posterior.encoder = task.encoder
@@ -47,22 +45,20 @@ def train(method: str, task: TableTask) -> Trained:
 
 
 def forecasts(method: str, task: TableTask) -> bool:
-    """Whether that method takes the table for series. It raises if the user said so, and it cannot."""
-    if task.names_roles:
-        if method not in ("auto", "series"):
-            raise ValueError(f"The method {method} does not forecast series. " + FORECASTS_ONLY)
-        if lacking := series.obstacle(task):
-            raise ValueError(f"The model of a series needs {lacking}. " + FORECASTS_ONLY)
-        if series.holds_cases(task):
-            raise ValueError(
-                "These rows are not series: most share their time with another of their group, or their "
-                "groups have under three rows. If other columns tell the series apart, name those too. "
-                + FORECASTS_ONLY
-            )
-        return True
+    """Whether that method takes the table for series. It raises if the method is "series", and cannot."""
     if method == "series" and (lacking := series.obstacle(task)):
         raise ValueError(f"The model of a series needs {lacking}. Leave out " + option("method") + ".")
     return method == "series" or (method == "auto" and series.suits(task))
+
+
+def _train_cases(method: str, task: TableTask) -> Trained:
+    if method == "auto":
+        return looking_forward(auto.choose, task)
+    weights = None if task.weights is None else task.weights / task.weights.mean()
+    task = replace(task, weights=weights)
+    if series.suits(task):  # then the time is all that the model should make of its dates
+        return named.train(method, task, dates=False).on_encoded_rows()
+    return looking_forward(partial(named.train, method, dates=True), task)
 
 
 def _checked(task: TableTask, *, leave_out: bool, is_forecast: bool) -> TableTask:
