@@ -83,7 +83,9 @@ def memory(run: Experiment, name: str) -> dict:
     num_rows = 1_000_000
     files = [run.runs / f"{name}.{kind}" for kind in ("safetensors", "parquet")]
     command = [sys.executable, "-c", _MEASURED, *map(str, files), str(num_rows)]
-    printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, cwd=Path(__file__).parents[1]).stdout
+    printed = subprocess.run(
+        command, check=True, stdout=subprocess.PIPE, cwd=Path(__file__).parents[1]
+    ).stdout
     return {"table": name, "rows": num_rows, "megabytes": float(printed)}
 
 

@@ -41,6 +41,11 @@ class Belief:
         """The mean, the variance and the epistemic variance of each target."""
         raise NotImplementedError
 
+    @property
+    def like(self) -> Tensor:
+        """Any tensor with the targets' shape and device, which may cost less than their moments."""
+        return self.moments.mean
+
     def log_prob(self, y: Tensor) -> Tensor:
         """The log density of all of a row's targets together, [N]."""
         return self.log_prob_of_each(y).flatten(1).sum(1)
@@ -172,6 +177,10 @@ class Blend(Several):
 
     weights: Tensor
 
+    @property
+    def like(self) -> Tensor:
+        return self.parts[0].like
+
     @cached_property
     def moments(self) -> Moments:
         mean = self._average(lambda part: part.moments.mean)
@@ -196,6 +205,11 @@ class Joined(Several):
     """Beliefs about successive chunks of rows. Working a chunk at a time bounds the memory."""
 
     @cached_property
+    def like(self) -> Tensor:
+        first = self.parts[0].like
+        return first.new_zeros(()).expand(sum(len(part.like) for part in self.parts), *first.shape[1:])
+
+    @cached_property
     def moments(self) -> Moments:
         means, variances, epistemic = zip(*(part.moments for part in self.parts), strict=True)
         return Moments(torch.cat(means), torch.cat(variances), torch.cat(epistemic))
@@ -213,7 +227,7 @@ class Joined(Several):
         return torch.cat([part.crps(rows) for part, rows in self._with_rows(y)])
 
     def _with_rows(self, y: Tensor) -> list[tuple[Belief, Tensor]]:
-        sizes = [len(part.moments.mean) for part in self.parts]
+        sizes = [len(part.like) for part in self.parts]
         return list(zip(self.parts, y.split(sizes), strict=True))
 
 
@@ -231,6 +245,10 @@ class Pooled(Belief):
     @property
     def floor(self) -> Tensor | None:
         return self.base.floor
+
+    @property
+    def like(self) -> Tensor:
+        return self.base.like[: self.entries.shape[1]]
 
     @cached_property
     def moments(self) -> Moments:

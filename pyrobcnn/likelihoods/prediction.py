@@ -123,27 +123,25 @@ class Prediction:
         """The predictions of several blocks of rows, as one."""
         if len(parts) == 1:
             return parts[0]
-        joined = {}
-        for name in parts[0].tensors():
-            values = [getattr(part, name) for part in parts]
-            row_dim = 1 if name == "samples" else 0
-            if len({value.shape[row_dim + 1 :] for value in values}) > 1:
-                raise ValueError(
-                    "The batches' outputs differ in shape. Pad them alike, or predict each apart."
-                )
-            joined[name] = torch.cat(values, row_dim)
-        return parts[0].changed(**joined)
+        names = parts[0].stored()
+        return parts[0].changed(
+            **{name: joined([getattr(part, name) for part in parts], name) for name in names}
+        )
 
     def to(self, device: torch.device | str) -> Self:
         """The same prediction on another device."""
-        return self.changed(**{name: tensor.to(device) for name, tensor in self.tensors().items()})
+        return self.changed(**{name: tensor.to(device) for name, tensor in self.stored().items()})
 
     def changed(self, **tensors: Tensor | None) -> Self:
         """The same distribution, with other values in some fields."""
         return replace(self, **tensors)
 
     def tensors(self) -> dict[str, Tensor]:
-        """The fields that hold tensors, by name."""
+        """The attributes that hold tensors, by name."""
+        return self.stored()
+
+    def stored(self) -> dict[str, Tensor]:
+        """Those of them that are fields, and not worked out from others."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         return {name: value for name, value in values.items() if isinstance(value, Tensor)}
 
@@ -153,6 +151,19 @@ class Prediction:
         if len({draws.shape[1:] for draws in samples}) > 1:
             raise ValueError("The members' draws of f differ in shape. Ask each member for its own samples.")
         return torch.cat(samples) if samples else None
+
+
+def joined(values: Sequence[Tensor], name: str) -> Tensor:
+    """The attribute of that name for several blocks of rows, as one."""
+    row_dim = 1 if name == "samples" else 0
+    check_alike([value.shape[row_dim + 1 :] for value in values])
+    return torch.cat(list(values), row_dim)
+
+
+def check_alike(shapes: Sequence[torch.Size]) -> None:
+    """Raise unless a row has the same shape in every block."""
+    if len(set(shapes)) > 1:
+        raise ValueError("The batches' outputs differ in shape. Pad them alike, or predict each apart.")
 
 
 def matching(y: Array, predicted: Tensor) -> Tensor:

@@ -9,29 +9,34 @@ from torch import Tensor
 
 from pyrobcnn.likelihoods.belief import Belief, Empirical, Gaussian, Joined, Pooled
 from pyrobcnn.likelihoods.flattening import FlattenedBlend
-from pyrobcnn.likelihoods.prediction import Errors, Prediction, Reliability, matching, rounded, shaped
+from pyrobcnn.likelihoods.prediction import (
+    Errors,
+    Prediction,
+    Reliability,
+    check_alike,
+    matching,
+    rounded,
+    shaped,
+)
+from pyrobcnn.locks import cached_property
 from pyrobcnn.rows import Array, as_tensor
 
 Ends = tuple[Tensor, Tensor]
 _WIDEST = 0.999  # the central interval past which a cdf is not trusted to rank the targets
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class RegressionPrediction(Prediction):
     """The predictive distribution of each row's D numeric targets.
 
     Attributes:
-        mean: The expected targets, [N, D].
-        std: The standard deviation of a new observation, so with the noise, [N, D].
-        epistemic_std: That of the function alone, which more data would shrink, [N, D].
+        dtype: Of its results.
         belief: The distribution itself, in float64.
     """
 
-    mean: Tensor
-    std: Tensor
-    epistemic_std: Tensor
+    dtype: torch.dtype
     belief: Belief = field(init=False, repr=False)
-    # `dataclasses.replace` demands this, so that it cannot give new moments to an old distribution.
+    # `dataclasses.replace` demands this, so that it cannot seem to change the distribution.
     distribution: InitVar[Belief]
 
     score_names = ("rmse", "log_likelihood", "crps", "coverage")
@@ -41,6 +46,31 @@ class RegressionPrediction(Prediction):
 
     def __post_init__(self, distribution: Belief) -> None:
         object.__setattr__(self, "belief", distribution)
+        if torch.is_grad_enabled():  # the moments are kept, and might first be read without their gradient
+            self.tensors()
+
+    @cached_property
+    def mean(self) -> Tensor:
+        """The expected targets, [N, D]."""
+        return self.belief.moments.mean.to(self.dtype)
+
+    @cached_property
+    def std(self) -> Tensor:
+        """The standard deviation of a new observation, so with the noise, [N, D]."""
+        return _root(self.belief.moments.variance).to(self.dtype)
+
+    @cached_property
+    def epistemic_std(self) -> Tensor:
+        """That of the function alone, which more data would shrink, [N, D]."""
+        return _root(self.belief.moments.epistemic_variance).to(self.dtype)
+
+    def __repr__(self) -> str:
+        return (
+            f"RegressionPrediction({', '.join(f'{name}={value}' for name, value in self.tensors().items())})"
+        )
+
+    def tensors(self) -> dict[str, Tensor]:
+        return self.stored() | {"mean": self.mean, "std": self.std, "epistemic_std": self.epistemic_std}
 
     @classmethod
     def from_moments(cls, mean: Array, std: Array) -> Self:
@@ -66,12 +96,7 @@ class RegressionPrediction(Prediction):
     @classmethod
     def of(cls, belief: Belief, dtype: torch.dtype, samples: Tensor | None = None) -> Self:
         """The prediction that a belief gives, with its moments in that precision."""
-        mean, variance, epistemic = belief.moments
-        std = _root(variance).to(dtype)
-        epistemic_std = _root(epistemic).to(dtype)
-        return cls(
-            mean=mean.to(dtype), std=std, epistemic_std=epistemic_std, distribution=belief, samples=samples
-        )
+        return cls(dtype=dtype, distribution=belief, samples=samples)
 
     def quantile(self, level: float) -> Tensor:
         """The least value that a new observation stays at or below with a given probability.
@@ -82,7 +107,7 @@ class RegressionPrediction(Prediction):
         Returns:
             The quantile of each target, [N, D].
         """
-        return self.belief.quantile(_checked(level)).to(self.mean.dtype)
+        return self.belief.quantile(_checked(level)).to(self.dtype)
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """The central interval for a new observation.
@@ -106,10 +131,10 @@ class RegressionPrediction(Prediction):
         """
         values = torch.as_tensor(y, dtype=torch.float64)
         values = self.targets(values) if values.ndim else values.to(self.mean.device).expand_as(self.mean)
-        return self.belief.cdf(values).to(self.mean.dtype)
+        return self.belief.cdf(values).to(self.dtype)
 
     def log_prob(self, y: Array) -> Tensor:
-        return self.belief.log_prob(self.targets(y).double()).to(self.mean.dtype)
+        return self.belief.log_prob(self.targets(y).double()).to(self.dtype)
 
     def crps(self, y: Array) -> Tensor:
         """The continuous ranked probability score, which is in the units of y. Lower is better.
@@ -120,7 +145,7 @@ class RegressionPrediction(Prediction):
         Returns:
             The score of each, [N, D].
         """
-        return self.belief.crps(self.targets(y).double()).to(self.mean.dtype)
+        return self.belief.crps(self.targets(y).double()).to(self.dtype)
 
     def covers(self, y: Array, level: float) -> Tensor:
         """Whether each target lies in the central interval at `level`, [N, D]."""
@@ -152,7 +177,7 @@ class RegressionPrediction(Prediction):
             ends = self.belief.interval_in_fixed_steps(_checked(level))
         else:
             return outputs
-        return outputs | {"lower": ends[0].to(self.mean.dtype), "upper": ends[1].to(self.mean.dtype)}
+        return outputs | {"lower": ends[0].to(self.dtype), "upper": ends[1].to(self.dtype)}
 
     def nonconformity(self, y: Array) -> Tensor:
         """For each row, the level of the least central interval that holds its targets, [N].
@@ -170,7 +195,7 @@ class RegressionPrediction(Prediction):
     def conformal_interval(self, threshold: float) -> tuple[Tensor, Tensor]:
         """The ends, each [N, D], of the range of targets whose nonconformity is at most `threshold`."""
         lower, upper = self._conformal_ends(threshold, self.belief.interval)
-        return lower.to(self.mean.dtype), upper.to(self.mean.dtype)
+        return lower.to(self.dtype), upper.to(self.dtype)
 
     def _conformal_ends(self, threshold: float, interval: Callable[[float], Ends]) -> Ends:
         level = threshold + 1e-6  # the margin covers the error of inverting the cdf
@@ -196,7 +221,7 @@ class RegressionPrediction(Prediction):
         values = as_tensor("y", y).to(self.mean.device, torch.float64)
         values = values.reshape(-1, *self.mean.shape[1:]).sort(0).values
         step = 1 + len(values) // 2000
-        return self.of(Empirical(values[step // 2 :: step], len(self.mean)), self.mean.dtype)
+        return self.of(Empirical(values[step // 2 :: step], len(self.mean)), self.dtype)
 
     def reliability(self, y: Array, bins: int) -> Reliability:
         levels = (torch.arange(bins, dtype=torch.float64) + 0.5) / bins
@@ -214,22 +239,23 @@ class RegressionPrediction(Prediction):
     @classmethod
     def mix(cls, parts: Sequence[Self], weights: Tensor) -> Self:
         blend = FlattenedBlend(
-            [part.belief for part in parts], weights.to(parts[0].mean.device, torch.float64)
+            [part.belief for part in parts], weights.to(parts[0].belief.like.device, torch.float64)
         )
-        dtype = max((part.mean.dtype for part in parts), key=lambda dtype: dtype.itemsize)
+        dtype = max((part.dtype for part in parts), key=lambda dtype: dtype.itemsize)
         return cls.of(blend, dtype, cls._all_samples(parts))
 
     def pooled(self, entries: Tensor) -> Self:
-        return self.of(Pooled(self.belief, entries), self.mean.dtype).changed(**self._pooled_extras(entries))
+        return self.of(Pooled(self.belief, entries), self.dtype).changed(**self._pooled_extras(entries))
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
         if len(parts) == 1:
             return parts[0]
+        check_alike([part.belief.like.shape[1:] for part in parts])
         return replace(super().join(parts), distribution=Joined([part.belief for part in parts]))
 
     def to(self, device: torch.device | str) -> Self:
-        if self.mean.device == torch.device(device):
+        if self.belief.like.device == torch.device(device):
             return self
         return replace(super().to(device), distribution=self.belief.to(device))
 

@@ -72,6 +72,10 @@ class Warped(Belief):
     def floor(self) -> Tensor:
         return self.warp.floor
 
+    @property
+    def like(self) -> Tensor:
+        return self.base.like
+
     @cached_property
     def moments(self) -> Moments:
         mean, variance, epistemic = self.base.moments
