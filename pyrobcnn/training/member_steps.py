@@ -69,6 +69,8 @@ class MemberSteps:
         """A window, at a random place, on one long mask. Drawing each anew would take a tenth of a step."""
         with self.stream:
             if name not in self._pools:
-                self._pools[name] = scaled_mask([h.numel() + _SPARE], self.drop_probs[name], h.dtype, h.device)
+                self._pools[name] = scaled_mask(
+                    [h.numel() + _SPARE], self.drop_probs[name], h.dtype, h.device
+                )
             start = int(torch.randint(_SPARE, ()))
         return self._pools[name][start : start + h.numel()].view_as(h)

@@ -63,9 +63,7 @@ def test_the_written_out_gradient_is_that_of_stock_svi(drop_prob, monkeypatch):
     batches = torch.tensor([[0, 1, 2, 3], [2, 3, 4, 5], [0, 0, 4, 5]])
     shares = torch.stack([batch.bincount(minlength=6) for batch in batches], 1).double() * 6 / 4
     each = guide.together()
-    loss = Trace_ELBO(max_plate_nesting=2).differentiable_loss(
-        each(model), each(guide), x, y[:, :1], shares
-    )
+    loss = Trace_ELBO(max_plate_nesting=2).differentiable_loss(each(model), each(guide), x, y[:, :1], shares)
     expected = torch.autograd.grad(loss / 70, list(guide.mean_weights().values()))
     steps = MemberSteps(guide, Stream(0))
     steps.backward(x[batches], y[batches, :1])
