@@ -18,6 +18,7 @@ from pyrobcnn.likelihoods.prediction import Prediction
 from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
 from pyrobcnn.messages import rows_notice
 from pyrobcnn.prediction.inputs import Loadable, label_codes
+from pyrobcnn.prediction.predictor import AnyPrediction
 from pyrobcnn.prediction.raw import Raw
 from pyrobcnn.storage.atomic import PathLike
 
@@ -117,6 +118,12 @@ class Estimator(BaseEstimator, Generic[Predicted]):
         if was_on_a_gpu:
             self.posterior_.to("auto")
 
+    def _predict_only(self, X: Raw, read: Callable[[Predicted], Tensor]) -> Tensor:
+        check_is_fitted(self)
+        x = self._inputs(X)
+        own = cast(Callable[[AnyPrediction], Tensor], read)
+        return self.posterior_.predict_only(x, own, self.num_samples, seed=self.seed_, progress=self.verbose)
+
     def _inputs(self, X: Raw) -> NDArray | Loadable:
         raise NotImplementedError
 
@@ -155,7 +162,7 @@ class Classifier(ClassifierMixin, Estimator[ClassPrediction]):
         Returns:
             The probabilities, [N, C], in the order of `classes_`.
         """
-        return self.predict_distribution(X).probs.numpy()
+        return self._predict_only(X, lambda prediction: prediction.probs).numpy()
 
     def predict(self, X: Raw) -> NDArray:
         """The likeliest class of each row.
@@ -166,7 +173,7 @@ class Classifier(ClassifierMixin, Estimator[ClassPrediction]):
         Returns:
             The labels, [N], taken from `classes_`.
         """
-        labels = self.predict_distribution(X).labels.numpy()
+        labels = self._predict_only(X, lambda prediction: prediction.labels).numpy()
         return self.classes_[labels]
 
     def predict_set(self, X: Raw, level: float = 0.95) -> NDArray:

@@ -43,7 +43,7 @@ class Belief:
 
     @property
     def like(self) -> Tensor:
-        """Any tensor with the targets' shape and device, which may cost less than their moments."""
+        """A tensor with the mean's shape, device and need of a gradient, which may cost less than it does."""
         return self.moments.mean
 
     def log_prob(self, y: Tensor) -> Tensor:
@@ -207,7 +207,7 @@ class Joined(Several):
     @cached_property
     def like(self) -> Tensor:
         first = self.parts[0].like
-        return first.new_zeros(()).expand(sum(len(part.like) for part in self.parts), *first.shape[1:])
+        return first[:1].expand(sum(len(part.like) for part in self.parts), *first.shape[1:])
 
     @cached_property
     def moments(self) -> Moments:

@@ -46,7 +46,7 @@ class RegressionPrediction(Prediction):
 
     def __post_init__(self, distribution: Belief) -> None:
         object.__setattr__(self, "belief", distribution)
-        if torch.is_grad_enabled():  # the moments are kept, and might first be read without their gradient
+        if distribution.like.requires_grad:  # they are kept, and might first be read with gradients off
             self.tensors()
 
     @cached_property

@@ -4,9 +4,9 @@ N counts the rows, T the draws, D a row's targets and C the classes.
 """
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Self, cast
+from typing import TYPE_CHECKING, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from pyrobcnn.devices import advising_on_memory
 from pyrobcnn.latent import Request
 from pyrobcnn.likelihoods.calibration import HeldOut
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
+from pyrobcnn.likelihoods.prediction import Prediction
 from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
 from pyrobcnn.prediction import exporting
 from pyrobcnn.prediction.blocks import BlockPredictor, Job, held_out_curve
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from pyrobcnn.prediction.for_botorch import BotorchModel
 
 AnyPrediction = ClassPrediction | RegressionPrediction
+Read = TypeVar("Read")
 _FEWER = "Take fewer rows at a time, or fewer draws."
 ONLY_NUMBERS = "BoTorch optimises numbers, but this model predicts classes. Fit a regressor."
 
@@ -99,16 +101,33 @@ class Predictor(BlockPredictor):
         Returns:
             A `ClassPrediction` or a `RegressionPrediction`, as the likelihood decides.
         """
-        checks.optional_counts(num_samples=num_samples)
         if adaptive and (joint or return_samples):
             raise ValueError("adaptive=True is for classification, without `joint` or `return_samples`.")
-        if seed is None and self.default_draws is not None:
-            count, seed = self.default_draws
-            num_samples = num_samples or count
-            joint = not adaptive
-        seed = fresh_seed() if seed is None else seed
-        request = Request(num_samples, seed if joint else None, Stream(seed), return_samples=return_samples)
-        return self._predict(x, Job(request, self.calibration, adaptive=adaptive), progress)
+        return self._predict(x, self._job(num_samples, seed, joint, adaptive, return_samples), progress)
+
+    def predict_only(
+        self,
+        x: Raw,
+        read: Callable[[AnyPrediction], Tensor],
+        num_samples: int | None = None,
+        *,
+        seed: int | None = None,
+        progress: bool = True,
+    ) -> Tensor:
+        """What `read` takes from a joint prediction. The rest is held for only a block of rows at a time.
+
+        Args:
+            x: N rows.
+            read: From the prediction of some rows to a tensor that has those rows first.
+            num_samples: As for `predict`, and so are `seed` and `progress`.
+
+        Returns:
+            Those tensors joined, [N, ...].
+
+        Example:
+            >>> medians = posterior.predict_only(rows, lambda prediction: prediction.quantile(0.5))
+        """
+        return torch.cat(self._read_blocks(x, self._job(num_samples, seed, joint=True), progress, read))
 
     def predict_at_mean(self, x: Raw, *, progress: bool = True) -> AnyPrediction:
         """Predict from one pass with the mean weights, which for a Bernoulli guide is standard dropout.
@@ -353,11 +372,40 @@ class Predictor(BlockPredictor):
         _, num_samples, seed = cast(Conformal, self.conformal)
         return self.predict(x, num_samples, seed=seed, joint=True)
 
+    def _job(
+        self,
+        num_samples: int | None,
+        seed: int | None,
+        joint: bool,
+        adaptive: bool = False,
+        return_samples: bool = False,
+    ) -> Job:
+        checks.optional_counts(num_samples=num_samples)
+        if seed is None and self.default_draws is not None:
+            count, seed = self.default_draws
+            num_samples = num_samples or count
+            joint = not adaptive
+        seed = fresh_seed() if seed is None else seed
+        request = Request(num_samples, seed if joint else None, Stream(seed), return_samples=return_samples)
+        return Job(request, self.calibration, adaptive=adaptive)
+
     @advising_on_memory(_FEWER)
     def _predict(self, x: Raw, job: Job, progress: bool) -> AnyPrediction:
+        parts: list[Prediction] = self._read_blocks(x, job, progress, lambda prediction: prediction)
+        return cast(AnyPrediction, parts[0].join(parts))
+
+    @advising_on_memory(_FEWER)
+    def _read_blocks(
+        self, x: Raw, job: Job, progress: bool, read: Callable[[AnyPrediction], Read]
+    ) -> list[Read]:
+        results = []
+        novelties = []
         with self._jobs(x, job, "predict", progress) as jobs:
-            parts = [self._predict_rows(block, own).to(rows.device(block)) for block, own in jobs]
-            prediction = parts[0].join(parts)
-        if prediction.novelty is not None and not self.expects_novelty:
-            warn_if_novel(prediction.novelty)
-        return cast(AnyPrediction, prediction)
+            for block, own in jobs:
+                prediction = self._predict_rows(block, own).to(rows.device(block))
+                results.append(read(cast(AnyPrediction, prediction)))
+                if prediction.novelty is not None:
+                    novelties.append(prediction.novelty)
+        if novelties and not self.expects_novelty:
+            warn_if_novel(torch.cat(novelties))
+        return results

@@ -72,3 +72,18 @@ def test_each_version_of_a_row_meets_one_member_under_the_masks_of_a_whole_row()
     (found,) = guide.predict_over(versions, Request(joint_seed=0)).marginals()
     whole = [draws(guide, rows, None).view(4, 3, 2, 9)[:, at // 2] for at, rows in enumerate(versions)]
     torch.testing.assert_close(found.mean, torch.stack(whole, 1).flatten(0, 1))
+
+
+def test_reading_a_block_at_a_time_gives_what_the_whole_prediction_does():
+    guide = members([8], balanced=True)
+    posterior = Posterior(guide.model, guide)
+    x = torch.randn(9000, 3, dtype=torch.float64)
+    sizes = []
+
+    def medians(prediction):
+        sizes.append(len(prediction.mean))
+        return prediction.quantile(0.5)
+
+    expected = posterior.predict(x, seed=0, joint=True).quantile(0.5)
+    assert torch.equal(posterior.predict_only(x, medians, seed=0), expected)
+    assert max(sizes) < len(x)

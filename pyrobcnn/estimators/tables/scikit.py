@@ -150,9 +150,8 @@ class BayesianRegressor(RegressorMixin, TableEstimator[RegressionPrediction]):
         Returns:
             The means, [N] or [N, D] as y was. With `return_std`, the means and the standard deviations.
         """
-        prediction = self.predict_distribution(X)
-        mean = self._like_y(prediction.mean)
-        std = self._like_y(prediction.std)
+        both = self._predict_only(X, lambda prediction: torch.stack([prediction.mean, prediction.std], 1))
+        mean, std = map(self._like_y, both.unbind(1))
         return (mean, std) if return_std else mean
 
     def predict_interval(self, X: Raw, level: float = 0.95) -> tuple[NDArray, NDArray]:
@@ -169,7 +168,8 @@ class BayesianRegressor(RegressorMixin, TableEstimator[RegressionPrediction]):
         """
         check_is_fitted(self)
         if self.posterior_.conformal is None:
-            lower, upper = self.predict_distribution(X).interval(level)
+            ends = self._predict_only(X, lambda prediction: torch.stack(prediction.interval(level), 1))
+            lower, upper = ends.unbind(1)
         else:
             lower, upper = self.posterior_.predict_interval(self._inputs(X), level)
         return self._like_y(lower), self._like_y(upper)
@@ -184,12 +184,14 @@ class BayesianRegressor(RegressorMixin, TableEstimator[RegressionPrediction]):
         Returns:
             The quantiles, [N, L], or [N, D, L] if y was [N, D].
         """
-        prediction = self.predict_distribution(X)
-        quantiles = [self._like_y(prediction.quantile(level)) for level in np.ravel(levels).tolist()]
-        return np.stack(quantiles, -1)
+        wanted = np.ravel(levels).tolist()
+        quantiles = self._predict_only(
+            X, lambda prediction: torch.stack([*map(prediction.quantile, wanted)], -1)
+        )
+        return quantiles.numpy().reshape(-1, *self._target_shape, len(wanted))
 
     def _like_y(self, values: torch.Tensor) -> NDArray:
-        return values.numpy().reshape(-1, *self._target_shape)
+        return values.contiguous().numpy().reshape(-1, *self._target_shape)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
