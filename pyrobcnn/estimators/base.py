@@ -11,12 +11,15 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from pyrobcnn import checks
+from pyrobcnn.data.tables.typed import Frame
+from pyrobcnn.estimators.shares import like_inputs
 from pyrobcnn.estimators.summary import HeldOutScores, held_out_scores
 from pyrobcnn.estimators.tables.task import Seed, Trained, Trial, draw_seed
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
 from pyrobcnn.likelihoods.prediction import Prediction
 from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
 from pyrobcnn.messages import rows_notice
+from pyrobcnn.prediction.explanation import Explainer
 from pyrobcnn.prediction.inputs import Loadable, label_codes
 from pyrobcnn.prediction.predictor import AnyPrediction
 from pyrobcnn.prediction.raw import Raw
@@ -61,6 +64,23 @@ class Estimator(BaseEstimator, Generic[Predicted]):
             The mean over rows of the log probability, or of the log density in the units of y.
         """
         return self.predict_distribution(X).log_prob(self._targets(y)).mean().item()
+
+    def explain(self, X: Raw, background: Raw | None = None) -> Frame | NDArray:
+        """Each raw column's share in each row's prediction. It is for tables, and not for series or images.
+
+        Args:
+            X: N rows, of the kind that `fit` takes.
+            background: Rows to measure the shares from. By default they imitate the training rows.
+
+        Returns:
+            A frame like X, or else an array, with a last column "base". Each row adds up to its prediction,
+            in the units of y. For a classifier that is the probability of `classes_[1]` or, with more than
+            two classes, that of the row's likeliest.
+        """
+        check_is_fitted(self)
+        explainer = Explainer(self.posterior_, None if background is None else self._inputs(background))
+        explanation = explainer.explain(self._inputs(X), self.predict_distribution(X), progress=self.verbose)
+        return like_inputs(explanation, X, getattr(self, "_columns", []))
 
     def conformalize(self, X: Raw, y: ArrayLike) -> Self:
         """Score held-out rows, so that `predict_interval` and `predict_set` come with a guarantee.
