@@ -37,9 +37,10 @@ lint: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python -m pip install --quiet --requirement benchmarks/requirements.txt
-	rm -rf runs/speed-* runs/serving-*
+	rm -rf runs/speed-* runs/serving-* runs/table_speed-*
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.tables
 
 wheel-check: $(READY)
 	$(BIN)/python .ci/check_wheel.py

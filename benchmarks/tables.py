@@ -14,11 +14,14 @@ from pathlib import Path
 
 import pandas as pd
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from benchmarks.timing import OURS, race
 from experiments import r_tables
 from experiments.harness import Experiment
-from pyrobcnn import BayesianClassifier, BayesianRegressor
+from pyrobcnn import BayesianClassifier, BayesianRegressor, RegressionPrediction
+from pyrobcnn.prediction.predictor import Predictor
 
 # Each table with its number of training rows.
 TABLES = {
@@ -28,7 +31,8 @@ TABLES = {
     "credit_data, classes, with empty cells": (r_tables.MAIN["credit_data"], 3000),
     "Boston, where GPs join the networks": (r_tables.Source("MASS", "Boston", "medv"), 200),
 }
-_EPOCHS = 20  # the time of a prediction does not depend on the length of training
+_SCORED = 1000  # rows
+_MANY_DRAWS = 1000
 _MEASURED = """
 import sys
 import pandas as pd
@@ -36,7 +40,8 @@ import pyrobcnn
 from experiments.harness import peak_megabytes
 
 rows = pd.read_parquet(sys.argv[2]).sample(int(sys.argv[3]), replace=True, random_state=0)
-pyrobcnn.load(sys.argv[1]).predict(rows).interval(0.95)
+prediction = pyrobcnn.load(sys.argv[1]).predict(rows)
+answers = prediction.tensors(), prediction.interval(0.95)
 print(peak_megabytes())
 """
 
@@ -45,7 +50,7 @@ def typed(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.astype(dict.fromkeys(frame.select_dtypes(exclude="number"), "category"))
 
 
-def lightgbm(x: pd.DataFrame, y: object, task: str) -> Callable[[pd.DataFrame], object]:
+def lightgbm(x: pd.DataFrame, y: NDArray, task: str) -> Callable[[pd.DataFrame], object]:
     from lightgbm import LGBMClassifier, LGBMRegressor
 
     options = {"verbose": -1, "n_jobs": torch.get_num_threads()}
@@ -55,16 +60,34 @@ def lightgbm(x: pd.DataFrame, y: object, task: str) -> Callable[[pd.DataFrame], 
     return lambda rows: [model.predict(rows) for model in ends]
 
 
+def errors(posterior: Predictor, x: pd.DataFrame, y: NDArray) -> dict:
+    """What the default draws lose beside many: in CRPS or NLL, and in the median row's epistemic spread."""
+
+    def summary(num_samples: int | None) -> tuple[Tensor, Tensor]:
+        prediction = posterior.predict(x, num_samples, progress=False)
+        if isinstance(prediction, RegressionPrediction):
+            return prediction.crps(y).mean(), prediction.epistemic_std
+        return -prediction.log_prob(y).mean(), prediction.mutual_information.sqrt()
+
+    score, spread = summary(None)
+    best_score, best_spread = summary(_MANY_DRAWS)
+    return {
+        "loss": float(score / best_score - 1),
+        "spread_error": float((spread / best_spread - 1).abs().median()),
+    }
+
+
 def races(run: Experiment, name: str) -> dict:
     source, num_training = TABLES[name]
-    x, y, new, _ = r_tables.split(source, run.seed, run.size(num_training, 600))
+    x, y, new, truth = r_tables.split(source, run.seed, run.size(num_training, 600))
     both = typed(pd.concat([x, new]))
     x = both[: len(x)]
-    many = both[len(x) :].sample(run.size(20_000, 5), replace=True, random_state=0)
+    new = both[len(x) :]
+    many = new.sample(run.size(16_000, 5), replace=True, random_state=0)
 
     is_regression = source.task == "regression"
     estimator = BayesianRegressor if is_regression else BayesianClassifier
-    epochs = run.size(_EPOCHS if num_training > 1000 else None, 1)
+    epochs = run.size(None, 1)
     ours = estimator(epochs=epochs, random_state=run.seed, device=run.device, verbose=False).fit(x, y)
     ours.save(run.runs / f"{name}.safetensors")
     many.to_parquet(run.runs / f"{name}.parquet")
@@ -75,7 +98,9 @@ def races(run: Experiment, name: str) -> dict:
     def timed(rows: pd.DataFrame, rounds: int) -> dict:
         return race({who: partial(answer, rows) for who, answer in answers.items()}, run.size(rounds, 1))
 
-    return {"rows": len(many), "many": timed(many, 3), "one": timed(many[:1], 5)}
+    scored = slice(run.size(_SCORED, 5))
+    times = {"rows": len(many), "many": timed(many, 3), "one": timed(many[:1], 5)}
+    return times | errors(ours.posterior_, new[scored], truth[scored])
 
 
 def memory(run: Experiment, name: str) -> dict:

@@ -25,6 +25,38 @@ def races(results: Results) -> str:
     return "\n\n".join(parts)
 
 
+def table_speed(results: Results) -> str:
+    def cell(race: dict, scale: float) -> str:
+        ours, theirs = (f"{scale * race[who]['seconds']:.3g}" for who in ("pyrobcnn", "LightGBM"))
+        return f"{ours} / {theirs} ({1 / race['LightGBM']['ratio']:.1f}×)"
+
+    result = results["table_speed"]
+    rows = [
+        [
+            name,
+            cell(r["many"], 1e6 / r["rows"]),
+            cell(r["one"], 1e3),
+            f"{100 * r['loss']:+.2f}",
+            f"{100 * r['spread_error']:.0f}",
+        ]
+        for name, r in result["tables"].items()
+    ]
+    header = [
+        "Table",
+        "Many rows, µs a row",
+        "One row, ms",
+        "CRPS or NLL lost, %",
+        "Error of the epistemic spread, %",
+    ]
+    memory = result["memory"]
+    return (
+        table(header, rows)
+        + f"\n\nA process that predicts {memory['rows']:,} rows of {memory['table']} in one call, "
+        f"and keeps the whole prediction, peaks at {memory['megabytes'] / 1000:.1f} GB, with its imports."
+        + source(results, "table_speed", "python -m benchmarks.tables")
+    )
+
+
 def adaptive(results: Results) -> str:
     result = results["mnist"]["adaptive"]
     spread = "–".join(map(percent, result["same_labels_range"]))
@@ -97,4 +129,4 @@ def busy(results: Results) -> str:
     return table(header, rows) + source(results, "serving", "python -m benchmarks.serving")
 
 
-TABLES = {make.__name__: make for make in (races, adaptive, moments, onnx, start_up, busy)}
+TABLES = {make.__name__: make for make in (races, table_speed, adaptive, moments, onnx, start_up, busy)}

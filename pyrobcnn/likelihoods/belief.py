@@ -211,8 +211,16 @@ class Joined(Several):
 
     @cached_property
     def moments(self) -> Moments:
-        means, variances, epistemic = zip(*(part.moments for part in self.parts), strict=True)
-        return Moments(torch.cat(means), torch.cat(variances), torch.cat(epistemic))
+        # Small results, left among each part's large temporaries, would keep that memory from being reused.
+        moments = self.like.new_empty(3, *self.like.shape, dtype=torch.float64)
+        first = 0
+        for part in self.parts:
+            stop = first + len(part.like)
+            moments[:, first:stop] = torch.stack(part.moments)
+            first = stop
+            if part.like is not part.moments.mean:  # or finding its size would work them out again
+                vars(part).pop("moments", None)
+        return Moments(*moments)
 
     def log_prob(self, y: Tensor) -> Tensor:
         return torch.cat([part.log_prob(rows) for part, rows in self._with_rows(y)])

@@ -107,6 +107,7 @@ def data(tmp_path_factory):
         ("benchmarks.__main__", "cases"),
         ("benchmarks.gpu_check", "stages"),
         ("benchmarks.serving", "onnx"),
+        ("benchmarks.tables", "tables"),
     ],
 )
 def test_a_script_writes_its_result(script, key, data, tmp_path, monkeypatch):

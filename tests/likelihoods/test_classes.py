@@ -151,7 +151,7 @@ def adaptively(f):
     """From draws of logits that are at hand, [T, N, C]."""
 
     def redraw(rows, draws):
-        return [Points(f[draws][:, rows])]
+        return [(rows, Points(f[draws][:, rows]))]
 
     summary = ClassSummary(lambda logits: logits, 1.0, f.dtype)
     return summary.predict_adaptively(redraw, torch.arange(f.shape[1]), len(f)), summary.predict(Points(f))
