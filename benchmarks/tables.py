@@ -33,6 +33,7 @@ TABLES = {
 }
 _SCORED = 1000  # rows
 _MANY_DRAWS = 1000
+_SEEDS = 8  # of the default draws
 _MEASURED = """
 import sys
 import pandas as pd
@@ -63,17 +64,17 @@ def lightgbm(x: pd.DataFrame, y: NDArray, task: str) -> Callable[[pd.DataFrame],
 def errors(posterior: Predictor, x: pd.DataFrame, y: NDArray) -> dict:
     """What the default draws lose beside many: in CRPS or NLL, and in the median row's epistemic spread."""
 
-    def summary(num_samples: int | None) -> tuple[Tensor, Tensor]:
-        prediction = posterior.predict(x, num_samples, progress=False)
+    def summary(num_samples: int | None, seed: int) -> tuple[Tensor, Tensor]:
+        prediction = posterior.predict(x, num_samples, seed=seed, joint=True, progress=False)
         if isinstance(prediction, RegressionPrediction):
             return prediction.crps(y).mean(), prediction.epistemic_std
         return -prediction.log_prob(y).mean(), prediction.mutual_information.sqrt()
 
-    score, spread = summary(None)
-    best_score, best_spread = summary(_MANY_DRAWS)
+    scores, spreads = map(torch.stack, zip(*(summary(None, seed) for seed in range(_SEEDS)), strict=True))
+    best_score, best_spread = summary(_MANY_DRAWS, _SEEDS)
     return {
-        "loss": float(score / best_score - 1),
-        "spread_error": float((spread / best_spread - 1).abs().median()),
+        "loss": float(scores.mean() / best_score - 1),
+        "spread_error": float((spreads / best_spread - 1).abs().median()),
     }
 
 

@@ -29,7 +29,7 @@ from pyrobcnn.rows import Inputs
 from pyrobcnn.seeding import Stream, derive
 from pyrobcnn.sites import HANDLERS
 
-_BALANCED_DRAWS = 4  # of each member. Their mean errs less than that of twenty independent ones
+_BALANCED_DRAWS = 3  # of each member. Their mean errs less than that of twenty independent ones
 _CACHED = 2**19  # values in a pass's widest tensor, so that it stays in a CPU's cache
 
 

@@ -161,7 +161,7 @@ def _drawing(command: argparse.ArgumentParser) -> None:
         "--samples",
         type=_whole(1),
         metavar="T",
-        help="draws to average (default: 100, or 20 for a table's default networks)",
+        help="draws to average (default: 100, or 15 for a table's default networks)",
     )
 
 

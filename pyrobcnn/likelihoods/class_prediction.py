@@ -163,11 +163,10 @@ class ClassPrediction(Prediction):
         pooled = self.changed(probs=self.probs[entries].mean(0), **self._pooled_extras(entries))
         total = entropy(pooled.by_class)
         of_draws = (self.entropy - self.mutual_information)[entries].mean(0)
-        is_alone = entries[0] == entries[-1]
         return pooled.changed(
             entropy=total,
             mutual_information=(total - of_draws).clamp_min(0),
-            num_samples=torch.where(is_alone, self.num_samples[entries[0]], self.num_samples[entries].sum(0)),
+            num_samples=self.num_samples[entries].sum(0),
         )
 
     def _counts(self, labels: Tensor) -> Tensor:

@@ -67,11 +67,6 @@ class BlockPredictor(TakesRaw):
         self.familiar: Familiar | None = None
         self.imputer: Imputer | None = None
 
-    @property
-    def device(self) -> torch.device:
-        """Where the model runs. Results come back on the device of `x`."""
-        raise NotImplementedError
-
     def _locked(self) -> AbstractContextManager[object]:
         """A context in which no other thread uses the models."""
         raise NotImplementedError
@@ -109,7 +104,7 @@ class BlockPredictor(TakesRaw):
         if not job.request.return_samples:
             job = replace(job, request=replace(job.request, num_samples=_DRAWS_AN_IMPUTATION))
         prediction = self._predict_block(x, job)
-        return prediction.pooled(torch.arange(len(x), device=self.device).view(NUM_IMPUTATIONS, -1))
+        return prediction.pooled(torch.arange(len(x), device=x.device).view(NUM_IMPUTATIONS, -1))
 
     @contextmanager
     def _jobs(self, x: Raw, job: Job, name: str, progress: bool) -> Iterator[Iterator[tuple[Inputs, Job]]]:
@@ -165,7 +160,7 @@ class BlockPredictor(TakesRaw):
         if not len(imputed.complete):
             return prediction
         both = prediction.join([self._with_novelty(imputed.complete, job), prediction])
-        return both.pooled(imputed.entries[:1].to(self.device))
+        return both.pooled(imputed.entries[:1])
 
     def _with_novelty(self, x: Inputs, job: Job) -> Prediction:
         if self.familiar is None:

@@ -61,6 +61,11 @@ class Predictor(BlockPredictor):
         self.metadata: dict[str, object] = {}
 
     @property
+    def device(self) -> torch.device:
+        """Where the model runs. Results come back on the device of `x`."""
+        raise NotImplementedError
+
+    @property
     def holds_rows(self) -> bool:
         """Whether the model predicts from its training rows, which its files then hold."""
         raise NotImplementedError
@@ -89,7 +94,7 @@ class Predictor(BlockPredictor):
 
         Args:
             x: N rows.
-            num_samples: T, the draws to average: 100 by default, 20 for the networks of a table's default
+            num_samples: T, the draws to average: 100 by default, 15 for the networks of a table's default
                 model, or all those of `from_samples`. A GP with a Gaussian likelihood needs none.
             seed: Repeats the result, and leaves torch's random stream alone. Without one, a model from an
                 estimator takes that estimator's own joint draws.

@@ -70,7 +70,7 @@ def test_each_version_of_a_row_meets_one_member_under_the_masks_of_a_whole_row()
     guide = members([8, 8], balanced=True)
     versions = torch.randn(6, 2, 3, dtype=torch.float64)
     (found,) = guide.predict_over(versions, Request(joint_seed=0)).marginals()
-    whole = [draws(guide, rows, None).view(4, 3, 2, 9)[:, at // 2] for at, rows in enumerate(versions)]
+    whole = [draws(guide, rows, None).view(3, 3, 2, 9)[:, at // 2] for at, rows in enumerate(versions)]
     torch.testing.assert_close(found.mean, torch.stack(whole, 1).flatten(0, 1))
 
 

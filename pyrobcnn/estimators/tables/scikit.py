@@ -46,7 +46,7 @@ class BayesianRegressor(RegressorMixin, TableEstimator[RegressionPrediction]):
         drop_prob: A network's drop probability, or where "concrete" starts it.
         noise: "input" is `likelihood="heteroscedastic"`, for a network's method.
         epochs: Passes over the data. The default depends on the method and the number of rows.
-        num_samples: The draws in a network's prediction. The default is 100, or under "auto" 20.
+        num_samples: The draws in a network's prediction. The default is 100, or under "auto" 15.
         random_state: Repeats the fit.
         device: "auto" takes a GPU if there is one.
         verbose: Show progress and the choice of "auto" on standard error.
