@@ -109,7 +109,7 @@ class MembersGuide(BernoulliGuide):
         return f[[next(turns[member]) for member in owners]]
 
     def predict_over(self, versions: Tensor, request: Request) -> Latent:
-        """The posterior over f at N rows that are each equally likely to be any of K versions, [K, N, Q].
+        """The posterior over f at K versions of N rows, [K, N, Q], as K × N rows that are to be pooled.
 
         Each version meets one member, so it costs a member's share of a row.
         """
@@ -120,8 +120,7 @@ class MembersGuide(BernoulliGuide):
                 self._side_by_side(own.flatten(0, 1), layers, slice(member, member + 1))
                 for member, own in enumerate(versions.tensor_split(self.members))
             ]
-        f = torch.cat(parts, 1)
-        return Points(f.reshape(-1, versions.shape[1], f.shape[2]), num_clusters=len(versions))
+        return Points(torch.cat(parts, 1), num_clusters=1)
 
     def by_moments(self, x: Inputs) -> Tensor:
         return torch.cat([self.carry(x, self.member(index), {}) for index in range(self.members)])

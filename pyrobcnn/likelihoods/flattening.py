@@ -30,6 +30,15 @@ class FlattenedBlend(Blend):
         return search(cdf, level, mean, variance.sqrt(), discrete=self.is_discrete, floor=self.floor)
 
 
+@dataclass(frozen=True, eq=False)
+class FlattenedPool(Pooled):
+    """Likewise, a `Pooled`."""
+
+    def quantile(self, level: float) -> Tensor:
+        flat = _flattened(self)
+        return super().quantile(level) if flat is None else flat.belief().quantile(level)
+
+
 class _Flat(NamedTuple):
     """C Gaussians for each target's latent, each [C, N, ...], and the warp from that to the target."""
 

@@ -14,6 +14,7 @@ from pyrobcnn.latent import Latent, Marginals, Points
 from pyrobcnn.likelihoods.averaged import Averaged, Widened, centre_of, stretched
 from pyrobcnn.likelihoods.belief import Belief, Gaussian, Pooled, Rescaled
 from pyrobcnn.likelihoods.calibration import STRETCH, WIDENING, HeldOut
+from pyrobcnn.likelihoods.flattening import FlattenedPool
 from pyrobcnn.likelihoods.prediction import Prediction, shaped
 from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
 from pyrobcnn.likelihoods.summary import Summary
@@ -50,6 +51,11 @@ class NumberSummary(Summary):
     def predict(self, latent: Latent) -> Prediction:
         belief = self._in_units(self._calibrated(self._doubted(latent), self.calibration))
         return RegressionPrediction.of(belief, self._result_dtype)
+
+    def predict_pooled(self, latent: Latent, entries: Tensor) -> Prediction:
+        """Pooling before the change of units is quicker, and gives the same distribution."""
+        pooled = FlattenedPool(self._calibrated(self._doubted(latent), self.calibration), entries)
+        return RegressionPrediction.of(self._in_units(pooled), self._result_dtype)
 
     def held_out(self, latent: Latent, y: Tensor) -> HeldOut:
         belief = self._doubted(latent)

@@ -49,6 +49,10 @@ class Summary:
         """The predictive distribution of each row."""
         raise NotImplementedError
 
+    def predict_pooled(self, latent: Latent, entries: Tensor) -> Prediction:
+        """The equal mixture of the rows that each column of `entries` names, each calibrated by itself."""
+        return self.predict(latent).pooled(entries)
+
     def predict_adaptively(self, redraw: Redraw, rows: Tensor, most_draws: int) -> Prediction:
         """The same for the `rows`, with no more draws for each than settle its label."""
         raise ValueError("adaptive=True is for classification. Leave it out.")

@@ -184,7 +184,8 @@ class Posterior(Predictor):
         with self._working(x, job) as (inputs, summary):
             versions = cast(Tensor, inputs).unflatten(0, (NUM_IMPUTATIONS, -1))
             latent = self.family.predict_over(versions, job.request)
-            prediction = summary.at(slice(versions.shape[1])).predict(latent)  # the first version's doubt
+            entries = torch.arange(len(x), device=self.device).view(NUM_IMPUTATIONS, -1)
+            prediction = summary.predict_pooled(latent, entries)
         job.advance(len(x))
         return prediction
 

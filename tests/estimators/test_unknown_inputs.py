@@ -41,6 +41,15 @@ def test_intervals_hold_where_the_main_input_is_empty(method, empty_in_training)
     assert_covers((lower <= truth) & (truth <= upper), 0.9, training_rows=150)
 
 
+def test_calibration_leaves_the_spread_between_imputations_alone():
+    table, y = houses(150, 0)
+    model = BayesianRegressor(likelihood="gaussian", epochs=60, random_state=0, verbose=False).fit(table, y)
+    asked = table[:3].assign(area=np.nan)
+    _, usual = model.predict(asked, return_std=True)
+    model.posterior_.calibration /= 2
+    np.testing.assert_allclose(model.predict(asked, return_std=True)[1], usual, rtol=0.05)
+
+
 def test_an_empty_category_mixes_the_categories(exact):
     asked = pd.DataFrame({"city": ["a", "b", "c", None], "area": 100.0})
     mean, std = exact.predict(asked, return_std=True)

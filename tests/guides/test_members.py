@@ -71,7 +71,7 @@ def test_each_version_of_a_row_meets_one_member_under_the_masks_of_a_whole_row()
     versions = torch.randn(6, 2, 3, dtype=torch.float64)
     (found,) = guide.predict_over(versions, Request(joint_seed=0)).marginals()
     whole = [draws(guide, rows, None).view(3, 3, 2, 9)[:, at // 2] for at, rows in enumerate(versions)]
-    torch.testing.assert_close(found.mean, torch.stack(whole, 1).flatten(0, 1))
+    torch.testing.assert_close(found.mean, torch.cat(whole, 1))
 
 
 def test_reading_a_block_at_a_time_gives_what_the_whole_prediction_does():
