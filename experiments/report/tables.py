@@ -84,6 +84,25 @@ def free_text(results: Results) -> str:
     return table(["Accuracy in %, and NLL", *methods], rows) + source(results, "free_text")
 
 
+def entities(results: Results) -> str:
+    rows = [
+        [
+            name,
+            f"{r['rows']:,}",
+            ", ".join(
+                f"{r[kind]['rmse']:,.{0 if r[kind]['rmse'] > 100 else 2}f}" for kind in ("reported", "real")
+            ),
+            ", ".join(percent(r[kind]["coverage"], 1) for kind in ("reported", "real")),
+            percent(r["novel"], 0),
+            f"{r['seconds']:.0f}",
+            f"{r['megabytes'] / 1000:.1f}",
+        ]
+        for name, r in results["entities"]["sets"].items()
+    ]
+    names = ["RMSE: reported, real", "95% coverage, %: reported, real", "Novel, %", "CPU seconds", "Peak GB"]
+    return table(["Tested on", "Training rows", *names], rows) + source(results, "entities")
+
+
 def few_rows(results: Results) -> str:
     rows = [
         [name, percent(r["coverage"], 0), f"{r['rmse']:.3g}", f"{r['lasso_rmse']:.3g}"]
@@ -168,5 +187,15 @@ def _other_forecasts(result: dict) -> str:
     )
 
 
-_MADE = (peers_summary, trees_regression, trees_classification, free_text, few_rows, uci, uci_gps, forecasts)
+_MADE = (
+    peers_summary,
+    trees_regression,
+    trees_classification,
+    entities,
+    free_text,
+    few_rows,
+    uci,
+    uci_gps,
+    forecasts,
+)
 TABLES = {make.__name__: make for make in _MADE}

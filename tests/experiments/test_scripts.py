@@ -92,6 +92,7 @@ def data(tmp_path_factory):
         ("experiments.co2", "methods"),
         ("experiments.digits", "splits"),
         ("experiments.forecasts", "sets"),
+        ("experiments.entities", "sets"),
         ("experiments.free_text", "sets"),
         ("experiments.gp_scaling", "steps"),
         ("experiments.gp_to_network", "distance_to_gp"),
