@@ -10,6 +10,7 @@ from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor, nn
 
 from pyrobcnn import checks
+from pyrobcnn.likelihoods.categorical import CategoricalLikelihood
 from pyrobcnn.models.networks.bayesian import BayesianNetwork
 
 _STEPS = 16  # soft steps along each numeric column
@@ -19,7 +20,8 @@ _CLIP = 4.0  # inputs level off at this many spreads
 _EMBEDDING = 8  # numbers that stand for a level
 _NONE = 3.0  # what marks a level that has no embedding, well outside their prior
 _INPUT_SCALE = 3.0  # of the prior on the scales and the steps, which must be free to grow sharp
-SPARSITY = 5.0  # nats that a unit of an input's weight norm costs
+_SPARSITY = 3.0  # nats that a unit of an input's weight norm costs
+_CLASS_SPARSITY = 5.0
 
 
 class TableNet(nn.Module):
@@ -134,36 +136,38 @@ class TableModel(BayesianNetwork):
         weight = self.net.get_parameter(name)
         if name != self.sparse_weight:
             return self.priors(name, weight, self.scale_of(name))
-        return GroupLasso(weight, self.net.columns().to(weight.device), len(self.net.scale))
+        rate = _CLASS_SPARSITY if isinstance(self.likelihood, CategoricalLikelihood) else _SPARSITY
+        return GroupLasso(weight, self.net.columns().to(weight.device), len(self.net.scale), rate)
 
 
 class GroupLasso(TorchDistribution):
-    """The density falls as exp(−SPARSITY · norm) of each group of columns. Its constant is left out."""
+    """The density falls as exp(−rate · norm) of each group of columns. Its constant is left out."""
 
     arg_constraints = {}  # noqa: RUF012
     support = constraints.independent(constraints.real, 2)
 
     def __init__(
-        self, like: Tensor, groups: Tensor, num_groups: int, batch_shape: Sequence[int] = ()
+        self, like: Tensor, groups: Tensor, num_groups: int, rate: float, batch_shape: Sequence[int] = ()
     ) -> None:
         self.like = like
         self.groups = groups
         self.num_groups = num_groups
+        self.rate = rate
         super().__init__(torch.Size(batch_shape), like.shape, validate_args=False)
 
     def expand(self, batch_shape: Sequence[int], _instance: object = None) -> "GroupLasso":
-        return GroupLasso(self.like, self.groups, self.num_groups, batch_shape)
+        return GroupLasso(self.like, self.groups, self.num_groups, self.rate, batch_shape)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """A uniform direction for each group, times a Gamma length."""
         direction = self.like.new_empty(self.shape(torch.Size(sample_shape))).normal_()
         norms = self._norms(direction)
         sizes = self.groups.bincount().to(self.like) * len(self.like)
-        lengths = torch.distributions.Gamma(sizes.expand_as(norms), SPARSITY).sample()
+        lengths = torch.distributions.Gamma(sizes.expand_as(norms), self.rate).sample()
         return direction * (lengths / norms)[..., None, self.groups]
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return -SPARSITY * self._norms(value).sum(-1)
+        return -self.rate * self._norms(value).sum(-1)
 
     def _norms(self, value: Tensor) -> Tensor:
         squares = value.square().sum(-2)
