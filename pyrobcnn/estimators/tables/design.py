@@ -24,7 +24,7 @@ _UNEMBEDDED = 0.15  # and in which it has no embedding
 _CROSS_FOLDS = 10
 _LEAST_EMBEDDED = 10  # rows of a level, for it to get an embedding
 _MOST_EMBEDDED = 2000  # levels in all
-_LEAST_YEARS = 1.5  # before the time of year can be told from a trend
+_LEAST_YEARS = 2  # before the time of year can be told from a trend
 
 
 class Design:

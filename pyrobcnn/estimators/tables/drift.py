@@ -21,7 +21,7 @@ _FEWEST_EARLIER = 20
 _MOST_SCORED = 3000
 _NUM_DRAWS = 10
 _EVIDENCE = 2.0  # nats that the later rows must gain from widening
-_STRETCHES = 4  # independent ones, that the later rows are worth
+_STRETCHES = 8  # independent ones, that the later rows are worth
 
 
 class Timeline(NamedTuple):
