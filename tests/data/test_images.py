@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
+from torchvision.transforms import functional as transforms
 
 from pyrobcnn.data.images import ImageDataset, ImageEncoder, ImageFormat, open_images
 from pyrobcnn.data.kinds import is_images
@@ -239,7 +240,7 @@ def test_inferred_format_standardises(tmp_path):
     source = open_images(as_folder(tmp_path))
     format = ImageFormat.infer(source)
     saved = asdict(format)
-    assert list(saved) == ["channels", "height", "width", "mean", "std", "scale"]
+    assert list(saved) == ["channels", "height", "width", "mean", "std", "scale", "crop", "interpolation"]
     assert ImageFormat(**saved) == format
     images = tensors(source, format)
     assert images.shape == (4, 3, 5, 6)
@@ -348,3 +349,13 @@ def test_a_pil_image_is_turned_upright_and_left_as_it_was():
 def test_bad_images_in_python(images, labels, message):
     with pytest.raises(ValueError, match=message):
         ImageEncoder.fit(open_images(images, labels))
+
+
+@pytest.mark.parametrize("shape", [(120, 200), (300, 120), (40, 40)])
+def test_a_crop_is_torchvisions_resize_and_centre_crop(shape):
+    coarse = Image.fromarray(np.random.default_rng(0).integers(0, 256, (6, 6, 3), dtype=np.uint8))
+    image = coarse.resize(shape[::-1], Image.Resampling.BILINEAR)
+    resized = transforms.resize(image, 60, transforms.InterpolationMode.BICUBIC)
+    expected = transforms.to_tensor(transforms.center_crop(resized, [48, 48]))
+    cropping = ImageFormat(3, 48, 48, (0.0,) * 3, (1.0,) * 3, crop=0.8, interpolation="bicubic")
+    np.testing.assert_allclose(cropping.load(open_images([image]), 0), expected, atol=0.01)

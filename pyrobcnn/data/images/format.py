@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from PIL import Image
 
+from pyrobcnn import checks
 from pyrobcnn.data.images.source import ImageSource
 from pyrobcnn.data.limits import MAX_SIDE
 from pyrobcnn.messages import option
@@ -21,6 +22,10 @@ class ImageFormat:
 
     `scale` is the value taken for white in training arrays other than uint8. It is kept so that later
     arrays are scaled alike, whatever range they happen to cover.
+
+    Without a `crop`, an image is stretched to the size. With one, it keeps its proportions: the part that
+    is taken is the largest central one of the format's shape, with its sides multiplied by `crop`.
+    `interpolation` names one of Pillow's filters.
     """
 
     channels: int
@@ -29,16 +34,18 @@ class ImageFormat:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     scale: float | None = None
+    crop: float | None = None
+    interpolation: str = "bilinear"
 
     def __post_init__(self) -> None:
         if min(self.channels, self.height, self.width) < 1:
             raise ValueError("An image's size and number of channels must be at least 1.")
-        side = max(self.height, self.width)
-        if side > MAX_SIDE:
-            problem = f"Images can be resized to {MAX_SIDE:,} pixels a side, not {side:,}."
-            raise ValueError(f"{problem} Lower " + option("image_size") + ".")
+        check_side(max(self.height, self.width))
         if not len(self.mean) == len(self.std) == self.channels or min(self.std) <= 0:
             raise ValueError(f"Give a mean and a positive std for each of the {self.channels} channel(s).")
+        if self.crop is not None and not 0 < self.crop <= 1:
+            raise ValueError(f"crop must be above 0 and at most 1, but is {self.crop}.")
+        checks.choice("interpolation", self.interpolation, [each.name.lower() for each in Image.Resampling])
 
     @classmethod
     def infer(
@@ -59,8 +66,7 @@ class ImageFormat:
             mean: One for all channels or one for each, with white at 1.
             std: Likewise.
         """
-        rng = np.random.default_rng(0)
-        sample = rng.choice(len(source), min(len(source), _SAMPLE_SIZE), replace=False).tolist()
+        sample = source.sample(_SAMPLE_SIZE)
         shapes = np.array([source.pixels(index, _MAX_DEFAULT_SIDE).shape for index in sample])
         if channels is None:
             channels = int(shapes[:, 2].max())
@@ -99,11 +105,23 @@ class ImageFormat:
         return self.scale or source.scale
 
     def _resize(self, pixels: np.ndarray) -> np.ndarray:
-        if pixels.shape[:2] == (self.height, self.width):
+        if pixels.shape[:2] == (self.height, self.width) and self.crop in (None, 1):
             return pixels.astype(np.float32)
         planes = [Image.fromarray(plane.astype(np.float32)) for plane in pixels.transpose(2, 0, 1)]
         size = (self.width, self.height)
-        return np.dstack([np.asarray(plane.resize(size, Image.Resampling.BILINEAR)) for plane in planes])
+        resampling = Image.Resampling[self.interpolation.upper()]
+        box = self._box(*planes[0].size)
+        resized = np.dstack([np.asarray(plane.resize(size, resampling, box)) for plane in planes])
+        return resized.clip(float(pixels.min()), float(pixels.max()))  # a cubic filter overshoots at edges
+
+    def _box(self, width: int, height: int) -> tuple[float, float, float, float]:
+        """The left, top, right and bottom of the part that is taken from an image of this size."""
+        if self.crop is None:
+            return 0, 0, width, height
+        zoom = self.crop * min(width / self.width, height / self.height)
+        left = max(0, (width - zoom * self.width) / 2)
+        top = max(0, (height - zoom * self.height) / 2)
+        return left, top, width - left, height - top
 
     def _moments(self, source: ImageSource, sample: Sequence[int]) -> tuple[list[float], list[float]]:
         """Each channel's mean and standard deviation. A constant channel gets 1 for the latter."""
@@ -112,6 +130,13 @@ class ImageFormat:
         mean = means.mean(0)
         std = np.sqrt(variances.mean(0) + means.var(0))  # the law of total variance
         return mean.tolist(), np.where(std > 1e-6 * np.abs(mean), std, 1.0).tolist()
+
+
+def check_side(side: int) -> None:
+    """Raise if images cannot be resized to that many pixels a side."""
+    if side > MAX_SIDE:
+        problem = f"Images can be resized to {MAX_SIDE:,} pixels a side, not {side:,}."
+        raise ValueError(f"{problem} Lower " + option("image_size") + ".")
 
 
 def _typical_size(shapes: np.ndarray) -> tuple[int, int]:

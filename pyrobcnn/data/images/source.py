@@ -40,6 +40,10 @@ class ImageSource:
     def __len__(self) -> int:
         return len(self.pictures)
 
+    def sample(self, most: int) -> list[int]:
+        """The positions of up to that many images, which are chosen at random, but the same each time."""
+        return np.random.default_rng(0).choice(len(self), min(len(self), most), replace=False).tolist()
+
     def pixels(self, index: int, side: int) -> np.ndarray:
         """The image at `index`, as [H, W, C]. One that is much larger than `side` may be shrunk."""
         picture = self.pictures[index]
