@@ -48,6 +48,9 @@ def from_version_2(saved: Saved) -> None:
         saved["imputer"] = _imputer(cast(list[dict[str, object]], table["columns"]), leaf)
     if "members" not in saved:
         as_one_of_many(saved)
+    net = leaf["description"]["model"]["parts"].get("net")
+    if saved.get("familiar") is not None and net is not None and net["class"] == "Backbone":
+        net["settings"]["by_stages"] = False
     if saved["conformal"] is not None and not _predicts_classes(leaf):
         scores = saved["conformal"][0]
         scores[scores >= 1 - 1e-6] = torch.inf
