@@ -13,7 +13,7 @@ from pyrobcnn.likelihoods.negative_binomial import NegativeBinomialLikelihood
 from pyrobcnn.likelihoods.poisson import PoissonLikelihood
 from pyrobcnn.likelihoods.student_t import StudentTLikelihood
 from pyrobcnn.models.gp.spectral import SpectralGP
-from pyrobcnn.models.networks.backbone import Backbone
+from pyrobcnn.models.networks.backbone import Backbone, Dinov2
 from pyrobcnn.models.networks.bayesian import BayesianNetwork
 from pyrobcnn.models.networks.fastnet import FastNet
 from pyrobcnn.models.networks.lenet import LeNet
@@ -36,6 +36,7 @@ __all__ = [
     "BayesianNetwork",
     "BinaryLikelihood",
     "CategoricalLikelihood",
+    "Dinov2",
     "ExactGP",
     "FastNet",
     "GaussianLikelihood",

@@ -2,7 +2,8 @@
 
 The training rows are summed up as clusters. A row's novelty is its distance to the nearest centre, over the
 95th percentile of a familiar row's. Columns of numbers are whitened first. A network's features already
-weigh what matters, and their distance counts for more where the network responds weakly.
+weigh what matters, and their distance counts for more where the network responds weakly. A pretrained
+body's also hold much that the classes don't need, and are partly whitened.
 """
 
 from collections.abc import Callable
@@ -57,8 +58,53 @@ class Responses(NamedTuple):
         return 2 * nearest / (1 + response)
 
 
-Measure = Mahalanobis | Mixed | Responses
-_SAVED_NAMES: dict[type[Measure], str] = {Mahalanobis: "Columns", Mixed: "Mixed", Responses: "Responses"}
+class Stages(NamedTuple):
+    """Distances between the directions of F features, at each of S stages of a pretrained body.
+
+    Attributes:
+        whitenings: For each stage, an inverse root of I + Σ/v, [F, F]. Σ is the covariance within the
+            clusters, and v its mean variance.
+        centres: For each stage, the clusters' centres, whitened, [K, F].
+    """
+
+    whitenings: list[Tensor]
+    centres: list[Tensor]
+
+    @classmethod
+    def of(cls, features: Tensor) -> "Stages":
+        """Cluster the training rows' features, [N, S, F], stage by stage."""
+        stages = cls([], [])
+        for points in features.unbind(1):
+            centres, labels = clustered_rows(points)
+            residuals = points - centres[labels]
+            variances, directions = torch.linalg.eigh(residuals.T @ residuals / len(points))
+            width = points.any(0).sum().clamp_min(1)  # without the zeros that fill out a narrower stage
+            mean_variance = (variances.sum() / width).clamp_min(1e-12)
+            whitening = directions / (1 + variances / mean_variance).sqrt()
+            stages.whitenings.append(whitening.float())
+            stages.centres.append((centres @ whitening).float())
+        return stages
+
+    def typical(self) -> Tensor:
+        """A row that it can measure, [S, F]."""
+        return torch.stack([torch.zeros_like(centres[0]) for centres in self.centres])
+
+    def distances(self, features: Tensor) -> Tensor:
+        """From each row of [N, S, F] to the nearest centre, [N], as the geometric mean over the stages."""
+        nearest = [
+            torch.cdist(points @ whitening.to(points), centres.to(points)).amin(1)
+            for points, whitening, centres in zip(features.unbind(1), *self, strict=True)
+        ]
+        return torch.stack(nearest).log().mean(0).exp()
+
+
+Measure = Mahalanobis | Mixed | Responses | Stages
+_SAVED_NAMES: dict[type[Measure], str] = {
+    Mahalanobis: "Columns",
+    Mixed: "Mixed",
+    Responses: "Responses",
+    Stages: "Stages",
+}
 
 
 class Familiar(NamedTuple):
@@ -80,8 +126,8 @@ class Familiar(NamedTuple):
         since one on all the rows would give shorter distances than were measured.
 
         Args:
-            features: Of the training rows, [N, F].
-            held_out: Of familiar rows that a network has not trained on, [M, F]. They may raise the limit.
+            features: Of the training rows, [N, F], or from S stages of a pretrained body, [N, S, F].
+            held_out: Those of familiar rows that a network has not trained on. They may raise the limit.
             are_columns: Whether the features are the inputs themselves, and not a network's.
         """
         if len(features) < 2:
@@ -92,7 +138,7 @@ class Familiar(NamedTuple):
         rows = distinct if len(distinct) > _FEW_KINDS else features  # a row's copy would vouch for it
         rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
 
-        fit = Mahalanobis.of if are_columns else Responses.of
+        fit = Mahalanobis.of if are_columns else Stages.of if features.ndim == 3 else Responses.of
         folds = torch.arange(len(rows)) % _FOLDS
         distances = []
         num_unseen = []
@@ -118,9 +164,9 @@ class Familiar(NamedTuple):
 
     def novelty(self, features: Tensor) -> Tensor:
         """The distance of each row of [N, F] over the limit, [N]."""
-        width = len(self.measure.typical())
-        if features.shape[1:] != (width,):
-            raise ValueError(f"novelty was fitted on rows of {width} values. Call fit_novelty again.")
+        shape = self.measure.typical().shape
+        if features.shape[1:] != shape:
+            raise ValueError(f"novelty was fitted on rows of {shape.numel()} values. Call fit_novelty again.")
         novelty = self.measure.distances(features.double()) / self.limit
         return novelty.clamp_max(1e30).to(features.dtype)
 
@@ -153,7 +199,7 @@ def warn_if_novel(novelty: Tensor) -> None:
         )
 
 
-def _with_levels(measure: Mahalanobis | Responses, levels: Levels | None, penalty: float = 0.0) -> Measure:
+def _with_levels(measure: Measure, levels: Levels | None, penalty: float = 0.0) -> Measure:
     return measure if levels is None else Mixed.of(cast(Mahalanobis, measure), levels, penalty)
 
 

@@ -253,7 +253,7 @@ class Posterior(Predictor):
     def _features(self, x: Inputs) -> Tensor:
         x = self._inputs(x)
         with self._locked():
-            tap = Tap(self.family, x)
+            tap = Tap.of(self.family, x)
             for _, chunk in self._chunks(x, Request(approximation="mean"), float):
                 with tap.watching(rows.count(chunk)):
                     self.family.at_mean(chunk)
@@ -261,7 +261,7 @@ class Posterior(Predictor):
 
     def _predict_with_features(self, x: Inputs, job: Job) -> tuple[Prediction, Tensor]:
         """If nothing random comes before the last layer, one pass of the network's body serves both."""
-        tap = Tap(self.family, self._inputs(x))
+        tap = Tap.of(self.family, self._inputs(x))
         approximation = job.request.approximation
         is_plain = approximation == "mean" or (
             approximation == "sampling" and self.family.varies_only(tap.last)
