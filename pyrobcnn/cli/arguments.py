@@ -142,7 +142,8 @@ def _training(command: argparse.ArgumentParser) -> None:
     images = command.add_argument_group("images")
     images.add_argument(
         "--arch",
-        help="lenet (default), fast, nin, dsn, mlp, or a pretrained backbone such as timm/resnet18.a1_in1k",
+        help="auto (default); dinov2, which is pretrained and frozen; lenet, fast, nin, dsn or mlp, from "
+        "scratch; or a backbone to fine-tune, such as timm/resnet18.a1_in1k",
     )
     images.add_argument(
         "--image-size", type=_whole(4), metavar="PIXELS", help="resize to a square of this side"

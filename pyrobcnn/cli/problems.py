@@ -13,7 +13,7 @@ from pyrobcnn.data.images import open_images
 from pyrobcnn.data.kinds import is_images
 from pyrobcnn.data.tables import TableEncoder, read_training_table
 from pyrobcnn.devices import resolve_device
-from pyrobcnn.estimators.images.task import ImageTask
+from pyrobcnn.estimators.images.choice import image_task
 from pyrobcnn.estimators.methods import CLASSIFIER_METHODS, GP_METHODS
 from pyrobcnn.estimators.tables import series
 from pyrobcnn.estimators.tables.design import Design
@@ -176,9 +176,9 @@ class ImageProblem(Problem):
             raise ValueError(
                 f"The images in {args.data} have no labels. Put each class in a subfolder of its own."
             )
-        self.task = ImageTask.of(
+        self.task = image_task(
             source,
-            args.arch or "lenet",
+            args.arch or "auto",
             args.image_size,
             seed=args.seed,
             device=args.device,
@@ -197,6 +197,15 @@ class ImageProblem(Problem):
 
     def train(self, method: str, rows: Tensor) -> Trained:
         return self.task.train(method, rows)
+
+    def predict(self, posterior: Predictor, rows: Tensor) -> AnyPrediction:
+        return self.task.predict(posterior, rows)
+
+    def splits(self, count: int, seed: int) -> list[tuple[Tensor, Tensor]]:
+        """An image and its copies are tested together."""
+        folds = self.task.folds(torch.arange(len(self.y)), 5, seed)
+        count = min(count, 1 + max(int(folds.max()), 0))
+        return [(_positions(folds != fold), _positions(folds == fold)) for fold in range(count)]
 
 
 def open_problem(args: Namespace) -> Problem:

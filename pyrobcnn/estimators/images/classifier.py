@@ -10,7 +10,7 @@ from pyrobcnn import checks
 from pyrobcnn.data.images import ImageDataset, ImageEncoder, open_images
 from pyrobcnn.data.images.reading import Images
 from pyrobcnn.estimators.base import Classifier
-from pyrobcnn.estimators.images.task import ImageTask
+from pyrobcnn.estimators.images.choice import image_task
 from pyrobcnn.estimators.tables.task import Seed
 from pyrobcnn.messages import warn
 from pyrobcnn.prediction.raw import Raw
@@ -20,18 +20,20 @@ class BayesianImageClassifier(Classifier):
     """Classifies images that come as a folder, paths, PIL images or arrays, of any sizes.
 
     Args:
-        arch: "lenet", "fast", "nin", "dsn", "mlp", or a pretrained backbone such as "timm/resnet18.a1_in1k".
+        arch: "dinov2" is a pretrained body, frozen, which is downloaded once. "lenet", "fast", "nin", "dsn"
+            and "mlp" train from scratch. A name such as "timm/resnet18.a1_in1k" is fine-tuned. "auto" takes
+            "dinov2" for photographs, and "lenet" for small grey drawings such as digits.
         method: "auto", which is "bernoulli"; "concrete", "meanfield" or "point".
         image_size: The side of the square that images are resized to. The default suits them and `arch`.
         augment: Shift the training images at random, and mirror them if they are in colour. Turn it off
-            where position, or left and right, decides the class.
+            where position, or left and right, decides the class. "dinov2" does neither.
 
     The other arguments are `BayesianRegressor`'s.
     """
 
     def __init__(
         self,
-        arch: str = "lenet",
+        arch: str = "auto",
         *,
         method: str = "auto",
         image_size: int | None = None,
@@ -64,7 +66,7 @@ class BayesianImageClassifier(Classifier):
         """
         checks.optional_counts(image_size=self.image_size)
         source = open_images(X, y, split="train")
-        task = ImageTask.of(
+        task = image_task(
             source,
             self.arch,
             self.image_size,
@@ -72,11 +74,12 @@ class BayesianImageClassifier(Classifier):
             device=self.device,
             epochs=self.epochs,
             augment=self.augment,
+            progress=self.verbose,
         )
         if source.num_unlabelled:
             warn(f"{source.num_unlabelled:,} of the images have no label, and are left out.")
         task.encoder = replace(task.encoder, raw_arrays=True)
-        trained = task.train(self.method, torch.arange(len(task.labels)), progress=self.verbose)
+        trained = task.train(self.method, torch.arange(len(task.labels)))
         self.classes_ = trained.posterior.classes
         return self._keep(trained)
 
