@@ -17,6 +17,7 @@ from pyrobcnn.cli.series_plot import Forecasts
 from pyrobcnn.evaluation import plots
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction
 
+_SIDE = 144  # pixels, as wide as a figure
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c2330; background: #fff;
        max-width: 62rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
@@ -71,13 +72,7 @@ def _sections(report: Report) -> Iterator[tuple[str, str, str]]:
     for title, text, figure in figures.sections(report):
         yield title, text, _plot(title, figure)
     if isinstance(report.problem, ImageProblem):
-        text = "Each has its two likeliest classes."
-        body = _gallery(report, cast(ClassPrediction, best.prediction).entropy)
-        yield f"The images that {best.method} doubts most", text, body
-
-        text = "Look here for broken files, and for kinds of image that the data has too few of."
-        body = _gallery(report, cast(Tensor, best.prediction.novelty))
-        yield "The images least like the training ones", text, body
+        yield from _image_sections(report)
 
     if best.history.nll:
         figure = Figure(figsize=(10, 3), layout="constrained")
@@ -104,25 +99,52 @@ def _series_sections(report: Report) -> Iterator[tuple[str, str, str]]:
         yield title, words, _plot(title, forecasts.grid(chosen)) + _table(forecasts.table(chosen))
 
 
-def _gallery(report: Report, ranking: Tensor) -> str:
-    """The 12 test images that `ranking`, [N], puts highest.
+def _image_sections(report: Report) -> Iterator[tuple[str, str, str]]:
+    method = report.results[0].method
+    prediction = cast(ClassPrediction, report.results[0].prediction)
+    is_wrong = prediction.labels != report.problem.y[report.rows]
+    if is_wrong.any():
+        by_confidence = prediction.confidence.argsort(descending=True)
+        text = "Check these labels first: a mistake that the model is sure of is often a wrong label."
+        yield (
+            f"The surest mistakes of {method}",
+            text,
+            _gallery(report, by_confidence[is_wrong[by_confidence]]),
+        )
+
+    text = "Each has its file and its label, and then its two likeliest classes."
+    body = _gallery(report, prediction.entropy.argsort(descending=True))
+    yield f"The images that {method} doubts most", text, body
+
+    text = "Look here for broken files, and for kinds of image that the data has too few of."
+    body = _gallery(report, cast(Tensor, prediction.novelty).argsort(descending=True))
+    yield "The images least like the training ones", text, body
+
+
+def _gallery(report: Report, order: Tensor) -> str:
+    """The test images at the first 12 of these positions.
 
     The captions are text, since a browser has fonts for scripts that matplotlib lacks.
     """
     prediction = cast(ClassPrediction, report.results[0].prediction)
-    images = report.problem.inputs(report.rows)
+    images = cast(ImageProblem, report.problem).task.dataset
     classes = report.problem.classes or []
     figures = []
-    for row in ranking.argsort(descending=True)[:12].tolist():
-        pixels = (255 * plots.picture(images[row])).byte()
+    for at in order[:12].tolist():
+        row = int(report.rows[at])
+        picture = Image.fromarray((255 * plots.picture(images[row])).byte().numpy())
+        picture.thumbnail((_SIDE, _SIDE))
         png = io.BytesIO()
-        Image.fromarray(pixels.numpy()).save(png, "png")
+        picture.save(png, "png")
 
-        probs, codes = prediction.probs[row].topk(2)
-        names = [escape(classes[code]) for code in codes.tolist()]
-        lines = [f"{name}: {p:.0%}" for name, p in zip(names, probs.tolist(), strict=True)]
-        lines.append(f"novelty {cast(Tensor, prediction.novelty)[row]:.2f}")
-        caption = "<br>".join(lines)
+        probs, codes = prediction.probs[at].topk(2)
+        lines = [
+            images.name(row),
+            f"labelled {classes[images.labels[row]]}",
+            *(f"{classes[code]}: {p:.0%}" for code, p in zip(codes.tolist(), probs.tolist(), strict=True)),
+            f"novelty {cast(Tensor, prediction.novelty)[at]:.2f}",
+        ]
+        caption = "<br>".join(map(escape, lines))
         figures.append(f"<figure>{_image('A test image', png)}<figcaption>{caption}</figcaption></figure>")
     return "".join(figures)
 

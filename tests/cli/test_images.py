@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from PIL import Image
 
 from pyrobcnn import load
 from pyrobcnn.data.images import open_images
-from pyrobcnn.estimators.images.task import ImageTask
+from pyrobcnn.estimators.images.choice import image_task
 from pyrobcnn.models import Backbone
 
 
@@ -38,6 +39,16 @@ def test_a_folder_trains_predicts_and_compares(cli):
     assert cli("compare photos --methods meanfield concrete --epochs 1").status == 0
     page = Path("comparison/report.html").read_text("utf-8")
     assert all(words in page for words in ("doubts most", "least like the training", "novelty above 1"))
+
+
+def test_the_report_shows_a_wrong_label_with_its_file(cli):
+    rng = np.random.default_rng(1)
+    Image.fromarray(rng.integers(10, 70, (12, 12, 3), dtype=np.uint8)).save("photos/light/a&b.png")
+    Image.fromarray(rng.integers(10, 70, (12, 12, 3), dtype=np.uint8)).save("photos/ has no label.png")
+    assert cli("compare photos --arch mlp --methods point --epochs 5 --splits 5").status == 0
+    sections = Path("comparison/report.html").read_text("utf-8").split("<h2>")
+    (mistakes,) = (section for section in sections if section.startswith("The surest mistakes"))
+    assert re.search("<figcaption>(.*?): ", mistakes)[1] == "light/a&amp;b.png<br>labelled light<br>dark"
 
 
 @pytest.mark.parametrize(
@@ -89,6 +100,7 @@ def test_a_backbone_is_fine_tuned_under_a_bayesian_head_and_reloads_offline(cli,
     assert not torch.equal(after.conv1[0].weight, before.conv1[0].weight)
     assert torch.equal(after.bn1.running_var, before.bn1.running_var)
     assert len(cli("predict m photos/dark/0.png").out.splitlines()) == 2
+    assert posterior.encoder.format.crop == before.pretrained_cfg["crop_pct"] < 1
 
 
 @pytest.mark.parametrize("name", ["timm/nonesuch", "hf-hub:someone/resnet18", "local-dir:resnet18"])
@@ -118,12 +130,10 @@ def test_a_backbones_least_size_is_checked_before_training(monkeypatch):
     )
     source = open_images(np.zeros((4, 20, 20, 3), np.uint8), [0, 1, 0, 1])
     task = partial(
-        ImageTask.of, source, "timm/test_convnext.r160_in1k", seed=0, device="cpu", epochs=1, augment=False
+        image_task, source, "timm/test_convnext.r160_in1k", seed=0, device="cpu", epochs=1, augment=False
     )
     with pytest.raises(ValueError, match=r"cannot take images of 16 × 16.*Leave out image_size=.*160"):
         task(16)
     assert task(None).encoder.format.height == 64
-    fixed = ImageTask.of(
-        source, "timm/test_vit.r160_in1k", None, seed=0, device="cpu", epochs=1, augment=False
-    )
+    fixed = image_task(source, "timm/test_vit.r160_in1k", None, seed=0, device="cpu", epochs=1, augment=False)
     assert fixed.encoder.format.height == 160

@@ -50,6 +50,10 @@ class ImageDataset(Dataset[torch.Tensor | tuple[torch.Tensor, int]]):
     def __len__(self) -> int:
         return len(self._rows)
 
+    def name(self, index: int) -> str:
+        """What the source calls the image at `index`, such as its file."""
+        return self.source.names[int(self._rows[index])]
+
     def __getitem__(self, index: int) -> torch.Tensor | tuple[torch.Tensor, int]:
         row = int(self._rows[index])
         pixels = self._cache[row] if row in self._cache else self.format.load(self.source, row)
