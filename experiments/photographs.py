@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Sequence
 from functools import partial
 
+import torch
+
 from experiments import datasets
 from experiments.harness import Experiment
 from experiments.unfamiliar import as_pixels, told_apart
@@ -16,15 +18,17 @@ BACKBONE = "timm/resnet18.a1_in1k"
 
 
 def trained(run: Experiment, arch: str, *data: object) -> tuple[BayesianImageClassifier, float]:
+    """With its CPU seconds. A smoke run downloads nothing."""
+    arch = "mlp" if run.smoke and arch in ("auto", BACKBONE) else arch
     options = {"epochs": run.size(None, 1), "num_samples": run.size(20, 2), "device": run.device}
-    began = time.perf_counter()
+    began = time.process_time()
     classifier = BayesianImageClassifier(arch, random_state=run.seed, **options).fit(*data)
-    return classifier, time.perf_counter() - began
+    return classifier, time.process_time() - began
 
 
-def ants_and_bees(run: Experiment) -> dict:
+def ants_and_bees(run: Experiment, arch: str) -> dict:
     train, test = (datasets.existing(run.data, "ants_bees", part) for part in ("train", "val"))
-    classifier, seconds = trained(run, run.size(BACKBONE, "mlp"), train)
+    classifier, seconds = trained(run, arch, train)
     others = {"CIFAR-100": datasets.cifar100(run.data)[:300], "CamVid": datasets.camvid(run.data, "test")[0]}
     own = classifier.predict_distribution(test)
     return {
@@ -39,7 +43,7 @@ def ants_and_bees(run: Experiment) -> dict:
 def some_digits(run: Experiment) -> dict:
     data = datasets.mnist(run.data)
     x, y = (part[data.y < 7][:1000] for part in data.train)
-    classifier, seconds = trained(run, "lenet", as_pixels(x), y.numpy())
+    classifier, seconds = trained(run, "auto", as_pixels(x), y.numpy())
     x, y = data.x_test[:2000], data.y_test[:2000]
     others = {"the digits 7 to 9": x[y >= 7], "Fashion-MNIST": datasets.fashion_mnist(run.data)[:1000]}
     own = classifier.predict_distribution(as_pixels(x[y < 7]))
@@ -58,16 +62,37 @@ def some_cifar10(run: Experiment, arch: str, data: datasets.Split) -> dict:
     return {"test": scores.summary(own, data.y_test[:1000]), "seconds": seconds}
 
 
+def five_of_each(run: Experiment, data: datasets.Split) -> dict:
+    rows = torch.cat([(data.y == label).nonzero()[-5:, 0] for label in data.y.unique()])
+    classifier, seconds = trained(run, "auto", as_pixels(data.x[rows]), data.y[rows].numpy())
+    own = classifier.predict_distribution(as_pixels(data.x_test[:500]))
+    return {"test": scores.summary(own, data.y_test[:500]), "seconds": seconds}
+
+
+def three_classes(run: Experiment, data: datasets.Split) -> dict:
+    x, y = (part[data.y < 3][-300:] for part in data.train)
+    classifier, seconds = trained(run, "auto", as_pixels(x), y.numpy())
+    x, y, others = data.x_test[data.y_test < 3], data.y_test[data.y_test < 3], data.x_test[data.y_test >= 3]
+    own, other = (classifier.predict_distribution(as_pixels(images[:300])) for images in (x, others))
+    return {
+        "test": scores.summary(own, y[:300]),
+        "seconds": seconds,
+        "unfamiliar": told_apart(own, {"its other seven classes": other}),
+    }
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     run = Experiment("photographs", __doc__, argv)
     cifar10 = datasets.cifar10(run.data)
     cases = {
-        ("245 ants and bees", BACKBONE): ants_and_bees,
-        ("1,000 MNIST digits from 0 to 6", "lenet"): some_digits,
+        **{("245 ants and bees", arch): partial(ants_and_bees, arch=arch) for arch in ("auto", BACKBONE)},
+        ("300 planes, cars and birds of CIFAR-10", "auto"): partial(three_classes, data=cifar10),
+        ("Five of each class of CIFAR-10", "auto"): partial(five_of_each, data=cifar10),
         **{
             ("1,000 of CIFAR-10", arch): partial(some_cifar10, arch=arch, data=cifar10)
-            for arch in ("nin", "dsn")
+            for arch in ("auto", "nin", "dsn")
         },
+        ("1,000 MNIST digits from 0 to 6", "auto"): some_digits,
     }
     with warnings.catch_warnings(action="ignore", category=NoveltyWarning):
         results = [

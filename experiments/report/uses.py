@@ -17,13 +17,14 @@ def photographs(results: Results) -> str:
         ]
         for r in results["photographs"]["cases"]
     ]
-    return table(["Training images", "`--arch`", "Accuracy, %", "NLL", "Seconds"], rows) + source(
+    return table(["Training images", "`--arch`", "Accuracy, %", "NLL", "CPU seconds"], rows) + source(
         results, "photographs"
     )
 
 
 def novelty(results: Results) -> str:
-    cases = {r["data"]: r["unfamiliar"] for r in results["photographs"]["cases"] if "unfamiliar" in r}
+    measured = [r for r in results["photographs"]["cases"] if "unfamiliar" in r]
+    cases = {f"{r['data']}, under `{r['arch']}`": r["unfamiliar"] for r in measured}
     cases["CIFAR-10, under `FastNet`"] = results["cifar10_fast"]["unfamiliar"]
     rows = [
         [
