@@ -10,6 +10,7 @@ from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor, nn
 
 from pyrobcnn import checks
+from pyrobcnn.likelihoods.categorical import CategoricalLikelihood
 from pyrobcnn.models.networks.bayesian import BayesianNetwork
 
 _STEPS = 16  # soft steps along each numeric column
@@ -17,14 +18,17 @@ _MIXED = 4  # features that they are mixed down to
 _SHARPNESS = 4.0  # a step's tanh runs from −2 to 2 between two neighbouring quantiles
 _CLIP = 4.0  # inputs level off at this many spreads
 _EMBEDDING = 8  # numbers that stand for a level
-SPARSITY = 3.0  # nats that a unit of an input's weight norm costs
+_NONE = 3.0  # what marks a level that has no embedding, well outside their prior
+_INPUT_SCALE = 3.0  # of the prior on the scales and the steps, which must be free to grow sharp
+_SPARSITY = 3.0  # nats that a unit of an input's weight norm costs
+_CLASS_SPARSITY = 5.0
 
 
 class TableNet(nn.Module):
     """An MLP that also sees soft steps along the `numeric` columns, which let it cut a column as a tree does.
 
     Its inputs are standardised, and each has a learned scale. The last `num_embedded` are instead positions
-    among `num_slots` embeddings, of which the first stays zero. Their scale is that of the embeddings' prior.
+    among `num_slots` embeddings, where 0 stands for none. Their scale is that of the embeddings' prior.
     """
 
     def __init__(
@@ -45,7 +49,9 @@ class TableNet(nn.Module):
         self.offsets = nn.Parameter(torch.zeros(len(numeric), _STEPS))
         self.mixing = nn.Parameter((2 * torch.rand(len(numeric), _STEPS, _MIXED) - 1) / math.sqrt(_STEPS))
         self.num_embedded = num_embedded
-        self.embeddings = nn.Parameter(torch.zeros(num_slots, _EMBEDDING)) if num_embedded else None
+        self.embeddings = None
+        if num_embedded:  # from zero, they would be slow to find what they do together with another input
+            self.embeddings = nn.Parameter(0.7 * torch.randn(num_slots, _EMBEDDING))
         sizes = [len(self.columns()), *self.widths]
         self.hidden = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(sizes))
         self.out = nn.Linear(sizes[-1], num_outputs)
@@ -87,7 +93,8 @@ class TableNet(nn.Module):
         features = [columns * scale[..., :split, None], mixed.flatten(-3, -2)]
         for column in range(split, len(self.scale)):
             slots = x[..., column, None].long().expand(*embeddings.shape[:-2], -1, _EMBEDDING)
-            vectors = embeddings.gather(-2, slots) * (slots > 0)
+            has_none = slots[..., :1] == 0
+            vectors = torch.cat([embeddings.gather(-2, slots) * ~has_none, has_none * _NONE], -1)
             features.append(vectors.mT * scale[..., column, None, None])
         h = torch.cat(features, -2).mT
         for layer in layers[:-1]:
@@ -99,7 +106,7 @@ class TableNet(nn.Module):
         inputs = torch.arange(len(self.scale))
         plain, embedded = inputs.tensor_split([len(inputs) - self.num_embedded])
         stepped = inputs[self.numeric].repeat_interleave(_MIXED)
-        return torch.cat([plain, stepped, embedded.repeat_interleave(_EMBEDDING)])
+        return torch.cat([plain, stepped, embedded.repeat_interleave(_EMBEDDING + 1)])
 
     def settings(self) -> dict[str, object]:
         """The arguments that rebuild this network."""
@@ -119,40 +126,48 @@ class TableModel(BayesianNetwork):
         """The name of the first layer's weight, which has the group-lasso prior."""
         return "hidden.0.weight" if self.net.widths else "out.weight"
 
+    def scale_of(self, name: str) -> float:
+        """The standard deviation of a weight's Gaussian prior. `prior_scale` is that of the dense layers."""
+        if name == "embeddings":  # before their column's own scale
+            return 1.0
+        return self.prior_scale if name.endswith((".weight", ".bias")) else _INPUT_SCALE
+
     def prior(self, name: str) -> TorchDistribution:
-        if name != self.sparse_weight:
-            return super().prior(name)
         weight = self.net.get_parameter(name)
-        return GroupLasso(weight, self.net.columns().to(weight.device), len(self.net.scale))
+        if name != self.sparse_weight:
+            return self.priors(name, weight, self.scale_of(name))
+        rate = _CLASS_SPARSITY if isinstance(self.likelihood, CategoricalLikelihood) else _SPARSITY
+        return GroupLasso(weight, self.net.columns().to(weight.device), len(self.net.scale), rate)
 
 
 class GroupLasso(TorchDistribution):
-    """The density falls as exp(−SPARSITY · norm) of each group of columns. Its constant is left out."""
+    """The density falls as exp(−rate · norm) of each group of columns. Its constant is left out."""
 
     arg_constraints = {}  # noqa: RUF012
     support = constraints.independent(constraints.real, 2)
 
     def __init__(
-        self, like: Tensor, groups: Tensor, num_groups: int, batch_shape: Sequence[int] = ()
+        self, like: Tensor, groups: Tensor, num_groups: int, rate: float, batch_shape: Sequence[int] = ()
     ) -> None:
         self.like = like
         self.groups = groups
         self.num_groups = num_groups
+        self.rate = rate
         super().__init__(torch.Size(batch_shape), like.shape, validate_args=False)
 
     def expand(self, batch_shape: Sequence[int], _instance: object = None) -> "GroupLasso":
-        return GroupLasso(self.like, self.groups, self.num_groups, batch_shape)
+        return GroupLasso(self.like, self.groups, self.num_groups, self.rate, batch_shape)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """A uniform direction for each group, times a Gamma length."""
         direction = self.like.new_empty(self.shape(torch.Size(sample_shape))).normal_()
         norms = self._norms(direction)
         sizes = self.groups.bincount().to(self.like) * len(self.like)
-        lengths = torch.distributions.Gamma(sizes.expand_as(norms), SPARSITY).sample()
+        lengths = torch.distributions.Gamma(sizes.expand_as(norms), self.rate).sample()
         return direction * (lengths / norms)[..., None, self.groups]
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return -SPARSITY * self._norms(value).sum(-1)
+        return -self.rate * self._norms(value).sum(-1)
 
     def _norms(self, value: Tensor) -> Tensor:
         squares = value.square().sum(-2)

@@ -92,6 +92,8 @@ def data(tmp_path_factory):
         ("experiments.co2", "methods"),
         ("experiments.digits", "splits"),
         ("experiments.forecasts", "sets"),
+        ("experiments.entities", "sets"),
+        ("experiments.free_text", "sets"),
         ("experiments.gp_scaling", "steps"),
         ("experiments.gp_to_network", "distance_to_gp"),
         ("experiments.large_tables", "sets"),
@@ -107,6 +109,7 @@ def data(tmp_path_factory):
         ("benchmarks.__main__", "cases"),
         ("benchmarks.gpu_check", "stages"),
         ("benchmarks.serving", "onnx"),
+        ("benchmarks.tables", "tables"),
     ],
 )
 def test_a_script_writes_its_result(script, key, data, tmp_path, monkeypatch):
