@@ -1,7 +1,7 @@
 """Pretrained image networks from timm, with a new head."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import torch
@@ -27,8 +27,9 @@ class Pretrained(nn.Module):
         # Only timm's own registry: a name such as "hf-hub:..." would let a model file cause a download.
         if ":" in name or not timm.is_model(self.name):
             raise ValueError(f"timm has no model {name!r}. Name one as in 'timm/resnet18.a1_in1k'.")
+        create: Callable[..., nn.Module] = timm.create_model
         try:
-            self.body = timm.create_model(self.name, pretrained=pretrained, num_classes=0, **options)
+            self.body = create(self.name, pretrained=pretrained, num_classes=0, **options)
         except Exception as error:  # the hub's client has many kinds of error
             if not pretrained:
                 raise

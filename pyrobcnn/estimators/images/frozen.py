@@ -95,7 +95,7 @@ class FrozenTask(ImageTask):
             for head, held in pairs
         ]
         temperature = HeldOut.join(curves).best_factor(warn=False)
-        parts = []
+        parts: list[Prediction] = []
         for head, held in pairs:
             head.calibration = temperature
             parts.append(head.predict(self._features[held], seed=self.seed, progress=False))
