@@ -17,7 +17,7 @@ def test_an_attribute_error_in_a_dependency_is_not_taken_for_a_missing_name(monk
         from pyrobcnn import fit  # noqa: F401
 
 
-def test_an_extra_that_is_installed_but_broken_is_not_called_missing(monkeypatch, tmp_path):
+def test_a_broken_timm_is_not_taken_for_a_failed_download(monkeypatch, tmp_path):
     (tmp_path / "timm.py").write_text("raise ImportError('libtorch is of another version')")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "timm", raising=False)
