@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 from PIL import Image
 
@@ -63,6 +64,23 @@ def checkpointed(path, epochs):
     return quiet_fit(model, BernoulliGuide(model), (x, x), epochs=epochs, checkpoint=path, seed=0)
 
 
+def jobs():
+    """A model of levels, a category, dates and text. Its second row is new in all but the text."""
+    rng = np.random.default_rng(0)
+    who = np.arange(120) % 40
+    day = np.sort(rng.integers(60, size=120))
+    frame = pd.DataFrame({"who": [f"c{one}" for one in who], "kind": rng.choice(["a", "b"], 120)})
+    frame["day"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(day, "D")
+    frame["note"] = [" ".join(words) for words in rng.choice(["it", "is", "so", "up", "on"], (120, 4))]
+    y = np.sin(who) + np.cos(day / 9) + (frame["kind"] == "a") + 0.1 * rng.normal(size=120)
+    regressor = BayesianRegressor(likelihood="gaussian", widths=[2], epochs=40, random_state=0).fit(frame, y)
+    posterior = regressor.posterior_
+    new = frame[:1].assign(who="c99", kind="c", day=pd.Timestamp("2024-04-01"))
+    x = torch.from_numpy(posterior.encoder.encode(pd.concat([frame[:1], new])))
+    posterior.metadata = {"x": x, "expected": posterior.predict_at_mean(x).tensors()}
+    return posterior
+
+
 def write(folder):
     torch.manual_seed(0)
     for name, (guide, x, y) in cases():
@@ -77,6 +95,7 @@ def write(folder):
     mixture = BayesianRegressor(widths=[2], epochs=5, random_state=0).fit(x, y[:, 0]).posterior_
     mixture.metadata = {"x": x[:2], "expected": mixture.predict_at_mean(x[:2]).tensors()}
     mixture.save(folder / "model_auto.safetensors")
+    jobs().save(folder / "model_jobs.safetensors")
     record(folder)
     checkpointed(folder / "checkpoint.safetensors", epochs=1)
     assert load(folder / "checkpoint.safetensors").history.nll
