@@ -20,22 +20,27 @@ class Categories(NamedTuple):
     """The C columns that have one input for each category.
 
     Attributes:
-        owners: [Q, C], with a 1 where an input belongs to a column and some training row had it set.
-        strays: Likewise, where none had.
-        fills: What the inputs become for a new value, [Q]: an equal share of each known one.
+        bounds: Where each column's inputs start, and where they end, [2, C].
+        owners: The column of each input, [Q], or C if it has none.
+        is_known: Whether it belongs to one, and some training row had it set, [Q].
+        fills: What it becomes for a new value, [Q]: an equal share of each known one.
     """
 
+    bounds: Tensor
     owners: Tensor
-    strays: Tensor
+    is_known: Tensor
     fills: Tensor
 
     def are_new(self, x: Tensor) -> Tensor:
         """For the rows [N, Q], 1 where a column's value is new and otherwise 0, [N, C]."""
-        return (x @ self.owners.to(x) == 0).to(x)
+        is_set = (x != 0) & self.is_known.to(x.device)
+        sums = F.pad(is_set.to(x), (1, 0)).cumsum(1)
+        before, after = (sums.index_select(1, places) for places in self.bounds.to(x.device))
+        return (before == after).to(x)
 
     def filled(self, x: Tensor, are_new: Tensor) -> Tensor:
         """The rows, with the average category wherever `are_new`, [N, C], has a 1."""
-        is_replaced = are_new @ (self.owners + self.strays).to(x).T > 0
+        is_replaced = F.pad(are_new, (0, 1)).index_select(1, self.owners.to(x.device)) > 0
         return torch.where(is_replaced, self.fills.to(x), x)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pyrobcnn.models.clusters import clusters
 from pyrobcnn.models.scaling import mean_and_scale
-from pyrobcnn.prediction.levels import Levels
+from pyrobcnn.prediction.discrete import Discrete
 
 _MOST_FEATURES = 1024
 _MOST_CENTRES = 128
@@ -79,23 +79,23 @@ class Mixed(NamedTuple):
 
     Attributes:
         whole: The distance in all the columns.
-        levels: The values that the discrete columns take.
+        discrete: The values that the discrete columns take.
         continuous_scale: What takes the place of `whole.scale` for a row with a rare value, [F].
         continuous_centres: And of `whole.centres`, [K, R].
         penalty: The distance that one unseen value adds. Several add in quadrature.
     """
 
     whole: Mahalanobis
-    levels: Levels
+    discrete: Discrete
     continuous_scale: Tensor
     continuous_centres: Tensor
     penalty: float = 0.0
 
     @classmethod
-    def of(cls, whole: Mahalanobis, levels: Levels, penalty: float = 0.0) -> "Mixed":
+    def of(cls, whole: Mahalanobis, discrete: Discrete, penalty: float = 0.0) -> "Mixed":
         """Add the discrete columns' values to a distance."""
-        continuous = whole.without(levels.columns)
-        return cls(whole, levels, continuous.scale, continuous.centres, penalty)
+        continuous = whole.without(discrete.columns)
+        return cls(whole, discrete, continuous.scale, continuous.centres, penalty)
 
     def typical(self) -> Tensor:
         """A row that it can measure, [F]."""
@@ -103,9 +103,9 @@ class Mixed(NamedTuple):
 
     def distances(self, features: Tensor) -> Tensor:
         """From each row of [N, F] to its nearest centre, with the penalty for its unseen values, [N]."""
-        num_unseen, has_rare = self.levels.look_up(features)
+        num_unseen, has_rare = self.discrete.look_up(features)
         distances = self.whole.distances(features)
-        if self.levels.is_rare.any():
+        if self.discrete.is_rare.any():
             continuous = self.whole._replace(scale=self.continuous_scale, centres=self.continuous_centres)
             distances = torch.where(has_rare, continuous.distances(features), distances)
         return distances + self.penalty * num_unseen.sqrt()

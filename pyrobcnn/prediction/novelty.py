@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from pyrobcnn.messages import warn_caller
+from pyrobcnn.prediction.discrete import Discrete
 from pyrobcnn.prediction.distances import LEAST_ROWS, Mahalanobis, Mixed, clustered_rows
-from pyrobcnn.prediction.levels import Levels
 
 MOST_ROWS = 10_000
 _FEW_KINDS = 20  # of row, which new rows will then repeat
@@ -133,7 +133,7 @@ class Familiar(NamedTuple):
         if len(features) < 2:
             raise ValueError("fit_novelty needs at least two rows. Give it the training inputs.")
         features = features.double()
-        levels = Levels.of(features) if are_columns else None
+        discrete = Discrete.of(features) if are_columns else None
         distinct = features.unique(dim=0)
         rows = distinct if len(distinct) > _FEW_KINDS else features  # a row's copy would vouch for it
         rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
@@ -146,8 +146,8 @@ class Familiar(NamedTuple):
             kept = rows[folds != fold]
             scored = rows[folds == fold]
             clustered = fit(kept)
-            distances.append(_with_levels(clustered, levels).distances(scored))
-            num_unseen.append(_num_unseen(kept, scored, levels))
+            distances.append(_with_discrete(clustered, discrete).distances(scored))
+            num_unseen.append(_num_unseen(kept, scored, discrete))
             if sum(map(len, distances)) >= _ENOUGH_SCORED:
                 break
         if (
@@ -156,7 +156,7 @@ class Familiar(NamedTuple):
             clustered = fit(rows)
 
         penalty = _UNSEEN * _percentile(torch.cat(distances))
-        measure = _with_levels(clustered, levels, penalty)
+        measure = _with_discrete(clustered, discrete, penalty)
         limit = _percentile(torch.cat(distances) + penalty * torch.cat(num_unseen).sqrt())
         if held_out is not None:
             limit = max(limit, _percentile(measure.distances(held_out.double())))
@@ -180,7 +180,9 @@ class Familiar(NamedTuple):
         kinds: dict[str, Callable[..., Measure]] = {name: own for own, name in _SAVED_NAMES.items()}
         measure = kinds[kind](*parts)
         if isinstance(measure, Mixed):
-            measure = measure._replace(whole=Mahalanobis(*measure.whole), levels=Levels(*measure.levels))
+            measure = measure._replace(
+                whole=Mahalanobis(*measure.whole), discrete=Discrete(*measure.discrete)
+            )
         familiar = cls(measure, limit)
         if not familiar.novelty(measure.typical()[None]).isfinite().all():
             raise ValueError("its summary of the training data is not finite")
@@ -199,15 +201,15 @@ def warn_if_novel(novelty: Tensor) -> None:
         )
 
 
-def _with_levels(measure: Measure, levels: Levels | None, penalty: float = 0.0) -> Measure:
-    return measure if levels is None else Mixed.of(cast(Mahalanobis, measure), levels, penalty)
+def _with_discrete(measure: Measure, discrete: Discrete | None, penalty: float = 0.0) -> Measure:
+    return measure if discrete is None else Mixed.of(cast(Mahalanobis, measure), discrete, penalty)
 
 
-def _num_unseen(kept: Tensor, scored: Tensor, levels: Levels | None) -> Tensor:
+def _num_unseen(kept: Tensor, scored: Tensor, discrete: Discrete | None) -> Tensor:
     """How many of the discrete values of each `scored` row no `kept` row has."""
-    if levels is None:
+    if discrete is None:
         return scored.new_zeros(len(scored))
-    return levels.among(kept).look_up(scored)[0]
+    return discrete.among(kept).look_up(scored)[0]
 
 
 def _percentile(distances: Tensor) -> float:

@@ -63,3 +63,10 @@ def test_a_few_categories_are_levels_if_a_number_tells_them_apart():
     who = np.arange(60) % 10
     frame = pd.DataFrame({"patient": who, "ward": np.arange(60) // 6}).map("p{}".format).assign(age=30 + who)
     assert kinds(frame) == {"patient": "level", "ward": "category", "age": "number"}
+
+
+def test_a_groups_only_other_column_is_no_time_unless_it_counts_steps():
+    who = np.arange(60) % 10
+    doses = pd.DataFrame({"patient": who, "dose": np.random.default_rng(0).lognormal(size=60)})
+    assert kinds(doses, group=["patient"])["patient"] == "level"
+    assert kinds(doses.assign(dose=np.arange(60) // 10), group=["patient"])["patient"] == "key"

@@ -54,6 +54,7 @@ def find_roles(inputs: Mapping[int, Cells], group: Sequence[int], time: int | No
     is_named = bool(group) or time is not None
     if time in group:
         raise ValueError(option("group") + " and " + option("time") + " name the same column. Give two.")
+    names_time = time is not None
     if time is None:
         time = _find_time({position: cells for position, cells in inputs.items() if position not in group})
     if time is None:
@@ -81,11 +82,14 @@ def find_roles(inputs: Mapping[int, Cells], group: Sequence[int], time: int | No
         return Roles(time, (), {time: clock}, is_regular=is_regular) if is_named else Roles()
     coded = {position: _coded(others[position], times, identifies=True) for position in keys}
     series = _joined([codes for _, codes in coded.values()])
+    is_regular = times.are_steps_of(series)
+    if not (names_time or clock.kind == "date" or mostly_one_step(np.diff(times.distinct))):
+        return Roles()  # the only other column holds a measurement, and no time
     columns: dict[int, Column] = {time: clock} | {position: key for position, (key, _) in coded.items()}
     for position, cells in others.items():
         if position not in keys and is_constant_within(series, cells.unique()[1]):
             columns[position], _ = _coded(cells, times, identifies=False)
-    return Roles(time, keys, columns, series, times.are_steps_of(series))
+    return Roles(time, keys, columns, series, is_regular)
 
 
 class _Times:

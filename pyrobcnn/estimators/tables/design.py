@@ -59,13 +59,13 @@ class Design:
             effects=[],
             embeds=embeds,
             drift=None,
-            added=x.new_zeros(categories.owners.shape[1] + len(sizes)),
+            added=x.new_zeros(categories.bounds.shape[1] + len(sizes)),
         )
         self.plain = self.derived.without_levels(x, categories.are_new(x))
         self.codes = [x[:, start].long() for start in sizes]
         if not sizes:
             return
-        self.mixed = RandomEffects(self.plain, self.codes, [*sizes.values()], _additive(y, weights), weights)
+        self.mixed = RandomEffects(self.plain, self.codes, [*sizes.values()], additive(y, weights), weights)
         solved = self.mixed.solve(weights)
         slots = _slots([counts for _, counts in solved])
         effects = [
@@ -165,14 +165,15 @@ class Design:
 def _categories(encoder: TableEncoder, x: Tensor) -> Categories:
     placed = zip(encoder.starts, encoder.columns, strict=True)
     own = [(start, column) for start, column in placed if isinstance(column, Category)]
-    members = torch.zeros(x.shape[1], len(own))
-    is_named = torch.zeros(x.shape[1], dtype=torch.bool)  # and so is not the mark of an empty cell
+    bounds = torch.tensor([[start, start + column.width] for start, column in own], dtype=torch.long)
+    owners = torch.full([x.shape[1]], len(own))
+    is_set = (x != 0).any(0)
+    fills = x.new_zeros(x.shape[1])
     for index, (start, column) in enumerate(own):
-        members[start : start + column.width, index] = 1
-        is_named[start : start + len(column.categories)] = True
-    owners = members * (x != 0).any(0)[:, None]
-    known = owners * is_named[:, None]
-    return Categories(owners, members - owners, (known / known.sum(0).clamp_min(1)).sum(1))
+        owners[start : start + column.width] = index
+        named = slice(start, start + len(column.categories))  # which leaves out the mark of an empty cell
+        fills[named] = is_set[named] / is_set[named].sum().clamp_min(1)
+    return Categories(bounds.view(-1, 2).T.contiguous(), owners, is_set & (owners < len(own)), fills)
 
 
 def _calendar(x: Tensor, column: int) -> Calendar:
@@ -188,7 +189,7 @@ def _calendar(x: Tensor, column: int) -> Calendar:
     )
 
 
-def _additive(y: Tensor, weights: Tensor) -> Tensor:
+def additive(y: Tensor, weights: Tensor) -> Tensor:
     """What the levels have effects on, [N, E]: the warped targets, or flags for the commonest classes."""
     if y.is_floating_point():
         return targets.units_of(y, y, weights).targets(y)

@@ -1,6 +1,7 @@
 """What a value that training never saw costs a prediction, measured by hiding the values of held-out rows."""
 
 import copy
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pyrobcnn.data.names import quote
-from pyrobcnn.estimators.tables.design import Design
+from pyrobcnn.estimators.tables.design import Design, additive
 from pyrobcnn.estimators.tables.entities import Entities
 from pyrobcnn.estimators.tables.task import TableTask, Trained, Trial
 from pyrobcnn.estimators.tables.widening import Widening, allowing_for
@@ -24,7 +25,7 @@ from pyrobcnn.seeding import Stream, derive
 _NUM_DRAWS = 10
 _LEVEL_ROWS = 1500  # that are scored for a column of levels
 _CATEGORY_ROWS = 2000  # for all the columns of categories
-_FEWEST_ROWS = 50  # for one of them
+_MOST_TESTED = 40  # of those columns. Any others take the median of these
 _NESTED = 1.1  # outer levels that an inner one meets, on average
 _SCARCE = 5  # rows, below which a value counts for less than the others
 
@@ -64,9 +65,15 @@ def with_new_values(
     for index, judge in enumerate(judges):
         owners[judge.rows] = index
     known = design.held_out(task.seed, owners)
+    tested = _tested_categories(design)
     with Stream(derive(task.seed, "hidden")):
-        hidden = _hidden_categories(design, known, owners) + _hidden_levels(design, known, owners, entities)
-    added = _added(hidden, design.y, judges, owners, task.seed)
+        categories = _hidden_categories(design, known, owners, tested)
+        levels = _hidden_levels(design, known, owners, entities)
+    kappas = _added(categories + levels, design.y, judges, owners, task.seed)
+    of_categories, of_levels = kappas.tensor_split([len(tested)])
+
+    untested = of_categories.median().repeat(design.derived.categories.bounds.shape[1])
+    added = torch.cat([untested.index_copy(0, tested, of_categories), of_levels])
     trained = replace(trained, derived=design.derived._replace(added=added))
     if entities is None:
         return trained
@@ -82,9 +89,9 @@ def with_new_values(
         ]
         return [Trial(parts[0].join(parts), design.y[rows[order]], None, kind)]
 
-    cause = len(added) - len(design.codes) + entities.position
-    factor = float(1 + added[cause]) ** 0.5
-    new = trial(hidden[cause].rows, hidden[cause].inputs, factor, f"whose {quote(entities.name)} is new")
+    hidden = levels[entities.position]
+    factor = math.sqrt(1 + of_levels[entities.position])
+    new = trial(hidden.rows, hidden.inputs, factor, f"whose {quote(entities.name)} is new")
     rows = ((owners >= 0) & design.is_known(known, entities.position)).nonzero()[:, 0]
     rows = rows[:: 1 + len(rows) // _LEVEL_ROWS]
     parts = trial(rows, known[rows], 1.0, f"whose {quote(entities.name)} is known") + new
@@ -92,14 +99,25 @@ def with_new_values(
     return replace(trained, held_out=whole._replace(parts=parts)) if isinstance(whole, Trial) else trained
 
 
-def _hidden_categories(design: Design, known: Tensor, owners: Tensor) -> list[_Hidden]:
-    members = design.derived.categories.owners
+def _tested_categories(design: Design) -> Tensor:
+    """The positions of the columns of categories whose values go most with the target."""
+    categories = design.derived.categories
+    num_columns = categories.bounds.shape[1]
+    if num_columns <= _MOST_TESTED:
+        return torch.arange(num_columns)
+    targets = additive(design.y, design.weights)
+    sums = design.x.T @ (targets - targets.mean(0))
+    explained = sums.square().sum(1) / design.x.sum(0).clamp_min(1)
+    return categories.owners.bincount(explained, num_columns)[:num_columns].topk(_MOST_TESTED).indices
+
+
+def _hidden_categories(design: Design, known: Tensor, owners: Tensor, tested: Tensor) -> list[_Hidden]:
+    bounds = design.derived.categories.bounds
     hidden = []
-    for column, own in enumerate(members.T):
-        codes = design.x[:, own > 0].argmax(1)
-        count = max(_FEWEST_ROWS, _CATEGORY_ROWS // members.shape[1])
-        rows, weights = _sample(codes, owners >= 0, count)
-        marks = F.one_hot(torch.full_like(rows, column), members.shape[1])
+    for column in tested.tolist():
+        codes = design.x[:, slice(*bounds[:, column])].argmax(1)
+        rows, weights = _sample(codes, owners >= 0, _CATEGORY_ROWS // len(tested))
+        marks = F.one_hot(torch.full_like(rows, column), bounds.shape[1])
         inputs = design.with_new_categories(known[rows], rows, marks)
         hidden.append(_Hidden(rows, inputs, weights, len(codes[rows].unique())))
     return hidden

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pyrobcnn.data.tables.columns import Key, num_regressors
+from pyrobcnn.data.tables.columns import Key, Level
 from pyrobcnn.data.tables.series import marks_cases, mostly_one_step, size_obstacle
 from pyrobcnn.estimators.tables import auto, targets
 from pyrobcnn.estimators.tables.drift import looking_forward
@@ -52,10 +52,10 @@ def obstacle(task: TableTask) -> str | None:
         return "one numeric target"
     if task.likelihood not in ("auto", *COUNTS):
         return "no named likelihood but one of counts"
+    if any(isinstance(column, Level) for column in task.encoder.columns):
+        return "no column of many levels, unless that tells the series apart"
     times = task.x[task.clock.dated, task.clock.column].numpy()
-    columns = enumerate(task.encoder.columns)
-    others = [column for at, column in columns if at != task.clock.position and not isinstance(column, Key)]
-    num_others = sum(map(num_regressors, others))
+    num_others = len(columns_of(task).others)
     if not task.encoder.keys:
         return size_obstacle(times, num_others)
     return size_obstacle(times, num_others, _FEWEST_SHARED_TIMES)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_MOST_LEVELS = 12
+_MOST_VALUES = 12
 _MOST_LONE = 0.01  # of the rows, that have a value of their own. It estimates the chance of a new one
 _RARE = 0.05  # of the rows, below which a value is rare
 _ALL_RARE = 0.25  # of the rows, that the rare values may hold between them
@@ -15,7 +15,7 @@ _SAME = 1e-3  # of the least gap between a column's values
 _ROUNDING = 1e-12  # of a value
 
 
-class Levels(NamedTuple):
+class Discrete(NamedTuple):
     """The values that the training rows take in each of C discrete columns, padded to L with repeats.
 
     Attributes:
@@ -31,12 +31,12 @@ class Levels(NamedTuple):
     tolerance: Tensor
 
     @classmethod
-    def of(cls, features: Tensor) -> "Levels | None":
+    def of(cls, features: Tensor) -> "Discrete | None":
         """Find the discrete columns of [N, F], in float64. Gives None if there are none."""
         ordered = features.sort(0).values
         is_new = ordered.diff(dim=0) > _ROUNDING * ordered[1:].abs()
         found: dict[int, tuple[Tensor, Tensor]] = {}
-        for column in (is_new.sum(0) < _MOST_LEVELS).nonzero()[:, 0].tolist():
+        for column in (is_new.sum(0) < _MOST_VALUES).nonzero()[:, 0].tolist():
             starts = torch.cat([torch.tensor([0]), 1 + is_new[:, column].nonzero()[:, 0]])
             counts = starts.diff(append=torch.tensor([len(features)]))
             if len(counts) <= 2 or (counts == 1).sum() <= _MOST_LONE * len(features):
@@ -62,10 +62,10 @@ class Levels(NamedTuple):
             torch.tensor([*found]), torch.stack(padded, 1), torch.stack(is_rare, 1), torch.stack(tolerance)
         )
 
-    def among(self, features: Tensor) -> "Levels":
+    def among(self, features: Tensor) -> "Discrete":
         """Only the values that these rows, [N, F], take. The others become NaN, which nothing matches."""
         cells = features[:, self.columns]
-        is_taken = torch.stack([((cells - level).abs() <= self.tolerance).any(0) for level in self.values])
+        is_taken = torch.stack([((cells - value).abs() <= self.tolerance).any(0) for value in self.values])
         return self._replace(values=self.values.masked_fill(~is_taken, torch.nan))
 
     def look_up(self, features: Tensor) -> tuple[Tensor, Tensor]:
@@ -78,10 +78,10 @@ class Levels(NamedTuple):
         cells = features.index_select(1, columns)
         is_seen = torch.zeros_like(cells, dtype=torch.bool)
         has_rare = torch.zeros_like(cells, dtype=torch.bool)
-        for level, level_is_rare in zip(values, is_rare, strict=True):
-            matches = (cells - level).abs() <= tolerance
+        for value, value_is_rare in zip(values, is_rare, strict=True):
+            matches = (cells - value).abs() <= tolerance
             is_seen = is_seen | matches
-            has_rare = has_rare | (matches & level_is_rare)
+            has_rare = has_rare | (matches & value_is_rare)
         num_unseen = (~is_seen).to(features).sum(1)
         num_rare = has_rare.to(features).sum(1)
         return num_unseen, (num_rare > 0) & (num_rare <= _MOST_RARE)
