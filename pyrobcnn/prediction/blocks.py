@@ -170,7 +170,7 @@ class BlockPredictor(TakesRaw):
             prediction, features = self._predict_with_features(x, job)
         else:
             prediction = self._predict_block(x, job)
-        return prediction.changed(novelty=self.familiar.novelty(features))
+        return prediction.changed(novelty=self.familiar.novelty(features, x))
 
     def _sample_rows(self, x: Inputs, job: Job, num_samples: int, noise: bool) -> Tensor:
         """Each draw takes one imputation of each row that has unknown cells, at random.

@@ -17,6 +17,8 @@ from pyrobcnn.passes.trial import DROPOUT
 from pyrobcnn.prediction.distances import narrowed
 from pyrobcnn.rows import Inputs
 
+_FAINT = 0.01  # a change between standardised pixels that can hardly be seen
+
 
 class Tap:
     """Collects features from a network's passes. This is the base of the two kinds, and `of` picks one."""
@@ -58,6 +60,19 @@ def side_by_side(stages: Sequence[Tensor]) -> Tensor:
     directions = [F.normalize(narrowed(h.float())) for h in stages]
     width = max(h.shape[1] for h in directions)
     return torch.stack([F.pad(h, (0, width - h.shape[1])) for h in directions], 1)
+
+
+def pixel_statistics(images: Tensor) -> Tensor:
+    """Of standardised images, [N, C, H, W]: each channel's mean, then contrast, colour and grain, [N, C + 3].
+
+    A network learns to overlook these, so its features can make a blank or a negative look familiar.
+    """
+    images = images.detach().double()
+    means = images.mean((2, 3), keepdim=True)
+    centred = images - means
+    changes = [centred, centred - centred.mean(1, keepdim=True), centred - centred.roll((1, 1), (2, 3))]
+    sizes = torch.stack([change.abs().mean((1, 2, 3)) for change in changes], 1)
+    return torch.cat([means.flatten(1), (1 + sizes / _FAINT).log()], 1)
 
 
 class _Stages(Tap):

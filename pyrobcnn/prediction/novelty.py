@@ -3,10 +3,11 @@
 The training rows are summed up as clusters. A row's novelty is its distance to the nearest centre, over the
 95th percentile of a familiar row's. Columns of numbers are whitened first. A network's features already
 weigh what matters, and their distance counts for more where the network responds weakly. A pretrained
-body's also hold much that the classes don't need, and are partly whitened.
+body's also hold much that the classes don't need, and are partly whitened. Where the rows are known to
+be images, a few statistics of their pixels can also make them novel.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, cast
 
 import scipy
@@ -16,12 +17,16 @@ from torch import Tensor
 from pyrobcnn.messages import warn_caller
 from pyrobcnn.prediction.discrete import Discrete
 from pyrobcnn.prediction.distances import LEAST_ROWS, Mahalanobis, Mixed, clustered_rows
+from pyrobcnn.prediction.features import pixel_statistics
+from pyrobcnn.rows import Inputs, single
+from pyrobcnn.storage.tree import SavedFamiliar
 
 MOST_ROWS = 10_000
 _FEW_KINDS = 20  # of row, which new rows will then repeat
 _FOLDS = 10
 _ENOUGH_SCORED = 1000
 _UNSEEN = 2.0  # times the usual limit, that a value which no training row has adds to the distance
+_PIXELS_SLACK = 1.5  # times their usual limit, so that they add few false alarms to the features'
 
 
 class NoveltyWarning(UserWarning):
@@ -113,10 +118,12 @@ class Familiar(NamedTuple):
     Attributes:
         measure: A row's distance from them.
         limit: The distance at which novelty is 1.
+        pixels: The same for the `pixel_statistics` of images. An image's novelty is the larger of the two.
     """
 
     measure: Measure
     limit: float = 1.0
+    pixels: "Familiar | None" = None
 
     @classmethod
     def of(cls, features: Tensor, held_out: Tensor | None, *, are_columns: bool) -> "Familiar":
@@ -162,20 +169,35 @@ class Familiar(NamedTuple):
             limit = max(limit, _percentile(measure.distances(held_out.double())))
         return cls(measure, limit)
 
-    def novelty(self, features: Tensor) -> Tensor:
-        """The distance of each row of [N, F] over the limit, [N]."""
+    def limited_by(self, distances: Tensor) -> "Familiar":
+        """With the limit that one in 20 of these familiar rows' distances, [N], exceeds."""
+        return self._replace(limit=_percentile(distances))
+
+    def with_pixels(self, images: Iterable[Inputs]) -> "Familiar":
+        """Also measuring the pixels, given the training images in blocks of [n, C, H, W]."""
+        statistics = torch.cat([pixel_statistics(single(block, "novelty")).cpu() for block in images])
+        pixels = self.of(statistics, None, are_columns=True)
+        return self._replace(pixels=pixels._replace(limit=_PIXELS_SLACK * pixels.limit))
+
+    def novelty(self, features: Tensor, x: Inputs | None = None) -> Tensor:
+        """The distance of each row of [N, F] over the limit, [N]. `pixels` needs the rows themselves, `x`."""
         shape = self.measure.typical().shape
         if features.shape[1:] != shape:
             raise ValueError(f"novelty was fitted on rows of {shape.numel()} values. Call fit_novelty again.")
         novelty = self.measure.distances(features.double()) / self.limit
+        if self.pixels is not None and x is not None:
+            novelty = novelty.maximum(self.pixels.novelty(pixel_statistics(single(x, "novelty"))).to(novelty))
         return novelty.clamp_max(1e30).to(features.dtype)
 
-    def saved(self) -> tuple[str, tuple[object, ...], float]:
+    def saved(self) -> SavedFamiliar:
         """The arguments of `from_saved`, as plain values and tensors."""
-        return _SAVED_NAMES[type(self.measure)], self.measure, self.limit
+        own = _SAVED_NAMES[type(self.measure)], self.measure, self.limit
+        return own if self.pixels is None else (*own, self.pixels.saved())
 
     @classmethod
-    def from_saved(cls, kind: str, parts: tuple[object, ...], limit: float) -> "Familiar":
+    def from_saved(
+        cls, kind: str, parts: tuple[object, ...], limit: float, pixels: SavedFamiliar | None = None
+    ) -> "Familiar":
         """Rebuild what `saved` gave, and check that it can measure a row."""
         kinds: dict[str, Callable[..., Measure]] = {name: own for own, name in _SAVED_NAMES.items()}
         measure = kinds[kind](*parts)
@@ -183,7 +205,7 @@ class Familiar(NamedTuple):
             measure = measure._replace(
                 whole=Mahalanobis(*measure.whole), discrete=Discrete(*measure.discrete)
             )
-        familiar = cls(measure, limit)
+        familiar = cls(measure, limit, pixels and cls.from_saved(*pixels))
         if not familiar.novelty(measure.typical()[None]).isfinite().all():
             raise ValueError("its summary of the training data is not finite")
         return familiar

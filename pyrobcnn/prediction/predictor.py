@@ -295,6 +295,8 @@ class Predictor(BlockPredictor):
                     f"held_out must be more inputs like x, and not the targets. {error}"
                 ) from error
         self.familiar = Familiar.of(features, unseen, are_columns=are_inputs)
+        if isinstance(self.encoder, ImageEncoder) and features.ndim == 2:  # a pretrained body sees enough
+            self.familiar = self.familiar.with_pixels(thinned_blocks(self.encoded(x), MOST_ROWS))
         return self
 
     def export(

@@ -9,6 +9,9 @@ Description = TypedDict(
     "Description", {"class": str, "settings": dict[str, object], "parts": dict[str, "Description"]}
 )
 
+# The kind of novelty's measure, its parts and its limit. For images, those of their pixels follow.
+SavedFamiliar = tuple[str, tuple[object, ...], float] | tuple[str, tuple[object, ...], float, "SavedFamiliar"]
+
 
 class Learned(TypedDict):
     """State dictionaries. A weight that the guide holds is left out of the model's."""
@@ -49,7 +52,7 @@ class Saved(Packed, total=False):
     calibration: float
     conformal: tuple[Tensor, int | None, int] | None
     encoder: dict[str, dict[str, object]] | None  # under "table" or "images"
-    familiar: tuple[str, tuple[object, ...], float] | None
+    familiar: SavedFamiliar | None
     imputer: tuple[Tensor, ...] | None
     default_draws: tuple[int | None, int] | None
     metadata: dict[str, object]
