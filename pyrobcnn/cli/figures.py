@@ -33,6 +33,8 @@ def _rare_class(report: Report, names: list[str]) -> Iterator[Section]:
     classes = by_class(cast(ClassPrediction, report.results[0].prediction), y)
     rare = rarest(classes)
     count = classes[rare].rows
+    if count < _ROWS_A_POINT:  # curves from so few would show only chance
+        return
     if len(classes) > 2 and 2 * count * len(classes) >= len(y):
         return
 

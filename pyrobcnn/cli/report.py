@@ -88,7 +88,7 @@ class Report:
                 "Neighbouring errors go together, so those standard errors are too small."
             )
         if any(result.ties_with(self.results[0]) for result in [*self.results[1:], *self.references]):
-            yield "* Better than the best, or within two standard errors of it, compared row by row."
+            yield "* Not clearly worse than rank 1: at most two standard errors behind, compared row by row."
         baseline = "The baseline ignores the inputs."
         if self.problem.is_series:
             baseline = (

@@ -125,7 +125,12 @@ def class_reliability(
     """
     _against_diagonal(ax, class_scores.class_reliability(prediction, y, position, bins=bins), label)
     reach = min(1, 1.1 * max(ax.dataLim.max))
-    ax.set(xlabel="probability of the class", ylabel="share that is of it", xlim=(0, reach), ylim=(0, reach))
+    ax.set(
+        xlabel="predicted probability of the class",
+        ylabel="observed frequency of the class",
+        xlim=(0, reach),
+        ylim=(0, reach),
+    )
     return _with_legend(ax, label)
 
 
