@@ -33,11 +33,7 @@ class Pretrained(nn.Module):
         except Exception as error:  # the hub's client has many kinds of error
             if not pretrained:
                 raise
-            raise DownloadError(
-                f"Could not get the weights of timm/{self.name} from huggingface.co ({error}). Check the "
-                f"name and the connection, or run `hf download timm/{self.name}` on another machine, and "
-                "copy its ~/.cache/huggingface to this one."
-            ) from error
+            raise DownloadError(_why_no_weights(self.name, error)) from error
 
     def stages(self) -> list[str]:
         """The names of the modules whose outputs stand for an image."""
@@ -159,3 +155,19 @@ class _Standardise(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         return (features - self.centre) / self.spread
+
+
+def _why_no_weights(name: str, error: Exception) -> str:
+    import timm
+    from huggingface_hub import constants  # timm's own client
+
+    if not timm.is_model_pretrained(name):
+        return f"timm found no weights for timm/{name} ({error}). Check the name."
+    if constants.HF_HUB_OFFLINE:
+        cause = "HF_HUB_OFFLINE forbids a download. Unset it"
+    else:
+        cause = f"their download from huggingface.co failed ({error}). Check the connection"
+    return (
+        f"The weights of timm/{name} are not in {constants.HF_HUB_CACHE}, and {cause}, or run "
+        f"`hf download timm/{name}` on another machine and copy its models--timm--{name} into that folder."
+    )

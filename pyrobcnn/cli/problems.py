@@ -185,7 +185,7 @@ class ImageProblem(Problem):
             source,
             args.arch or "auto",
             args.image_size,
-            seed=args.seed,
+            seed=draw_seed(args.seed),
             device=args.device,
             epochs=args.epochs,
             augment=args.augment,
@@ -196,6 +196,11 @@ class ImageProblem(Problem):
         images = counted(len(self.y), "image")
         say(f"Read {images} of {len(self.classes)} classes, at {size.width} × {size.height}.")
         say_unlabelled(source.num_unlabelled)
+        if copies := self.task.num_copies:
+            say(
+                f"Copies or near copies, which are held out with their originals: {counted(copies, 'image')}."
+            )
+        self.task.check_labels()
 
     def inputs(self, rows: Tensor) -> Subset:
         return self.task.subset(rows)

@@ -28,6 +28,12 @@ def _photos(cli):
             image.save(f"photos/{name}/{index}.png")
 
 
+@pytest.fixture
+def _one_fit(monkeypatch):
+    """No folds, for the networks that are slow to train."""
+    monkeypatch.setattr("pyrobcnn.estimators.images.end_to_end._FEW_FROM_SCRATCH", 0)
+
+
 def test_a_folder_trains_predicts_and_compares(cli):
     assert cli("fit photos --epochs 15 --out m").status == 0
     rows = list(csv.DictReader(io.StringIO(cli("predict m photos --samples 10").out)))
@@ -39,6 +45,7 @@ def test_a_folder_trains_predicts_and_compares(cli):
     assert cli("compare photos --methods meanfield concrete --epochs 1").status == 0
     page = Path("comparison/report.html").read_text("utf-8")
     assert all(words in page for words in ("doubts most", "least like the training", "novelty above 1"))
+    assert "The rarest class" not in page  # it has too few images for a curve
 
 
 def test_the_report_shows_a_wrong_label_with_its_file(cli):
@@ -63,6 +70,7 @@ def test_only_colour_images_are_mirrored_and_that_can_be_turned_off(cli, channel
 
 
 @pytest.mark.parametrize("arch", ["nin", "dsn"])
+@pytest.mark.usefixtures("_one_fit")
 def test_the_talks_deeper_networks_learn(cli, arch):
     assert cli(f"fit photos --arch {arch} --epochs 12 --out m").status == 0
     assert json.loads(cli("evaluate m photos --json --samples 5").out)["error"] == 0
@@ -77,6 +85,7 @@ def test_each_built_in_network_trains_on_arrays(cli, arch):
     assert type(load("m").model.net).__name__ == arch.upper()
 
 
+@pytest.mark.usefixtures("_one_fit")
 def test_the_fast_network_is_whitened_and_learns(cli):
     assert cli("fit photos --arch fast --epochs 25 --out m").status == 0
     assert load("m").model.net.whitening.abs().max() > 1

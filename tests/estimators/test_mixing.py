@@ -40,6 +40,7 @@ def test_estimators_fitted_on_halves_each_encode_for_themselves(difference, tmp_
         np.testing.assert_allclose(load(tmp_path / "m").predict(empty).mean[:, 0], expected, atol=0.02)
 
 
+@pytest.mark.filterwarnings("ignore:Some classes have under")
 def test_image_classifiers_each_standardise_for_themselves():
     pixels = np.random.default_rng(0).integers(0, 100, (16, 8, 8), dtype=np.uint8)
     halves = [

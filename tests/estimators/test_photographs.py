@@ -17,7 +17,7 @@ from pyrobcnn.data.images import open_images
 from pyrobcnn.estimators.images.architectures import network_for, suitable_arch
 from pyrobcnn.estimators.images.choice import image_task
 from pyrobcnn.estimators.methods import NETWORK_METHODS
-from pyrobcnn.models import Dinov2
+from pyrobcnn.models import Backbone, Dinov2
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyrobcnn.NoveltyWarning")
 QUICK = {"image_size": 28, "epochs": 20, "random_state": 0, "verbose": False, "device": "cpu"}
@@ -141,8 +141,9 @@ def test_each_image_is_encoded_once_and_every_method_predicts_as_the_whole_netwo
         assert torch.equal(found.labels, task.labels[held])
 
 
-@pytest.mark.parametrize("arch", ["auto", "mlp"])
-def test_copies_do_not_vouch_for_each_other(arch):
+@pytest.mark.parametrize(("arch", "few"), [("auto", 300), ("mlp", 300), ("mlp", 0)])
+def test_copies_do_not_vouch_for_each_other(arch, few, monkeypatch):
+    monkeypatch.setattr("pyrobcnn.estimators.images.end_to_end._FEW_FROM_SCRATCH", few)
     x = np.random.default_rng(0).integers(0, 250, (120, 2, 2, 3)).repeat(14, 1).repeat(14, 2).astype(np.uint8)
     y = np.arange(120) % 2  # which has nothing to do with the images
     task = task_of(np.concatenate([x, x, x + 1]), np.tile(y, 3), arch)
@@ -155,9 +156,11 @@ def test_copies_do_not_vouch_for_each_other(arch):
 
 
 @pytest.mark.parametrize("labels", [[0, 1], [0, 1, 1], [0, 1, 2, 2, 2, 2, 2, 2]])
-def test_a_class_may_have_one_image(labels):
+@pytest.mark.parametrize("arch", ["auto", "mlp"])
+def test_a_class_may_have_one_image(labels, arch):
     x, _ = photographs(len(labels))
-    prediction = BayesianImageClassifier(**QUICK).fit(x, labels).predict_distribution(patches())
+    with pytest.warns(UserWarning, match="under 5 different images.*'0', '1'. Add images.*never held out"):
+        prediction = BayesianImageClassifier(arch, **QUICK).fit(x, labels).predict_distribution(patches())
     assert prediction.probs.shape == (9, len(set(labels)))
     assert prediction.probs.isfinite().all()
     assert prediction.novelty.isfinite().all()
@@ -186,14 +189,23 @@ def test_the_commands_take_its_file_and_download_nothing(
     assert main(["compare", "new", "--image-size", "28", "--epochs", "3", "--methods", "auto"]) == 0
 
 
-def test_without_the_weights_the_error_says_what_to_do(monkeypatch, tmp_path, capsys):
+@pytest.mark.parametrize("is_forbidden", [False, True])
+def test_without_the_weights_the_error_says_what_to_do(is_forbidden, monkeypatch, tmp_path, capsys):
     def offline(*args, **options):
         raise OSError("no connection")
 
     monkeypatch.setattr(timm, "create_model", offline)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", is_forbidden)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "elsewhere/hub")
     x, y = photographs(4)
     np.savez(tmp_path / "a.npz", x=x, y=y)
     assert main(["fit", str(tmp_path / "a.npz"), "--out", str(tmp_path / "m")]) == 1
     error = capsys.readouterr().err
     assert "hf download timm/vit_small_patch14_dinov2.lvd142m" in error
     assert "--arch lenet" in error
+    assert "not in elsewhere/hub" in error
+    assert ("HF_HUB_OFFLINE" in error) == is_forbidden
+    assert ("no connection" in error) != is_forbidden
+    assert "Check the name" not in error
+    with pytest.raises(ValueError, match="Check the name"):
+        Backbone("timm/resnet18.nonesuch", 2)

@@ -81,7 +81,9 @@ def network_for(
         net = Backbone(arch, num_classes)
     except DownloadError as error:
         raise DownloadError(
-            f"{error} To train from scratch, pass " + option("arch", "lenet") + "."
+            f"{error} "
+            + option("arch", "lenet")
+            + " needs no download, but is far less accurate on photographs."
         ) from error
     side = _backbone_side(net, source, size)
     return net, _as_pretrained(net, source, (side, side))

@@ -78,6 +78,7 @@ class BayesianImageClassifier(Classifier):
         )
         if source.num_unlabelled:
             warn(f"{source.num_unlabelled:,} of the images have no label, and are left out.")
+        task.check_labels()
         task.encoder = replace(task.encoder, raw_arrays=True)
         trained = task.train(self.method, torch.arange(len(task.labels)))
         self.classes_ = trained.posterior.classes

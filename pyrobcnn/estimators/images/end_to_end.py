@@ -1,58 +1,95 @@
 """Training a whole network on the pixels, from scratch or from pretrained weights."""
 
 import math
+import warnings
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.data import Subset
 
 from pyrobcnn.data.images.augment import Augmentation, Augmented
-from pyrobcnn.data.images.copies import originals
 from pyrobcnn.devices import resolve_device, sized_for
 from pyrobcnn.estimators.images.architectures import is_coloured
 from pyrobcnn.estimators.images.optimisers import fine_tuning, for_fastnet, from_scratch
-from pyrobcnn.estimators.images.task import ImageTask
+from pyrobcnn.estimators.images.out_of_fold import Scored, calibrate
+from pyrobcnn.estimators.images.task import ImageTask, Scan
 from pyrobcnn.estimators.networks import FitOptions, fit_calibrated, network_guide
 from pyrobcnn.estimators.tables.task import Trained
 from pyrobcnn.guides.network import NetworkGuide
 from pyrobcnn.locks import cached_property
 from pyrobcnn.models import DSN, NIN, Backbone, BayesianNetwork, FastNet
+from pyrobcnn.prediction.novelty import Familiar, NoveltyWarning
+from pyrobcnn.prediction.posterior import Posterior
 from pyrobcnn.torch_internals import RunningNorm
 from pyrobcnn.training.folds import hold_out
 
 _WHITENING_PIXELS = 2_000_000
 _THUMBNAIL_SIDE = 16
-_COPY_TOLERANCE = 0.1  # which takes in an image that was resized and compressed again
+_FEW_FROM_SCRATCH = 300  # images, below which a fifth is too few to judge by, and six fits cost little
+_FEW_TO_FINE_TUNE = 100
 
 
 class EndToEndTask(ImageTask):
-    """Some images are held out, to pick the best epoch, and for the temperature and the scores."""
+    """Of many images, some are held out. Of few, each is held out in turn, and the model trains on all."""
+
+    copy_tolerance = 0.1  # which takes in an image that was resized and compressed again
 
     def _train(self, method: str, rows: Tensor) -> Trained:
+        few = _FEW_TO_FINE_TUNE if isinstance(self.net, Backbone) else _FEW_FROM_SCRATCH
+        train = self._with_folds if len(self._distinct(rows)) < few else self._with_held_out
+        posterior, scored = train(method, rows)
+        chosen = f"{type(self.net).__name__} under the {method} guide." + _in_words(self._augmentation)
+        return Trained(posterior, chosen, scored)
+
+    def _with_held_out(self, method: str, rows: Tensor) -> tuple[Posterior, Scored]:
+        """The held-out images pick the best epoch, and give the temperature and the scores."""
         distinct = self._distinct(rows)
         held = distinct[hold_out(None, self.labels[distinct], self.seed, stratify=True)[1]]
         kept = rows[~torch.isin(self._originals[rows], self._originals[held])]
-
-        guide = self._guide(method, kept)
-        epochs, options = self._recipe(guide, method, len(kept))
-        options |= {"seed": self.seed, "device": self.device, "progress": self.progress}
-        changes = self._augmentation()
-        training = Augmented(self.subset(kept), changes)
         held_out = self.subset(held) if len(held) else None
-        posterior = fit_calibrated(guide, training, held_out, epochs=self.epochs or epochs, **options)
-
+        posterior = self._fitted(method, kept, held_out, progress=self.progress)
         scored = None
         if held_out is not None:
             scored = (posterior.predict(held_out, 10, seed=self.seed), self.labels[held])
-        posterior.fit_novelty(self.subset(self._distinct(kept)), held_out)
-        chosen = f"{type(self.net).__name__} under the {method} guide." + _in_words(changes)
-        return Trained(posterior, chosen, scored)
+        posterior.encoder = self.encoder  # so that novelty measures the pixels too
+        return posterior.fit_novelty(self.subset(self._distinct(kept)), held_out), scored
+
+    def _with_folds(self, method: str, rows: Tensor) -> tuple[Posterior, Scored]:
+        """Five more networks, each without a fold, give the temperature, the scores and novelty's limit."""
+
+        def without_fold(kept: Tensor) -> Posterior:
+            posterior = self._fitted(method, kept, None, progress=False)
+            return posterior.fit_novelty(self.subset(self._distinct(kept)))
+
+        posterior = self._fitted(method, rows, None, progress=self.progress)
+        posterior.encoder = self.encoder  # so that novelty measures the pixels too, unlike the folds'
+        posterior.fit_novelty(self.subset(self._distinct(rows)))
+        folds = self._trained_folds(rows, without_fold, self._images)
+        with warnings.catch_warnings(action="ignore", category=NoveltyWarning):  # the limit is not yet set
+            scored = calibrate(posterior, folds, self.seed, cautious=True)
+        if scored is not None:
+            limits = [cast(Familiar, fold.posterior.familiar).limit for fold in folds for _ in fold.y]
+            distances = cast(Tensor, scored[0].novelty) * torch.tensor(limits)
+            posterior.familiar = cast(Familiar, posterior.familiar).limited_by(distances)
+        return posterior, scored
+
+    def _fitted(self, method: str, rows: Tensor, held_out: Subset | None, *, progress: bool) -> Posterior:
+        guide = self._guide(method, rows)
+        epochs, options = self._recipe(guide, method, len(rows))
+        options |= {"seed": self.seed, "device": self.device, "progress": progress}
+        training = Augmented(self.subset(rows), self._augmentation)
+        return fit_calibrated(guide, training, held_out, epochs=self.epochs or epochs, **options)
+
+    def _images(self, rows: Tensor) -> Tensor:
+        return torch.stack([self.dataset[row][0] for row in rows.tolist()])
 
     @cached_property
-    def _originals(self) -> Tensor:
-        thumbnails = self._map_images("read", lambda x: F.adaptive_avg_pool2d(x, _THUMBNAIL_SIDE), 32)
-        return originals(thumbnails.flatten(1), self.labels, _COPY_TOLERANCE)
+    def _scan(self) -> Scan:
+        return self._scanned("read", lambda x: F.adaptive_avg_pool2d(x, _THUMBNAIL_SIDE).flatten(1), 32)
 
+    @cached_property
     def _augmentation(self) -> Augmentation:
         """Grey images are often digits or letters, which a mirror would turn into others."""
         if not self.augment:
@@ -98,7 +135,7 @@ class EndToEndTask(ImageTask):
         if isinstance(model.net, FastNet):
             num_pixels = len(rows) * self.encoder.format.height * self.encoder.format.width
             some = rows[:: math.ceil(num_pixels / _WHITENING_PIXELS)]
-            model.net.whiten(torch.stack([self.dataset[row][0] for row in some.tolist()]))
+            model.net.whiten(self._images(some))
             return network_guide(method, model, 0.05, layers=["blocks.2", "head"], by="channel", on="input")
         if isinstance(self.net, NIN | DSN):
             return network_guide(method, model, 0.2, layers=["conv2", "conv3"], on="input")
