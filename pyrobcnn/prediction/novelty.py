@@ -26,7 +26,8 @@ _FEW_KINDS = 20  # of row, which new rows will then repeat
 _FOLDS = 10
 _ENOUGH_SCORED = 1000
 _UNSEEN = 2.0  # times the usual limit, that a value which no training row has adds to the distance
-_PIXELS_SLACK = 1.5  # times their usual limit, so that they add few false alarms to the features'
+_PIXELS_SLACK = (1.5, 2.5)  # the least and the most times their usual limit
+_PIXELS_FAMILIAR = 0.995  # of the training images, so that the pixels add few false alarms to the features'
 
 
 class NoveltyWarning(UserWarning):
@@ -118,7 +119,8 @@ class Familiar(NamedTuple):
     Attributes:
         measure: A row's distance from them.
         limit: The distance at which novelty is 1.
-        pixels: The same for the `pixel_statistics` of images. An image's novelty is the larger of the two.
+        pixels: The same for the `pixel_statistics` of images. It counts only where it is above 1, since
+            the features are better at ranking the others.
     """
 
     measure: Measure
@@ -177,7 +179,8 @@ class Familiar(NamedTuple):
         """Also measuring the pixels, given the training images in blocks of [n, C, H, W]."""
         statistics = torch.cat([pixel_statistics(single(block, "novelty")).cpu() for block in images])
         pixels = self.of(statistics, None, are_columns=True)
-        return self._replace(pixels=pixels._replace(limit=_PIXELS_SLACK * pixels.limit))
+        slack = float(pixels.novelty(statistics).quantile(_PIXELS_FAMILIAR).clamp(*_PIXELS_SLACK))
+        return self._replace(pixels=pixels._replace(limit=slack * pixels.limit))
 
     def novelty(self, features: Tensor, x: Inputs | None = None) -> Tensor:
         """The distance of each row of [N, F] over the limit, [N]. `pixels` needs the rows themselves, `x`."""
@@ -186,7 +189,8 @@ class Familiar(NamedTuple):
             raise ValueError(f"novelty was fitted on rows of {shape.numel()} values. Call fit_novelty again.")
         novelty = self.measure.distances(features.double()) / self.limit
         if self.pixels is not None and x is not None:
-            novelty = novelty.maximum(self.pixels.novelty(pixel_statistics(single(x, "novelty"))).to(novelty))
+            of_pixels = self.pixels.novelty(pixel_statistics(single(x, "novelty"))).to(novelty)
+            novelty = torch.where(of_pixels > 1, novelty.maximum(of_pixels), novelty)
         return novelty.clamp_max(1e30).to(features.dtype)
 
     def saved(self) -> SavedFamiliar:
