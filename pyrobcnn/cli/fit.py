@@ -76,4 +76,4 @@ def _say_scores(held_out: HeldOutScores, classes: list[str] | None, *, is_series
             coverage = f", coverage {part.scores['coverage']:.1%}" if "coverage" in part.scores else ""
             say(f"On {counted(part.rows, 'held-out row')} {part.kind}: {_listed(part.scores)}{coverage}.")
     if not held_out.beats_baseline:
-        warn("The model is no better than that baseline, as far as these rows can tell.")
+        warn("The model may be no better than that baseline: on these rows, any gain is within chance.")
