@@ -11,6 +11,7 @@ from torch.utils.data import Subset
 from pyrobcnn.cli.console import counted, read_options, say, say_unlabelled
 from pyrobcnn.data.images import open_images
 from pyrobcnn.data.kinds import is_images
+from pyrobcnn.data.names import listing
 from pyrobcnn.data.tables import TableEncoder, read_training_table
 from pyrobcnn.devices import resolve_device
 from pyrobcnn.estimators.images.choice import image_task
@@ -25,6 +26,16 @@ from pyrobcnn.estimators.tables.training import forecasts, train
 from pyrobcnn.likelihoods.prediction import Prediction
 from pyrobcnn.prediction.predictor import AnyPrediction, Predictor
 from pyrobcnn.training.folds import fold_of_each_row
+
+_MOST_LISTED = 8
+_KINDS = {
+    "number": "Numbers",
+    "date": "Dates",
+    "category": "Categories",
+    "level": "Levels",
+    "key": "Keys of the series",
+    "prose": "Free text",
+}
 
 
 class Problem:
@@ -118,6 +129,7 @@ class TableProblem(Problem):
         rows = counted(len(table.x), "row")
         columns = counted(len(self.task.encoder.columns), "column")
         say(f"Read {rows}, to predict {encoder.target!r} from {columns}.")
+        say(_columns_in_words(self.task.encoder))
         say_unlabelled(table.num_unlabelled)
         hint = "" if args.task else " --task changes it."
         say(f"The task is {encoder.task} because {table.task_reason}.{hint}")
@@ -221,3 +233,12 @@ def open_problem(args: Namespace) -> Problem:
 
 def _positions(mask: Tensor) -> Tensor:
     return mask.nonzero()[:, 0]
+
+
+def _columns_in_words(encoder: TableEncoder) -> str:
+    """How each column was read, so that an id among the numbers stands out."""
+    lists = {
+        words: [column.name for column in encoder.columns if column.kind == kind]
+        for kind, words in _KINDS.items()
+    }
+    return " ".join(f"{words}: {listing(names, _MOST_LISTED)}." for words, names in lists.items() if names)

@@ -13,6 +13,7 @@ from torch import Tensor
 from pyrobcnn.latent import Latent, Points
 from pyrobcnn.likelihoods.calibration import TEMPERATURE, HeldOut
 from pyrobcnn.likelihoods.class_prediction import ClassPrediction, DensePrediction, LabelPrediction, entropy
+from pyrobcnn.likelihoods.doubt import tempered
 from pyrobcnn.likelihoods.prediction import Prediction
 from pyrobcnn.likelihoods.summary import Redraw, Summary
 
@@ -90,7 +91,9 @@ class ClassSummary(Summary):
 
     def _logits(self, f: Tensor) -> Tensor:
         logits = self.logits(f.flatten(0, 1)).unflatten(0, f.shape[:2]) / self.temperature
-        return logits if self.doubt is None else logits / self.doubt.factor[:, None].to(logits)
+        if self.doubt is None or self.doubt.class_shares is None:
+            return logits
+        return tempered(logits, self.doubt.class_shares, self.doubt.factor[:, None])
 
     def _sums(self, latent: Latent) -> Tensor:
         """Side by side, the sums of the probabilities, their squares, their entropy, and 1."""

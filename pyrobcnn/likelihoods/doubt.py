@@ -14,20 +14,23 @@ class Doubt(NamedTuple):
     """What C causes, such as a customer whom training never saw, do to the predictions of N rows.
 
     Attributes:
-        factor: On each row's spread, or on its temperature, [N].
+        factor: On each row's spread, [N].
         shares: Of its variance after that, which each cause accounts for, [N, C].
         owners: [N, C]. Rows that have the same number for a cause share its effect.
+        class_shares: For a classifier, how common each class is.
         effects: Draws of the causes' summed effects, in units of the row's spread, [N, T], once `drawn`.
     """
 
     factor: Tensor
     shares: Tensor
     owners: Tensor
+    class_shares: Tensor | None
     effects: Tensor | None = None
 
     def at(self, rows: slice | Tensor) -> "Doubt":
         """That of some of the rows."""
-        return Doubt._make(None if part is None else part[rows] for part in self)
+        effects = None if self.effects is None else self.effects[rows]
+        return Doubt(self.factor[rows], self.shares[rows], self.owners[rows], self.class_shares, effects)
 
     def to(self, device: torch.device | str) -> "Doubt":
         """The same doubt on another device."""
@@ -62,3 +65,11 @@ class Doubted(Rescaled):
     def moments(self) -> Moments:
         mean, variance, epistemic = Rescaled(self.base, self.shift, self.scale).moments
         return Moments(mean, variance, torch.lerp(epistemic, variance, self.share))
+
+
+def tempered(logits: Tensor, class_shares: Tensor, factor: Tensor) -> Tensor:
+    """Logits, [..., classes], whose evidence counts `factor` times less.
+
+    They move towards the classes' shares. A plain temperature would make a rare class as likely as any.
+    """
+    return torch.lerp(class_shares.to(logits).log(), logits, 1 / factor.to(logits))

@@ -13,6 +13,7 @@ from torch import Tensor
 from pyrobcnn.likelihoods.doubt import Doubt
 
 _YEAR = 365.2425  # days
+_BENDING = 4.0  # spans ahead, at which a network has lost the whole of a trend
 _FARTHEST = 10.0  # spans ahead, beyond which the doubt about drift stops growing
 
 
@@ -96,28 +97,45 @@ def level_inputs(means: Tensor, evidence: Tensor, counts: Tensor) -> Tensor:
 
 
 class Drift(NamedTuple):
-    """How far rows lie beyond the time of the training data.
+    """The variance that rows gain from lying beyond the time of the training data.
 
     Attributes:
         column: The input that holds the time.
         end: The last time in training.
         span: The length of time over which the drift was measured.
+        kappa: What that measurement found, for each unit of `exposure`.
+        trend: How far predictions moved over the last span, in units of their spread.
     """
 
     column: int
     end: float
     span: float
+    kappa: float = 0.0
+    trend: float = 0.0
+
+    def ahead(self, x: Tensor) -> Tensor:
+        """How many spans each row lies beyond the end, [N]."""
+        return ((x[:, self.column].detach() - self.end) / self.span).clamp(0, _FARTHEST)
 
     def exposure(self, x: Tensor) -> Tensor:
-        """[N]: 0 up to the end, and then (1 + spans ahead)². Each new time has a shock, and trends add up."""
-        ahead = (x[:, self.column].detach() - self.end) / self.span
-        return (1 + ahead.clamp_max(_FARTHEST)).square() * (ahead > 0)
+        """[N]: 0 up to the end, and then (1 + ahead)². Each new time has a shock, and trends add up."""
+        ahead = self.ahead(x)
+        return (1 + ahead).square() * (ahead > 0)
+
+    def added(self, x: Tensor) -> Tensor:
+        """[N], as a multiple of the model's own. Far ahead, a network bends away even from a steady trend."""
+        ahead = self.ahead(x)
+        missed_share = (ahead / _BENDING).clamp_max(1)
+        return self.kappa * self.exposure(x) + (missed_share * self.trend * ahead).square()
+
+    def within_reach(self, x: Tensor) -> Tensor:
+        """The rows, moved back by the span that was tested, as far as they lie beyond the end."""
+        is_time = torch.arange(x.shape[1], device=x.device) == self.column
+        return x - is_time * (self.span * self.ahead(x).clamp_max(1))[:, None]
 
 
 class Derived(NamedTuple):
     """The way from encoded rows to a model's inputs.
-
-    The causes of doubt are a new value in each column of categories, then in each of levels, and then drift.
 
     Attributes:
         plain: The positions of the inputs that are not levels.
@@ -126,7 +144,9 @@ class Derived(NamedTuple):
         effects: For each column of levels.
         embeds: Whether the inputs end with each level's slot.
         drift: If the rows have a time.
-        added: The variance that each cause adds, as a multiple of the model's own.
+        class_shares: Of a classifier's training rows, which doubt draws its probabilities towards.
+        added: The variance that a new value adds, as a multiple of the model's own, for each column of
+            categories and then of levels.
     """
 
     plain: Tensor
@@ -135,6 +155,7 @@ class Derived(NamedTuple):
     effects: list[Effects]
     embeds: bool
     drift: Drift | None
+    class_shares: Tensor | None
     added: Tensor
 
     @classmethod
@@ -147,6 +168,11 @@ class Derived(NamedTuple):
             effects=[Effects(*own) for own in saved.effects],
             drift=saved.drift and Drift(*saved.drift),
         )
+
+    @property
+    def has_doubts(self) -> bool:
+        """Whether any row could be new or later."""
+        return bool(len(self.added)) or self.drift is not None
 
     def inputs(self, x: Tensor) -> Tensor:
         """The model's inputs for the encoded rows, [N, Q]."""
@@ -168,6 +194,7 @@ class Derived(NamedTuple):
         """What `novelty` judges a row by. A level's position means nothing, so it only says if it is new."""
         new_categories = self.categories.are_new(x)
         new_levels = [(own.look_up(x)[1][:, None] == 0).to(x) for own in self.effects]
+        x = x if self.drift is None else self.drift.within_reach(x)
         any_new = [new_categories.amax(1, keepdim=True)] if new_categories.shape[1] else []
         return torch.cat([x.index_select(1, self.plain.to(x.device)), *any_new, *new_levels], 1)
 
@@ -176,11 +203,10 @@ class Derived(NamedTuple):
         x = x.detach().double()
         new_categories = self.categories.are_new(x)
         counts = _columns(x, [own.look_up(x)[1] for own in self.effects])
-        later = _columns(x, [] if self.drift is None else [self.drift.exposure(x)])
-        exposures = torch.cat([new_categories, (counts == 0).to(x), later], 1)
-        of_categories, of_levels, of_time = (exposures * self.added.to(x)).split(
-            [part.shape[1] for part in (new_categories, counts, later)], 1
-        )
+        of_categories, of_levels = self.added.to(x).tensor_split([new_categories.shape[1]])
+        of_categories = of_categories * new_categories
+        of_levels = of_levels * (counts == 0)
+        of_time = _columns(x, [] if self.drift is None else [self.drift.added(x)])
         # The model has learned what new levels do together. Each column's trial only corrects that.
         of_any_level = F.pad(of_levels, (0, 1)).amax(1)
         factor = (1 + of_categories.sum(1) + of_any_level + of_time.sum(1)).sqrt()
@@ -189,8 +215,8 @@ class Derived(NamedTuple):
         posterior_variances = ratios / (1 + ratios * counts)
         odds = torch.cat([of_categories, of_levels.maximum(posterior_variances), of_time], 1)
         codes = _columns(x, [x[:, own.column] for own in self.effects])
-        owners = torch.cat([0 * new_categories, codes, 0 * later], 1)
-        return Doubt(factor, odds / (1 + odds.sum(1, keepdim=True)), owners)
+        owners = torch.cat([0 * new_categories, codes, 0 * of_time], 1)
+        return Doubt(factor, odds / (1 + odds.sum(1, keepdim=True)), owners, self.class_shares)
 
 
 def _columns(x: Tensor, parts: list[Tensor]) -> Tensor:

@@ -283,7 +283,7 @@ class Posterior(Predictor):
                 else self.model.example_output(x)
             )
             summary = self._summary(f, job.calibration)
-            if self.derived is not None and len(self.derived.added):
+            if self.derived is not None and self.derived.has_doubts:
                 summary.doubt = self.derived.doubt(cast(Tensor, encoded)).to(self.device)
             yield x, summary
 

@@ -42,10 +42,10 @@ def test_names_that_seldom_repeat_are_kept_unless_they_only_name_the_rows():
 def test_numbers_are_levels_under_the_name_of_an_id():
     rng = np.random.default_rng(0)
     ids = rng.integers(50, size=400)
-    names = ["customer_id", "storeId", "zip", "paid", "age"]
+    names = ["customer_id", "storeId", "zip", "Subject", "Kundennr", "paid", "age", "no"]
     frame = pd.DataFrame({name: rng.permutation(ids) for name in names} | {"unitid": ids, "state": ids % 3})
     levels = [name for name, kind in kinds(frame).items() if kind == "level"]
-    assert levels == ["customer_id", "storeId", "zip", "unitid"]
+    assert levels == ["customer_id", "storeId", "zip", "Subject", "Kundennr", "unitid"]
 
 
 def test_a_named_group_is_levels_whatever_it_holds():

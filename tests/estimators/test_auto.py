@@ -271,3 +271,13 @@ def test_conformal_intervals_and_sets_hold_exactly_their_share_of_the_rows_that_
         classifier.predict_set(x)
     sets = classifier.conformalize(x[60:], labels[60:]).predict_set(x[60:], 0.8)
     assert (sets & (classifier.classes_ == labels[60:, None])).sum() == 80
+
+
+def test_the_saved_model_of_mostly_zero_targets_keeps_their_mean():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(4600, 3))
+    y = (rng.random(4600) < 0.3) * rng.lognormal(5 + x[:, 0] / 2, 0.7)
+    regressor = BayesianRegressor(random_state=0, verbose=False).fit(x[:600], y[:600])
+    standard_error = y.std() / math.sqrt(600)
+    assert regressor.predict(x[600:]).mean() == pytest.approx(y[600:].mean(), abs=3 * standard_error)
+    assert (y[600:] > regressor.predict_interval(x[600:])[1]).mean() < 0.025 + 3 * math.sqrt(0.025 / 600)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from pyrobcnn import BayesianRegressor
+from pyrobcnn.likelihoods.doubt import tempered
 from pyrobcnn.prediction.derived import Calendar
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyrobcnn.prediction.novelty.NoveltyWarning")
@@ -64,4 +65,13 @@ def test_the_parts_of_a_date_are_those_of_the_calendar():
     two_days = 4 * np.pi / 365
     torch.testing.assert_close(
         (year_sin[:, 0], year_cos[:, 0]), (seasons.sin(), seasons.cos()), atol=two_days, rtol=0
+    )
+
+
+def test_doubt_draws_a_rare_class_towards_its_share_and_not_towards_a_half():
+    logits = torch.tensor([[0.0, -6.0], [2.0, 2.0]])
+    shares = torch.tensor([0.97, 0.03])
+    torch.testing.assert_close(tempered(logits, shares, torch.ones(2, 1)), logits)
+    torch.testing.assert_close(
+        tempered(logits, shares, torch.full([2, 1], 1e6)).softmax(1), shares.expand(2, 2)
     )

@@ -136,3 +136,25 @@ def test_a_new_value_among_a_few_categories_spreads_as_widely_as_the_known_ones(
     assert 0.7 < new.epistemic_std.median() / y.std() < 2
     assert known.epistemic_std.median() < 0.1 * y.std()
     assert (new.novelty > 1).all()
+
+
+def test_customers_whose_id_was_dropped_are_still_held_out_whole():
+    def anonymous(frame, y):
+        return frame.assign(customer=frame["customer"].str[1:].astype(int) * 7919 % 101 / 3), y
+
+    frame, y = anonymous(*orders(np.arange(40), 8, seed=1))
+    model = BayesianRegressor(random_state=0, verbose=False).fit(
+        frame.rename(columns={"customer": "weight"}), y
+    )
+    frame, y = anonymous(*NEW)
+    assert model.held_out_scores().kind.startswith("with a new pair")
+    assert_covers(model, frame.rename(columns={"customer": "weight"}), y, num_independent=40)
+
+
+def test_three_groups_give_sane_figures():
+    frame, y = orders(np.array([0, 2, 4]), 80, seed=1)
+    model = BayesianRegressor(group="customer", random_state=0, verbose=False).fit(
+        frame.assign(age=np.arange(240) % 7), y
+    )
+    known, new = (part.scores["rmse"] for part in model.held_out_scores().parts.values())
+    assert known < new < 2 * y.std()

@@ -12,7 +12,6 @@ from pyrobcnn.data.tables import TableEncoder
 from pyrobcnn.data.tables.columns import Level
 from pyrobcnn.estimators.tables.design import Design
 from pyrobcnn.estimators.tables.widening import Widening
-from pyrobcnn.likelihoods.calibration import STRETCH, HeldOut
 from pyrobcnn.training.folds import deal, fold_of_each_row
 from pyrobcnn.training.random_effects import RandomEffects
 
@@ -75,7 +74,7 @@ def test_a_group_is_never_split_between_folds(numbers, seed):
 def test_the_added_variance_is_recovered(kappa):
     exposure = 1 + 3 * torch.rand(4000).double()
     y = 2 * (1 + kappa * exposure).sqrt() * torch.randn(4000)
-    curve = HeldOut(lambda factor: -((y / factor) ** 2) / 2 - math.log(factor), STRETCH)
+    widening = Widening.of(lambda factor: -((y / 2 / factor) ** 2) / 2 - math.log(factor))
     standard_error = (1 / 2.5 + kappa) * math.sqrt(2 / 4000)
-    found = Widening.of(curve, 2.0).added(torch.ones(4000), exposure)
+    found = widening.added(torch.ones(4000), exposure)
     assert found == pytest.approx(kappa, abs=4 * standard_error + 0.04 * kappa)

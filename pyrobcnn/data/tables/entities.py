@@ -6,15 +6,19 @@ from collections.abc import Mapping
 import numpy as np
 
 from pyrobcnn.data.tables.columns import Category, Column
-from pyrobcnn.data.tables.infer_columns import MOST_CATEGORIES, repeats_values
+from pyrobcnn.data.tables.infer_columns import repeats_values
 from pyrobcnn.data.tables.sheet import Cells, matching
 
-_FEWEST_DESCRIBED = 8
-_NAMED_AS_ID = re.compile(r"(?i:(^|.*[\W_])(id|code|zip|zipcode|postcode|sku)|id[\W_].*)|.*[a-z](Id|ID|Code)")
+_FEWEST_VALUES = 8
+_ENDINGS = "id|key|code|zip|zipcode|postcode|sku"
+_THINGS = "subject|participant|patient|customer|client|user|account|store|shop|school|hospital|site|firm"
+_NAMED_AS_ID = re.compile(
+    rf"(?i:(.*[\W_])?({_ENDINGS})\.?|id[\W_].*|.*nr\.?|.+[\W_]no\.?|({_THINGS})[\W_]?(id|no|num|number)?)|.*[a-z](Id|ID|Code)"
+)
 
 
 def numbered_entities(inputs: Mapping[int, Cells]) -> list[int]:
-    """The positions of the columns that hold many whole numbers which repeat, under a name like an id's.
+    """The positions of the columns that hold whole numbers which repeat, under a name like an id's.
 
     A name such as "customer_id" is enough. "unitid" could be a word, as "paid" is, so it must also decide
     another column, as a college decides its state.
@@ -26,7 +30,7 @@ def numbered_entities(inputs: Mapping[int, Cells]) -> list[int]:
             continue
         is_whole = (matching(cells.text, r"\d+(\.0+)?") | cells.no_word).all()
         texts, codes = cells.distinct
-        if not is_whole or len(texts) <= MOST_CATEGORIES or not repeats_values(cells):
+        if not is_whole or len(texts) < _FEWEST_VALUES or not repeats_values(cells):
             continue
         others = (other.unique()[1] for other in inputs.values() if other is not cells)
         if is_plainly_named or any(other.any() and is_constant_within(codes, other) for other in others):
@@ -46,7 +50,7 @@ def described_entities(columns: Mapping[int, Column], values: Mapping[int, np.nd
     numbers = [np.nan_to_num(values[at][:, 0]) for at, column in columns.items() if column.kind == "number"]
     found = []
     for position, column in columns.items():
-        if isinstance(column, Category) and len(column.categories) >= _FEWEST_DESCRIBED:
+        if isinstance(column, Category) and len(column.categories) >= _FEWEST_VALUES:
             groups = np.nan_to_num(values[position], nan=len(column.categories)).astype(int)
             constant = (own for own in numbers if is_constant_within(groups, own))
             if len(groups) >= 2 * len(column.categories) and any(

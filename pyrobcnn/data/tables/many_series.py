@@ -83,7 +83,7 @@ def find_roles(inputs: Mapping[int, Cells], group: Sequence[int], time: int | No
     coded = {position: _coded(others[position], times, identifies=True) for position in keys}
     series = _joined([codes for _, codes in coded.values()])
     is_regular = times.are_steps_of(series)
-    if not (names_time or clock.kind == "date" or mostly_one_step(np.diff(times.distinct))):
+    if not (names_time or clock.kind == "date" or is_regular or fold(clock.name) in _TIME_NAMES):
         return Roles()  # the only other column holds a measurement, and no time
     columns: dict[int, Column] = {time: clock} | {position: key for position, (key, _) in coded.items()}
     for position, cells in others.items():

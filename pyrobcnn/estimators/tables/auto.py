@@ -21,11 +21,13 @@ from pyrobcnn.messages import option, warn
 from pyrobcnn.prediction.blocks import held_out_curve
 from pyrobcnn.prediction.ensemble import Ensemble
 from pyrobcnn.prediction.posterior import Posterior
+from pyrobcnn.prediction.units import Units
 from pyrobcnn.training.folds import Folds, deal
 
 _WORDS = {"networks": "five dropout networks", "linear": "a sparse linear model", "gp": "five GPs"}
 _MOST_HELD = 600  # rows of each fold that are scored
 _COMPARED = 100  # and whose spreads are compared
+_MOST_AT_FLOOR = 0.05  # of the targets
 _PRIOR_ROWS = 0.3  # that each candidate is credited with
 _TOO_NARROW = 1.5  # the factor that held-out counts ask for
 LEAST_WEIGHT = 0.05  # of a member that is worth keeping
@@ -121,7 +123,7 @@ def _candidates(task: TableTask, folds: Folds, design: Design, head: Head) -> di
     candidates = {"networks": networks.train(task, folds, design, head)}
     if task.num_classes is None and task.likelihood == "auto":
         if linear.suits(folds):
-            candidates["linear"] = linear.train(folds, head.units, design.num_embedded, task.seed)
+            candidates["linear"] = linear.train(folds, head.units, design.is_about_evidence(), task.seed)
         if gps.suits(folds) and not design.codes:  # a GP would read a row's target off its level's others
             candidates["gp"] = gps.train(task, folds, head.units)
     return candidates
@@ -147,13 +149,31 @@ def _factor(curve: HeldOut, counts: Tensor) -> float:
     return weighted.best_factor(warn=False)
 
 
+def _may_narrow(head: Head, y: Tensor) -> bool:
+    """Narrowing draws each part of a distribution towards its centre, which is wrong for separate parts.
+
+    A far group is such a part. So are the positive targets, if many others are zero.
+    """
+    warp = head.units.warp
+    return head.apart is None and (warp is None or (y == warp.floor).double().mean(0).max() <= _MOST_AT_FLOOR)
+
+
 def _narrowing(
-    whole: Posterior | Ensemble, predictions: Sequence[Prediction], inputs: Sequence[Tensor], seed: int
+    whole: Posterior | Ensemble,
+    predictions: Sequence[Prediction],
+    inputs: Sequence[Tensor],
+    units: Units,
+    seed: int,
 ) -> float:
     """Calibration sees one fold's model at a time. Their mixture errs less, so it should be no wider."""
-    alone = torch.cat([cast(RegressionPrediction, part).std[:_COMPARED] for part in predictions])
+
+    def widths(prediction: Prediction) -> Tensor:
+        lower, upper = cast(RegressionPrediction, prediction).interval(0.9)
+        return units.targets(upper) - units.targets(lower)  # where the factor acts
+
+    alone = torch.cat([widths(part)[:_COMPARED] for part in predictions])
     x = torch.cat([rows[:_COMPARED] for rows in inputs])
-    together = cast(RegressionPrediction, whole.predict(x, 20, seed=seed, progress=False)).std
+    together = widths(whole.predict(x, 20, seed=seed, progress=False))
     ratios = (alone / together).nan_to_num(1.0)
     return ratios.median().clamp(0.5, 1.0).item()
 

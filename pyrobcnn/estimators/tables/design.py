@@ -5,6 +5,7 @@ into, or the model would trust effects far too much. N counts the rows, and F th
 """
 
 from collections.abc import Iterable
+from itertools import chain
 
 import torch
 import torch.nn.functional as F
@@ -59,6 +60,7 @@ class Design:
             effects=[],
             embeds=embeds,
             drift=None,
+            class_shares=None if y.is_floating_point() else _shares(y, weights, len(encoder.classes)),
             added=x.new_zeros(categories.bounds.shape[1] + len(sizes)),
         )
         self.plain = self.derived.without_levels(x, categories.are_new(x))
@@ -85,6 +87,12 @@ class Design:
     def num_slots(self) -> int:
         """How many embeddings the slots choose from."""
         return 1 + max((int(own.slots.max()) for own in self.derived.effects), default=-1)
+
+    def is_about_evidence(self) -> Tensor:
+        """Which inputs, [F], only count or number the levels. A straight line in them fails at a new one."""
+        of_levels = [[False] * own.means.shape[1] + [True, True] for own in self.derived.effects]
+        flags = [False] * self.plain.shape[1] + [*chain(*of_levels)] + [True] * self.num_embedded
+        return torch.tensor(flags)
 
     def in_order(self, seed: int) -> Tensor:
         """For training, [N, F]: the rows come in random blocks, and each sees the effects of earlier blocks.
@@ -196,6 +204,11 @@ def additive(y: Tensor, weights: Tensor) -> Tensor:
     sizes = y.bincount(weights)
     commonest = sizes.argsort(descending=True, stable=True)[: 1 if len(sizes) <= 2 else _MOST_CLASSES]
     return (y[:, None] == commonest).double()
+
+
+def _shares(y: Tensor, weights: Tensor, num_classes: int) -> Tensor:
+    counts = y.bincount(weights, num_classes) + 0.5
+    return counts / counts.sum()
 
 
 def _slots(counts: list[Tensor]) -> list[Tensor]:

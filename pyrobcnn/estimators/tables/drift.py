@@ -10,8 +10,8 @@ from torch import Tensor
 
 from pyrobcnn.data.names import quote
 from pyrobcnn.estimators.tables.task import TableTask, Trained, Trial
-from pyrobcnn.estimators.tables.widening import Widening, allowing_for
-from pyrobcnn.prediction.blocks import held_out_curve
+from pyrobcnn.estimators.tables.widening import NUM_DRAWS, Widening, allowing_for
+from pyrobcnn.likelihoods.regression_prediction import RegressionPrediction
 from pyrobcnn.prediction.derived import Derived, Drift
 from pyrobcnn.prediction.imputation import Imputer
 
@@ -19,7 +19,7 @@ _LATEST = 1 / 3  # of the rows, that a second model is tested on
 _FEWEST_LATER = 10  # rows
 _FEWEST_EARLIER = 20
 _MOST_SCORED = 3000
-_NUM_DRAWS = 10
+_TREND_ROWS = 200
 _EVIDENCE = 2.0  # nats that the later rows must gain from widening
 _STRETCHES = 8  # independent ones, that the later rows are worth
 
@@ -57,7 +57,10 @@ class Timeline(NamedTuple):
 
 
 def timeline_of(task: TableTask) -> Timeline | None:
-    """The named time, or else the column of the latest dates. None if there is none, or it has one value."""
+    """The named time, or else the dates that spread least. None if there are none, or they have one value.
+
+    A birth or an expiry lies at all sorts of distances from the event that a row records, so it spreads more.
+    """
     placed = zip(task.encoder.starts, task.encoder.columns, strict=True)
     found = [
         Timeline(column.name, start, task.x[:, start])
@@ -65,7 +68,7 @@ def timeline_of(task: TableTask) -> Timeline | None:
         if (column.kind == "date" if task.time_name is None else column.name == task.time_name)
     ]
     varying = [own for own in found if own.times.max() > own.times.min()]
-    return max(varying, key=lambda own: float(own.times.median()), default=None)
+    return min(varying, key=lambda own: float(own.times.std()), default=None)
 
 
 def looking_forward(train: Callable[[TableTask], Trained], task: TableTask) -> Trained:
@@ -88,26 +91,42 @@ def looking_forward(train: Callable[[TableTask], Trained], task: TableTask) -> T
     second = train(earlier).on_encoded_rows()
     tested = task.of_rows(later[:: 1 + len(later) // _MOST_SCORED])
     second.posterior.imputer = Imputer.of(task.encoder, earlier.x)
-    curve = held_out_curve(second.posterior, tested.x, tested.y, _NUM_DRAWS, task.seed)
     cut = float(timeline.times[before].max())
-    drift = Drift(timeline.column, cut, span=float(timeline.times.max()) - cut)
-    weights = tested.row_weights / tested.row_weights.mean()
-    kappa = Widening.of(curve, second.posterior.calibration).added(
-        weights, drift.exposure(tested.x), _EVIDENCE
+    end = float(timeline.times.max())
+    drift = Drift(timeline.column, cut, span=end - cut)
+    shares = cast(Derived, second.derived).class_shares
+    widening = Widening.of_rows(second.posterior, tested.x, tested.y, shares, task.seed)
+    kappa = widening.added(
+        tested.row_weights / tested.row_weights.mean(), drift.exposure(tested.x), _EVIDENCE
     )
-    kappa *= allowing_for(_STRETCHES)
+    drift = drift._replace(kappa=kappa * allowing_for(_STRETCHES))
 
-    posterior = _drifting(second, drift, kappa).posterior
-    prediction = posterior.predict(tested.x, _NUM_DRAWS, seed=task.seed, progress=False)
+    prediction = _drifting(second, drift).posterior.predict(
+        tested.x, NUM_DRAWS, seed=task.seed, progress=False
+    )
     trial = Trial(prediction, tested.y, None, f"with the latest {quote(timeline.name)}")
     if isinstance(trained.held_out, Trial):
         others = trained.held_out.parts or [trained.held_out._replace(kind="from any time")]
         trial = trial._replace(parts=others)
-    whole = _drifting(trained, drift._replace(end=float(timeline.times.max())), kappa)
-    return replace(whole, held_out=trial)
+    drift = drift._replace(end=end)
+    if shares is None:
+        drift = drift._replace(trend=_trend(trained, tested, drift))
+    return replace(_drifting(trained, drift), held_out=trial)
 
 
-def _drifting(trained: Trained, drift: Drift, kappa: float) -> Trained:
-    derived = cast(Derived, trained.derived)
-    added = torch.cat([derived.added, derived.added.new_tensor([kappa])])
-    return replace(trained, derived=derived._replace(drift=drift, added=added)).on_encoded_rows()
+def _trend(trained: Trained, task: TableTask, drift: Drift) -> float:
+    """How far a regressor's prediction of the median row moves over the last span, over its spread."""
+    x = task.x[:: 1 + len(task.x) // _TREND_ROWS]
+    times = [drift.end - drift.span, drift.end]
+    both = torch.cat([x.index_fill(1, torch.tensor(drift.column), time) for time in times])
+    posterior = trained.on_encoded_rows().posterior
+    prediction = cast(
+        RegressionPrediction, posterior.predict(both, NUM_DRAWS, seed=task.seed, progress=False)
+    )
+    before, after = prediction.mean.chunk(2)
+    moves = (after - before) / prediction.std[len(x) :]
+    return float(moves.nan_to_num(0, 0, 0).median(0).values.abs().max())
+
+
+def _drifting(trained: Trained, drift: Drift) -> Trained:
+    return replace(trained, derived=cast(Derived, trained.derived)._replace(drift=drift)).on_encoded_rows()

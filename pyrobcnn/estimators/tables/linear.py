@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from pyrobcnn.estimators.tables.candidate import Candidate
 from pyrobcnn.likelihoods.heteroscedastic import raw_noise
@@ -25,17 +26,16 @@ def suits(folds: Folds) -> bool:
     return len(folds.x) <= _MOST_ROWS and few**2 * many <= _MOST_WORK
 
 
-def train(folds: Folds, units: Units, num_embedded: int, seed: int) -> Candidate:
+def train(folds: Folds, units: Units, is_ignored: Tensor, seed: int) -> Candidate:
     """Sample a horseshoe regression for each target: once on all the rows, and once without each fold.
 
     Args:
         folds: The rows, and which fold holds out each.
         units: How the inputs and the targets are standardised.
-        num_embedded: How many of the last inputs are the slots of embeddings, which it ignores.
+        is_ignored: Which inputs it leaves out, [Q].
         seed: Repeats the chains.
     """
-    is_slot = torch.arange(folds.x.shape[1]) >= folds.x.shape[1] - num_embedded
-    units = replace(units, x_scale=units.x_scale.masked_fill(is_slot, math.inf))
+    units = replace(units, x_scale=units.x_scale.masked_fill(is_ignored, math.inf))
     x = units.inputs(folds.x)
     y = units.targets(folds.y)
     shares = torch.cat([torch.ones_like(folds.held[:, :1]), 1 - folds.held], 1)

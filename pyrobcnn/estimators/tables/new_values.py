@@ -10,19 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyrobcnn.data.names import quote
 from pyrobcnn.estimators.tables.design import Design, additive
 from pyrobcnn.estimators.tables.entities import Entities
 from pyrobcnn.estimators.tables.task import TableTask, Trained, Trial
-from pyrobcnn.estimators.tables.widening import Widening, allowing_for
-from pyrobcnn.likelihoods.calibration import HeldOut
+from pyrobcnn.estimators.tables.widening import NUM_DRAWS, Widening, allowing_for, less_sure
 from pyrobcnn.likelihoods.prediction import Prediction
-from pyrobcnn.prediction.blocks import held_out_curve
 from pyrobcnn.prediction.ensemble import Ensemble
 from pyrobcnn.prediction.posterior import Posterior
 from pyrobcnn.seeding import Stream, derive
 
-_NUM_DRAWS = 10
 _LEVEL_ROWS = 1500  # that are scored for a column of levels
 _CATEGORY_ROWS = 2000  # for all the columns of categories
 _MOST_TESTED = 40  # of those columns. Any others take the median of these
@@ -69,7 +65,7 @@ def with_new_values(
     with Stream(derive(task.seed, "hidden")):
         categories = _hidden_categories(design, known, owners, tested)
         levels = _hidden_levels(design, known, owners, entities)
-    kappas = _added(categories + levels, design.y, judges, owners, task.seed)
+    kappas = _added(categories + levels, design, judges, owners, task.seed)
     of_categories, of_levels = kappas.tensor_split([len(tested)])
 
     untested = of_categories.median().repeat(design.derived.categories.bounds.shape[1])
@@ -77,13 +73,16 @@ def with_new_values(
     trained = replace(trained, derived=design.derived._replace(added=added))
     if entities is None:
         return trained
+    if entities.position is None:
+        is_new = f"with a new pair of {entities.name}"
+        return replace(trained, held_out=trained.held_out and Trial(*trained.held_out)._replace(kind=is_new))
 
     def trial(rows: Tensor, inputs: Tensor, factor: float, kind: str) -> list[Trial]:
         if not len(rows):
             return []
         order = owners[rows].argsort(stable=True)
         parts = [
-            _widened(judge.posterior, inputs[owners[rows] == index], factor, task.seed)
+            _widened(judge.posterior, inputs[owners[rows] == index], design, factor, task.seed)
             for index, judge in enumerate(judges)
             if (owners[rows] == index).any()
         ]
@@ -91,10 +90,10 @@ def with_new_values(
 
     hidden = levels[entities.position]
     factor = math.sqrt(1 + of_levels[entities.position])
-    new = trial(hidden.rows, hidden.inputs, factor, f"whose {quote(entities.name)} is new")
+    new = trial(hidden.rows, hidden.inputs, factor, f"whose {entities.name} is new")
     rows = ((owners >= 0) & design.is_known(known, entities.position)).nonzero()[:, 0]
     rows = rows[:: 1 + len(rows) // _LEVEL_ROWS]
-    parts = trial(rows, known[rows], 1.0, f"whose {quote(entities.name)} is known") + new
+    parts = trial(rows, known[rows], 1.0, f"whose {entities.name} is known") + new
     whole = new[0] if new and (task.group_names or trained.held_out is None) else trained.held_out
     return replace(trained, held_out=whole._replace(parts=parts)) if isinstance(whole, Trial) else trained
 
@@ -151,17 +150,21 @@ def _sample(codes: Tensor, may_serve: Tensor, count: int) -> tuple[Tensor, Tenso
     return rows, weights[rows] / chances[rows]
 
 
-def _added(hidden: list[_Hidden], y: Tensor, judges: Sequence[Judge], owners: Tensor, seed: int) -> Tensor:
+def _added(
+    hidden: list[_Hidden], design: Design, judges: Sequence[Judge], owners: Tensor, seed: int
+) -> Tensor:
     """The variance that a new value adds, for each column. One pass of each judge scores all of them."""
     if not sum(len(own.rows) for own in hidden):
         return torch.zeros(len(hidden), dtype=torch.float64)
     rows = torch.cat([own.rows for own in hidden])
     inputs = torch.cat([own.inputs for own in hidden])
-    curves = []
-    for index, judge in enumerate(judges):
-        if (its := owners[rows] == index).any():
-            curves.append(held_out_curve(judge.posterior, inputs[its], y[rows[its]], _NUM_DRAWS, seed))
-    table = Widening.of(HeldOut.join(curves), judges[0].posterior.calibration).log_probs
+    shares = design.derived.class_shares
+    parts = [
+        Widening.of_rows(judge.posterior, inputs[its], design.y[rows[its]], shares, seed).log_probs
+        for index, judge in enumerate(judges)
+        if (its := owners[rows] == index).any()
+    ]
+    table = torch.cat(parts, 1)
     in_order = table[:, owners[rows].argsort(stable=True).argsort()]
     added = []
     for own, part in zip(hidden, in_order.split([len(own.rows) for own in hidden], 1), strict=True):
@@ -170,7 +173,12 @@ def _added(hidden: list[_Hidden], y: Tensor, judges: Sequence[Judge], owners: Te
     return torch.tensor(added, dtype=torch.float64)
 
 
-def _widened(posterior: Posterior | Ensemble, x: Tensor, factor: float, seed: int) -> Prediction:
+def _widened(
+    posterior: Posterior | Ensemble, x: Tensor, design: Design, factor: float, seed: int
+) -> Prediction:
+    shares = design.derived.class_shares
+    if shares is not None:
+        return less_sure(posterior.predict(x, NUM_DRAWS, seed=seed, progress=False), shares, factor)
     wider = copy.copy(posterior)
     wider.calibration *= factor
-    return wider.predict(x, _NUM_DRAWS, seed=seed, progress=False)
+    return wider.predict(x, NUM_DRAWS, seed=seed, progress=False)

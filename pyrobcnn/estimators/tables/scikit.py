@@ -38,7 +38,7 @@ class BayesianRegressor(RegressorMixin, TableEstimator[RegressionPrediction]):
         group: The column or columns that name an entity with several rows: a customer, or one of many
             series. Its rows are held out together. By default they are found.
         time: The column of the rows' time, in dates or numbers. The model is then tested on the latest rows,
-            and widens for later ones. The default is the column of the latest dates.
+            and widens for later ones. The default is a column of dates.
         num_features: K, a sparse GP's number of features or inducing points.
         kernel: A GP's kernel, by name or from GPyTorch. The default is "matern52", or for spectral GPs
             "squared_exponential".
@@ -97,7 +97,7 @@ class BayesianRegressor(RegressorMixin, TableEstimator[RegressionPrediction]):
 
         Args:
             X: N rows, as an array [N, Q] or a raw DataFrame. A frame's text, dates and empty cells need no
-                encoding. Every column is an input, so drop identifiers.
+                encoding. Every column is an input, so drop a row number, but keep an id that repeats.
             y: The targets, [N] or [N, D]. None may be empty.
             sample_weight: How many times each row counts, [N].
 
@@ -236,7 +236,7 @@ class BayesianClassifier(Classifier, TableEstimator[ClassPrediction]):
 
         Args:
             X: N rows, as an array [N, Q] or a raw DataFrame. A frame's text, dates and empty cells need no
-                encoding. Every column is an input, so drop identifiers.
+                encoding. Every column is an input, so drop a row number, but keep an id that repeats.
             y: The labels, [N], of two classes or more. None may be empty.
             sample_weight: How many times each row counts, [N].
 

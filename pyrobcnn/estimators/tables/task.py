@@ -176,7 +176,7 @@ class Trained:
 
     def on_encoded_rows(self) -> "Trained":
         """The same model, once its posterior has been given `derived`, if that does anything."""
-        if self.derived is not None and (len(self.derived.added) or self.derived.calendars):
+        if self.derived is not None and (self.derived.has_doubts or self.derived.calendars):
             _attach(self.posterior, self.derived)
         return self
 
