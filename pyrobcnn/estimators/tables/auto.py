@@ -90,10 +90,9 @@ def _mixture(task: TableTask, folds: Folds, design: Design) -> tuple[Trained, li
     held_out = Trial(predictions[0].join(predictions), folds.y[torch.cat([*held.values()])])
 
     posterior = _mixed([candidates[name].whole.to(task.device) for name in weights], weights, factor)
-    # A far group's slight chance would decide the spreads, and narrowing would draw it in from its place.
-    if task.num_classes is None and not is_counts and head.apart is None:
+    if task.num_classes is None and not is_counts and _may_narrow(head, folds.y):
         inputs = [folds.x[rows] for rows in held.values()]
-        posterior.calibration *= _narrowing(posterior, predictions, inputs, task.seed)
+        posterior.calibration *= _narrowing(posterior, predictions, inputs, head.units, task.seed)
     return Trained(
         posterior, f"{_in_words(weights)}. {head.words}".strip(), held_out, scores, weights
     ), judges
@@ -155,7 +154,8 @@ def _may_narrow(head: Head, y: Tensor) -> bool:
     A far group is such a part. So are the positive targets, if many others are zero.
     """
     warp = head.units.warp
-    return head.apart is None and (warp is None or (y == warp.floor).double().mean(0).max() <= _MOST_AT_FLOOR)
+    at_floor = 0.0 if warp is None else float((y == warp.floor).double().mean(0).max())
+    return head.apart is None and at_floor <= _MOST_AT_FLOOR
 
 
 def _narrowing(

@@ -74,8 +74,11 @@ def with_new_values(
     if entities is None:
         return trained
     if entities.position is None:
-        is_new = f"with a new pair of {entities.name}"
-        return replace(trained, held_out=trained.held_out and Trial(*trained.held_out)._replace(kind=is_new))
+        if not isinstance(trained.held_out, Trial):
+            return trained
+        return replace(
+            trained, held_out=trained.held_out._replace(kind=f"with a new pair of {entities.name}")
+        )
 
     def trial(rows: Tensor, inputs: Tensor, factor: float, kind: str) -> list[Trial]:
         if not len(rows):
