@@ -26,8 +26,8 @@ _FEW_KINDS = 20  # of row, which new rows will then repeat
 _FOLDS = 10
 _ENOUGH_SCORED = 1000
 _UNSEEN = 2.0  # times the usual limit, that a value which no training row has adds to the distance
-_PIXELS_SLACK = (1.5, 2.5)  # the least and the most times their usual limit
-_PIXELS_FAMILIAR = 0.995  # of the training images, so that the pixels add few false alarms to the features'
+_PIXELS_SLACK = 1.5  # times the 99th percentile, so that the pixels add few false alarms to the features'
+_LONGEST_TAIL = 2.5  # that percentile over the 95th, so that one broken training image excuses no others
 
 
 class NoveltyWarning(UserWarning):
@@ -179,8 +179,8 @@ class Familiar(NamedTuple):
         """Also measuring the pixels, given the training images in blocks of [n, C, H, W]."""
         statistics = torch.cat([pixel_statistics(single(block, "novelty")).cpu() for block in images])
         pixels = self.of(statistics, None, are_columns=True)
-        slack = float(pixels.novelty(statistics).quantile(_PIXELS_FAMILIAR).clamp(*_PIXELS_SLACK))
-        return self._replace(pixels=pixels._replace(limit=slack * pixels.limit))
+        tail = float(pixels.novelty(statistics).quantile(0.99).clamp(1, _LONGEST_TAIL))
+        return self._replace(pixels=pixels._replace(limit=_PIXELS_SLACK * tail * pixels.limit))
 
     def novelty(self, features: Tensor, x: Inputs | None = None) -> Tensor:
         """The distance of each row of [N, F] over the limit, [N]. `pixels` needs the rows themselves, `x`."""

@@ -147,7 +147,7 @@ def test_explain_and_by_say_what_they_are_not_for(cli):
 
 
 def test_the_report_draws_the_rare_class_and_what_drives_the_predictions(cli):
-    status, _, err = cli("compare t.csv --drop y --methods point --splits 1 --epochs 5")
+    status, _, err = cli("compare t.csv --drop y --methods point --splits 3 --epochs 5")
     page = Path("comparison/report.html").read_text("utf-8")
     assert status == 0
     assert "warning" not in err
