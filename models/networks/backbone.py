@@ -159,7 +159,7 @@ class _Standardise(nn.Module):
 
 def _why_no_weights(name: str, error: Exception) -> str:
     import timm
-    from huggingface_hub import constants  # timm's own client
+    from huggingface_hub import constants
 
     if not timm.is_model_pretrained(name):
         return f"timm found no weights for timm/{name} ({error}). Check the name."

@@ -176,9 +176,10 @@ class Posterior(Predictor):
             return parts[0].join(parts)
 
     def _predict_imputations(self, x: Tensor, job: Job) -> Prediction:
-        is_plain = job.request.approximation == "sampling" and not (
-            job.adaptive or job.request.return_samples
-        )
+        """With the default draws, each imputation meets only one of a table's networks."""
+        request = job.request
+        is_default = request.approximation == "sampling" and request.num_samples is None
+        is_plain = is_default and not (job.adaptive or request.return_samples)
         if not (is_plain and isinstance(self.family, MembersGuide) and self.family.balanced):
             return super()._predict_imputations(x, job)
         with self._working(x, job) as (inputs, summary):

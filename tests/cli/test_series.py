@@ -110,7 +110,7 @@ def test_a_table_of_cases_refuses_what_is_for_series(cli):
     Path("cases.csv").write_text(
         "\n".join(["kind,a,b,y", *(f"{'uv'[i % 2]},{i % 7},{i % 5},{i / 3}" for i in range(15))])
     )
-    assert "are for series to forecast" in cli("fit cases.csv --group kind --out m").err
+    assert "The model of a series needs" in cli("fit cases.csv --group kind --method series --out m").err
     assert cli("fit cases.csv --method point --epochs 1 --out m").status == 0
     assert "needs the values of all its inputs" in cli("predict m --horizon 3").err
     assert len(table(cli("predict m cases.csv --sum-by kind").out)) == 2

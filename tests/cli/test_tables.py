@@ -106,9 +106,11 @@ def test_columns_match_by_name_and_an_unseen_category_warns(cli):
 
 def test_fit_ends_with_what_it_chose_and_how_it_did(cli):
     err = cli("fit houses.csv --out m").err
-    assert re.search(
-        r"Model: .*\nOn 60 held-out rows: RMSE.*\nA baseline.*RMSE.*\nThe 95% intervals hold", err
+    assert "Numbers: 'area'. Dates: 'sold'. Categories: 'town'." in err
+    latest = (
+        r"On \d+ held-out rows with the latest 'sold': RMSE.*\nA baseline.*RMSE.*\nThe 95% intervals hold.*"
     )
+    assert re.search(rf"Model: .*\n{latest}\nOn 60 held-out rows from any time: RMSE.*coverage", err)
     assert "no better" not in err
     rows = (f"{a:.3f},{b:.3f}" for a, b in np.random.default_rng(0).normal(size=(80, 2)))
     Path("noise.csv").write_text("\n".join(["x,y", *rows]))
@@ -234,7 +236,7 @@ def test_compare_ranks_on_the_same_splits_and_survives_a_failure(cli, monkeypatc
     assert seen[0] != seen[1]
     assert [line.split()[1] for line in out.splitlines()[1:3]] == ["exact", "bernoulli"]
     assert [result["method"] for result in results["results"]] == ["exact", "bernoulli"]
-    assert (results["test_rows"], list(results["failures"])) == (24, ["point"])
+    assert (results["test_rows"], list(results["failures"])) == (30, ["point"])  # the later half
     assert "a&amp;b.csv" in page
     assert "&lt;script&gt;boom" in page
     assert set(re.findall(r'(?:src|href)="(\w+):', page)) == {"data"}

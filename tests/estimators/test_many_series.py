@@ -149,11 +149,8 @@ def test_cases_that_have_dates_are_not_taken_for_series():
 @pytest.mark.parametrize(
     ("options", "columns", "message"),
     [
-        ({"group": "shop"}, ["shop", "noise", "more"], "No column is plainly the time"),
-        ({"group": "shop", "method": "exact"}, ["shop", "month"], "does not forecast"),
-        ({"time": "month"}, ["month", "noise"], "These rows are not series"),
-        ({"group": "noise"}, ["month", "noise"], "These rows are not series"),
-        ({"time": "month", "likelihood": "student_t"}, ["shop", "month"], "no named likelihood"),
+        ({"group": "shop", "method": "series"}, ["shop", "noise", "more"], "needs one column of dates"),
+        ({"likelihood": "student_t", "method": "series"}, ["shop", "month"], "no named likelihood"),
         ({"time": "shop"}, ["shop", "month"], "must hold dates or numbers"),
         ({"group": "store"}, ["shop", "month"], "no column 'store'"),
         ({"group": "month", "time": "month"}, ["shop", "month"], "the same column"),
@@ -163,3 +160,17 @@ def test_a_group_or_a_time_is_never_ignored(options, columns, message):
     table = shops(3, 14).assign(noise=np.arange(42) / 7, more=np.arange(42) % 5 / 3)
     with pytest.raises(ValueError, match=message):
         regressor(**options).fit(table[columns], table.sales)
+
+
+@pytest.mark.parametrize(
+    ("options", "columns", "kind"),
+    [
+        ({"group": "shop"}, ["shop", "noise", "more"], "whose 'shop' is new"),
+        ({"time": "month"}, ["month", "noise"], "with the latest 'month'"),
+        ({"group": "shop", "likelihood": "student_t"}, ["shop", "month"], "with the latest 'month'"),
+    ],
+)
+def test_rows_that_are_no_series_are_tested_by_their_group_or_their_time(options, columns, kind):
+    table = shops(3, 14).assign(noise=np.arange(42) / 7, more=np.arange(42) % 5 / 3)
+    model = regressor(**{"likelihood": "gaussian", "epochs": 1} | options).fit(table[columns], table.sales)
+    assert model.held_out_scores().kind == kind
