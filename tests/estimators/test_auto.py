@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyro.infer import Predictive, Trace_ELBO
 from scipy import stats
+from torch.distributions import Normal, kl_divergence
 
 from pyrobcnn import BayesianClassifier, BayesianRegressor, load
 from pyrobcnn.estimators.tables.auto import stacking_weights
@@ -71,6 +72,18 @@ def test_the_written_out_gradient_is_that_of_stock_svi(drop_prob, monkeypatch):
     torch.testing.assert_close(
         [w.grad + steps.decay(name) * w for name, w in steps.weights.items()], expected
     )
+
+
+def test_idle_embeddings_get_the_gradient_of_a_quarter_of_their_kl():
+    net = TableNet(2, 9, numeric=[], widths=[4], num_embedded=1, num_slots=5)
+    model = TableModel(net, CensoredMixtureLikelihood(), num_data=70)
+    steps = MemberSteps(MembersGuide(model, {}, members=3), Stream(0))
+    means = steps.weights["embeddings"]
+    steps.backward(torch.zeros(3, 6, 2), torch.randn(3, 6, 1))  # no row has a slot
+    kl = kl_divergence(Normal(means, steps.log_spreads.exp()), Normal(0.0, 1.0)).sum()
+    expected = torch.autograd.grad(kl / 4 / 70, [means, steps.log_spreads])
+    found = (means.grad + steps.decay("embeddings") * means, steps.log_spreads.grad)
+    torch.testing.assert_close(found, expected)
 
 
 def test_the_members_draw_as_they_do_under_predictive():

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -101,6 +102,12 @@ def test_the_default_table_model_with_its_intervals(whole, tmp_path):
     assert fitted.posterior_.encoder is not None
     x = fitted.posterior_.encoded(table)
     assert_exports(fitted.posterior_, table[:1], x[1:20], tmp_path / "m.onnx", 10, level=0.9)
+
+
+def test_a_table_model_widens_for_new_levels_and_later_rows_as_in_python(tmp_path):
+    posterior = load(Path(__file__).parents[1] / "storage/released/v3/model_jobs.safetensors")
+    rows = posterior.metadata["x"]
+    assert_exports(posterior, rows[:1], rows, tmp_path / "m.onnx", level=0.9)
 
 
 @pytest.mark.parametrize("method", ["exact", "svgp"])
