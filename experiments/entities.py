@@ -82,7 +82,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "gss_wages, random rows": wages,
         "100,000 known customers": customers,
     }
-    chosen = run.size(cases, dict([*cases.items()][:2]))
+    chosen = run.size(cases, dict([*cases.items()][:1]))
     run.save({"sets": {name: run.part(case.__name__, partial(case, run)) for name, case in chosen.items()}})
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from pyrobcnn import BayesianRegressor
+from pyrobcnn.estimators.tables.drift import Timeline
 from pyrobcnn.likelihoods.doubt import tempered
 from pyrobcnn.prediction.derived import Calendar
 
@@ -75,3 +76,9 @@ def test_doubt_draws_a_rare_class_towards_its_share_and_not_towards_a_half():
     torch.testing.assert_close(
         tempered(logits, shares, torch.full([2, 1], 1e6)).softmax(1), shares.expand(2, 2)
     )
+
+
+def test_a_mistyped_year_does_not_move_the_end_of_the_training_data():
+    times = torch.arange(100.0)
+    assert Timeline("day", 0, times).end == 99
+    assert Timeline("day", 0, torch.cat([times, torch.tensor([65_000.0])])).end == 99

@@ -93,9 +93,8 @@ def _mixture(task: TableTask, folds: Folds, design: Design) -> tuple[Trained, li
     if task.num_classes is None and not is_counts and _may_narrow(head, folds.y):
         inputs = [folds.x[rows] for rows in held.values()]
         posterior.calibration *= _narrowing(posterior, predictions, inputs, head.units, task.seed)
-    return Trained(
-        posterior, f"{_in_words(weights)}. {head.words}".strip(), held_out, scores, weights
-    ), judges
+    chosen = f"{_in_words(weights)}. {head.words}".strip()
+    return Trained(posterior, chosen, held_out, scores, weights), judges
 
 
 def stacking_weights(log_probs: dict[str, Tensor], counts: Tensor) -> dict[str, float]:

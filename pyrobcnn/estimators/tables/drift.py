@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,6 +38,17 @@ class Timeline(NamedTuple):
     column: int
     times: Tensor
 
+    @property
+    def spread(self) -> float:
+        """The length of time that holds the middle nine tenths of the rows."""
+        return float(np.diff(np.quantile(self.times.numpy(), [0.05, 0.95]))[0])
+
+    @property
+    def end(self) -> float:
+        """The last time, but for any far beyond the others. A mistyped year would hide later rows."""
+        limit = np.quantile(self.times.numpy(), 0.95) + self.spread
+        return float(self.times[self.times <= limit].max())
+
     def stretches(self, count: int) -> list[tuple[Tensor, Tensor]]:
         """The positions of the rows before each of the latest stretches of time, and of those within it.
 
@@ -51,13 +63,13 @@ class Timeline(NamedTuple):
         for start, end in pairwise([*cuts, distinct[-1]]):
             before = (self.times <= start).nonzero()[:, 0]
             within = ((start < self.times) & (self.times <= end)).nonzero()[:, 0]
-            if len(before) >= _FEWEST_EARLIER and len(within) >= _FEWEST_LATER:
+            if len(before) >= _FEWEST_EARLIER and len(within) >= _FEWEST_LATER and start < self.end:
                 found.append((before, within))
         return found[::-1]
 
 
 def timeline_of(task: TableTask) -> Timeline | None:
-    """The named time, or else the dates that spread least. None if there are none, or they have one value.
+    """The named time, or else the dates that spread least. None if there are none, or they hardly vary.
 
     A birth or an expiry lies at all sorts of distances from the event that a row records, so it spreads more.
     """
@@ -67,8 +79,8 @@ def timeline_of(task: TableTask) -> Timeline | None:
         for start, column in placed
         if (column.kind == "date" if task.time_name is None else column.name == task.time_name)
     ]
-    varying = [own for own in found if own.times.max() > own.times.min()]
-    return min(varying, key=lambda own: float(own.times.std()), default=None)
+    varying = [own for own in found if own.spread > 0]
+    return min(varying, key=lambda own: own.spread, default=None)
 
 
 def looking_forward(train: Callable[[TableTask], Trained], task: TableTask) -> Trained:
@@ -92,7 +104,7 @@ def looking_forward(train: Callable[[TableTask], Trained], task: TableTask) -> T
     tested = task.of_rows(later[:: 1 + len(later) // _MOST_SCORED])
     second.posterior.imputer = Imputer.of(task.encoder, earlier.x)
     cut = float(timeline.times[before].max())
-    end = float(timeline.times.max())
+    end = timeline.end
     drift = Drift(timeline.column, cut, span=end - cut)
     shares = cast(Derived, second.derived).class_shares
     widening = Widening.of_rows(second.posterior, tested.x, tested.y, shares, task.seed)
