@@ -28,6 +28,8 @@ _WARM_UP = 30  # steps over which the rate rises
 _APART_SHARE = 0.1  # of the rows drawn in the warm-up, that come from a group of far targets
 _FASTER = 4
 _LEAST_GAIN = 0.0015  # nats a row that count as an improvement
+_LEAST_GAIN_IF_LARGE = 0.01
+_MANY_ROWS = 8000
 _AVERAGING = 0.02  # the share of the running average that each step replaces
 _MOST_HELD = 1000  # rows of a fold that are scored in training
 
@@ -72,33 +74,43 @@ class MembersRun:
         self.best_losses = [math.inf] * guide.members
 
     def train(self, epochs: int | None, seed: int, progress: bool) -> History:
-        """Rounds of steps at a falling rate, until the folds have not improved for a third of them."""
+        """Rounds of steps at a falling rate, until the folds have not improved for a third of them.
+
+        A large table goes on gaining a little for very long. So there a gain must be larger, and once there
+        is none, the rate falls quickly to zero, which collects most of what was left.
+        """
         steps, batch_size = self._length(epochs)
+        rates = _rates(steps)
+        is_large = self.folds.size >= _MANY_ROWS
+        least_gain = _LEAST_GAIN_IF_LARGE if is_large else _LEAST_GAIN
         round_length = min(max(steps // 30, 15), 50)
         rounds_a_pass = math.ceil(len(self.x) / batch_size / round_length)
         history = History()
         began = time.perf_counter()
+        done = 0
+        is_cooling = False
         improved_at = 0
         lowest = math.inf
         with progress_bar("fit", steps, shown=progress) as bar:
-            for first in range(0, steps, round_length):
-                last = min(first + round_length, steps)
-                numbers = range(first + 1, last + 1)
-                self.stream.reseed(derive(seed, first))
-                if first // round_length % rounds_a_pass == 0:
-                    x = self.shown(derive(seed, "shown", first))
-                nll = sum(self._step(x, number, steps, batch_size) for number in numbers) / len(numbers)
+            while done < len(rates):
+                self.stream.reseed(derive(seed, done))
+                if done // round_length % rounds_a_pass == 0:
+                    x = self.shown(derive(seed, "shown", done))
+                own = list(enumerate(rates[done : done + round_length], done + 1))
+                nll = sum(self._step(x, number, rate, steps, batch_size) for number, rate in own) / len(own)
                 _record(history, float(nll) / self.guide.members, self._kl(), self._judge(), began)
-                bar.update(len(numbers))
+                done += len(own)
+                bar.update(len(own))
 
                 loss = sum(self.best_losses) / self.guide.members
-                if loss < lowest - _LEAST_GAIN:
-                    improved_at = last
+                if loss < lowest - least_gain:
+                    improved_at = done
                     lowest = loss
-                patience = max(150, last / 3)
-                if last - improved_at > patience and math.isfinite(lowest):
-                    bar.total = bar.n
-                    break
+                has_stalled = done - improved_at > max(150, done / 3) and math.isfinite(lowest)
+                if has_stalled and not is_cooling:
+                    is_cooling = True
+                    rates = _cooled(rates, done, done // 3 if is_large else 0)
+                    bar.total = len(rates)
         for name, weight in self.guide.mean_weights().items():
             weight.detach().copy_(self.best[name])
         return history
@@ -134,7 +146,7 @@ class MembersRun:
     def _length(self, epochs: int | None) -> tuple[int, int]:
         """The most steps to take, and the batch size."""
         rows = min(self.folds.size, 50 * len(self.x))
-        batch_size = 48 if rows < 128 else 96 if rows < 8000 else 192
+        batch_size = 48 if rows < 128 else 96 if rows < _MANY_ROWS else 192
         if epochs is not None:
             return epochs * math.ceil(rows * (1 - 1 / self.guide.members) / batch_size), batch_size
         steps = round(_LENGTH * math.sqrt(rows))
@@ -154,10 +166,8 @@ class MembersRun:
         ]
         return torch.optim.Adam(groups, _RATE, _BETAS, fused=True)
 
-    def _step(self, x: Tensor, number: int, steps: int, batch_size: int) -> Tensor:
-        warm_up = min(_WARM_UP, steps / 5)
-        rate = _RATE * min(1, number / warm_up) * (1 - (number - 1) / steps)
-        cdf = self.warm_up_cdf if number <= warm_up else self.cdf
+    def _step(self, x: Tensor, number: int, rate: float, steps: int, batch_size: int) -> Tensor:
+        cdf = self.warm_up_cdf if number <= _warm_up(steps) else self.cdf
         nll = self._descend(self.optimizer, rate, x, cdf, batch_size)
 
         replaced = min(1, max(_AVERAGING, 8 / number))
@@ -204,6 +214,20 @@ class MembersRun:
                     self.best[name][index] = weight[index]
             losses.append(loss)
         return sum(losses) / len(losses)
+
+
+def _warm_up(steps: int) -> float:
+    return min(_WARM_UP, steps / 5)
+
+
+def _rates(steps: int) -> list[float]:
+    """The learning rate of each step: a short rise, and a straight fall."""
+    return [_RATE * min(1, (done + 1) / _warm_up(steps)) * (1 - done / steps) for done in range(steps)]
+
+
+def _cooled(rates: list[float], done: int, more: int) -> list[float]:
+    """The rates so far, and then up to `more` that fall to zero."""
+    return rates[:done] + [rate * (1 - index / more) for index, rate in enumerate(rates[done : done + more])]
 
 
 def _cdf(weights: Tensor) -> Tensor:
