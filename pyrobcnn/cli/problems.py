@@ -11,7 +11,7 @@ from torch.utils.data import Subset
 from pyrobcnn.cli.console import counted, read_options, say, say_unlabelled
 from pyrobcnn.data.images import open_images
 from pyrobcnn.data.kinds import is_images
-from pyrobcnn.data.names import listing
+from pyrobcnn.data.names import listing, quote
 from pyrobcnn.data.tables import TableEncoder, read_training_table
 from pyrobcnn.devices import resolve_device
 from pyrobcnn.estimators.images.choice import image_task
@@ -77,6 +77,10 @@ class Problem:
     def splits(self, count: int, seed: int) -> list[tuple[Tensor, Tensor]]:
         """The rows to train on and those to test on: that many fifths in turn."""
         return self._fifths(count, seed, None)
+
+    def split_note(self) -> str:
+        """A sentence on how `splits` parts the rows, if that is not at random."""
+        return ""
 
     def _fifths(self, count: int, seed: int, groups: Tensor | None) -> list[tuple[Tensor, Tensor]]:
         folds = fold_of_each_row(self.x, self.y, 5, seed, stratify=self.classes is not None, groups=groups)
@@ -155,6 +159,18 @@ class TableProblem(Problem):
             return stretches
         entities = entities_of(self.task)
         return self._fifths(count, seed, None if entities is None else entities.groups)
+
+    def split_note(self) -> str:
+        if self.is_series:
+            return "Each split forecasts one of the latest stretches of the series, from all before it."
+        timeline = timeline_of(self.task)
+        if timeline is not None and timeline.stretches(1):
+            return f"Each split predicts a late stretch of {quote(timeline.name)} from all before it."
+        entities = entities_of(self.task)
+        if entities is None:
+            return ""
+        some = "Some" if (entities.groups < 0).any() else "All"
+        return f"{some} values of {entities.name} are held out with all their rows."
 
     def inputs_for(self, posterior: Predictor, rows: Tensor) -> Tensor:
         return inputs_under(cast(TableEncoder, posterior.encoder), self.task.of_rows(rows))

@@ -82,11 +82,8 @@ class Report:
             f"Ranked by log-likelihood on {len(self.rows):,} held-out rows, from {self.num_splits} split(s). "
             "± is one standard error over those rows. Times are for one split."
         )
-        if self.problem.is_series:
-            yield (
-                "Each split forecasts one of the latest stretches of the series, from all before it. "
-                "Neighbouring errors go together, so those standard errors are too small."
-            )
+        if note := self.problem.split_note():
+            yield f"{note} Such rows' errors go together, so those standard errors are too small."
         if any(result.ties_with(self.results[0]) for result in [*self.results[1:], *self.references]):
             yield "* Not clearly worse than rank 1: at most two standard errors behind, compared row by row."
         baseline = "The baseline ignores the inputs."
@@ -95,6 +92,8 @@ class Report:
                 "The seasonal naive forecast repeats the last cycle or, with no season, the last value."
             )
         yield f"The rows without a rank are for reference. {baseline}"
+        if self.references and ranked([self.results[0], self.references[-1]])[0] is self.references[-1]:
+            yield f"No method beats the reference {self.references[-1].method!r} on these rows."
         y = self.problem.y
         if self.problem.classes is None and (y == 0).any() and any(r.method == "auto" for r in self.results):
             yield "auto may give zeros a probability, and the others a density. CRPS is fair to both."

@@ -237,6 +237,7 @@ def test_compare_ranks_on_the_same_splits_and_survives_a_failure(cli, monkeypatc
     assert [line.split()[1] for line in out.splitlines()[1:3]] == ["exact", "bernoulli"]
     assert [result["method"] for result in results["results"]] == ["exact", "bernoulli"]
     assert (results["test_rows"], list(results["failures"])) == (30, ["point"])  # the later half
+    assert "Each split predicts a late stretch of 'sold'" in out
     assert "a&amp;b.csv" in page
     assert "&lt;script&gt;boom" in page
     assert set(re.findall(r'(?:src|href)="(\w+):', page)) == {"data"}
