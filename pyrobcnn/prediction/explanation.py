@@ -170,7 +170,7 @@ class Explainer:
         has_spread = spreads.sum(1, keepdim=True) > 0
         weights[..., num_centres:] = torch.where(has_spread, spreads, weights[..., num_centres:])
 
-        weights = weights + torch.finfo(weights.dtype).tiny
+        weights = weights.masked_fill(weights.sum(1, keepdim=True) == 0, 1)
         left_over = gaps - shares.sum(1)
         return shares + left_over[:, None] * (weights / weights.sum(1, keepdim=True))
 
