@@ -84,8 +84,8 @@ class Averaged(Belief):
 
 
 def centre_of(belief: Belief) -> Tensor:
-    """The mean, or the median where there is no mean."""
-    mean = belief.moments.mean
+    """The mean of its core, or the median where there is no mean."""
+    mean = belief.core.mean
     return mean if is_recording() or mean.isfinite().all() else belief.quantile(0.5)
 
 

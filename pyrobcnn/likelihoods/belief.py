@@ -46,6 +46,11 @@ class Belief:
         """A tensor with the mean's shape, device and need of a gradient, which may cost less than it does."""
         return self.moments.mean
 
+    @property
+    def core(self) -> Moments:
+        """The moments of the part that widening acts on. That is all of it, unless some is censored."""
+        return self.moments
+
     def log_prob(self, y: Tensor) -> Tensor:
         """The log density of all of a row's targets together, [N]."""
         return self.log_prob_of_each(y).flatten(1).sum(1)
@@ -128,8 +133,11 @@ class Rescaled(Belief):
 
     @cached_property
     def moments(self) -> Moments:
-        mean, variance, epistemic = self.base.moments
-        return Moments(self.shift + self.scale * mean, self.scale**2 * variance, self.scale**2 * epistemic)
+        return self._rescaled(self.base.moments)
+
+    @property
+    def core(self) -> Moments:
+        return self._rescaled(self.base.core)
 
     def log_prob(self, y: Tensor) -> Tensor:
         return self.base.log_prob(self._undone(y)) - self.scale.log().expand_as(y).flatten(1).sum(1)
@@ -148,6 +156,10 @@ class Rescaled(Belief):
 
     def crps(self, y: Tensor) -> Tensor:
         return self.scale * self.base.crps(self._undone(y))
+
+    def _rescaled(self, moments: Moments) -> Moments:
+        mean, variance, epistemic = moments
+        return Moments(self.shift + self.scale * mean, self.scale**2 * variance, self.scale**2 * epistemic)
 
     def _undone(self, y: Tensor) -> Tensor:
         return (y - self.shift) / self.scale

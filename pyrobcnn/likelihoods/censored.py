@@ -1,12 +1,14 @@
 """A mixture of Gaussians that can learn from targets that are known only to lie in a range."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.special import log_ndtr
 
 from pyrobcnn.likelihoods.base import sum_by_row
+from pyrobcnn.likelihoods.gaussian_mixture import GaussianMixture
 from pyrobcnn.likelihoods.mixture import MixtureLikelihood
 
 _FARTHEST = 200.0  # standard deviations
@@ -20,14 +22,21 @@ class CensoredMixtureLikelihood(MixtureLikelihood):
     No component is narrower than `least_spread`, so none can become a spike on a value that repeats.
     `span` is the least and greatest training target. No component is centred more than half of it outside,
     or is wider than that half. Otherwise an odd row can send a slight one far off, and the mean with it.
+    `floors`, if many targets are at their least value, gives the end of that value's range for each.
     """
 
     def __init__(
-        self, num_targets: int = 1, *, least_spread: float = 0.0, span: Sequence[float] | None = None
+        self,
+        num_targets: int = 1,
+        *,
+        least_spread: float = 0.0,
+        span: Sequence[float] | None = None,
+        floors: Sequence[float] | None = None,
     ) -> None:
         super().__init__(num_targets)
         self.least_spread = least_spread
         self.span = span
+        self.floors = floors
 
     def components(self, f: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         logits, means, spreads = super().components(f)
@@ -51,6 +60,12 @@ class CensoredMixtureLikelihood(MixtureLikelihood):
         of_range = _log_mass(torch.where(is_point, upper - 1, lower), upper)
         terms = torch.where(is_point, of_point, of_range)
         return sum_by_row((logits.log_softmax(-1) + terms).logsumexp(-1))
+
+    def _averaged(self, draws: Tensor, num_clusters: int | None) -> GaussianMixture:
+        belief = super()._averaged(draws, num_clusters)
+        if self.floors is None:
+            return belief
+        return replace(belief, censored_below=belief.means.new_tensor(self.floors))
 
 
 def _log_mass(lower: Tensor, upper: Tensor) -> Tensor:

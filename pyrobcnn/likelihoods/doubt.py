@@ -63,7 +63,7 @@ class Doubted(Rescaled):
 
     @cached_property
     def moments(self) -> Moments:
-        mean, variance, epistemic = Rescaled(self.base, self.shift, self.scale).moments
+        mean, variance, epistemic = self._rescaled(self.base.moments)
         return Moments(mean, variance, torch.lerp(epistemic, variance, self.share))
 
 

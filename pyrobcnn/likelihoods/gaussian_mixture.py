@@ -1,13 +1,13 @@
 """The predictive distribution that draws of f give under a mixture of Gaussians."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import Self
 
 import torch
 from torch import Tensor
-from torch.special import ndtri
+from torch.special import ndtr, ndtri
 
 from pyrobcnn.likelihoods.belief import Belief, Moments
 from pyrobcnn.locks import cached_property
@@ -31,12 +31,14 @@ class GaussianMixture(Belief):
         means: Likewise.
         spreads: Their standard deviations.
         epistemic_variance: [N, D].
+        censored_below: [D], if all that lies below stands for one value of the target, such as zero.
     """
 
     weights: Tensor
     means: Tensor
     spreads: Tensor
     epistemic_variance: Tensor
+    censored_below: Tensor | None = None
 
     @classmethod
     def of(cls, weights: Tensor, means: Tensor, spreads: Tensor, num_clusters: int | None) -> Self:
@@ -63,6 +65,14 @@ class GaussianMixture(Belief):
         mean = (self.weights * self.means).sum(0).mean(0)
         variance = (self.weights * _second_moments(self.means - mean, self.spreads)).sum(0).mean(0)
         return Moments(mean, variance, self.epistemic_variance)
+
+    @cached_property
+    def core(self) -> Moments:
+        """The zeros' component lies anywhere far below. Widening about the mean would lift all the others."""
+        if self.censored_below is None:
+            return self.moments
+        weights = self.weights * ndtr((self.means - self.censored_below) / self.spreads) + _LEAST_WEIGHT
+        return replace(self, weights=weights / weights.sum(0).mean(0)).moments
 
     def log_prob(self, y: Tensor) -> Tensor:
         return _log_mean(self._log_densities(y).flatten(2).sum(2))

@@ -8,7 +8,6 @@ from torch.distributions import Distribution
 
 from pyrobcnn import checks
 from pyrobcnn.likelihoods.base import Likelihood, independent
-from pyrobcnn.likelihoods.belief import Belief
 from pyrobcnn.likelihoods.gaussian_mixture import GaussianMixture
 from pyrobcnn.likelihoods.heteroscedastic import noise_level, refuse_channels
 from pyrobcnn.likelihoods.number_summary import NumberSummary
@@ -53,7 +52,7 @@ class MixtureLikelihood(Likelihood):
     def check_network(self, last: nn.Module | str | None, f: Tensor) -> None:
         refuse_channels(self, last, f)
 
-    def _averaged(self, draws: Tensor, num_clusters: int | None) -> Belief:
+    def _averaged(self, draws: Tensor, num_clusters: int | None) -> GaussianMixture:
         parts = self.components(draws.double())
         logits, means, spreads = (part.movedim(-1, 0).contiguous() for part in parts)
         return GaussianMixture.of(logits.softmax(0), means, spreads, num_clusters)

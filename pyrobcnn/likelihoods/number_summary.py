@@ -147,7 +147,7 @@ class NumberSummary(Summary):
         shared = centre.new_zeros(num_samples, *centre.shape)
         if self.doubt is not None:
             scale = scale * self.doubt.factor[:, None]
-            shared = scale * whole.moments.variance.sqrt() * cast(Tensor, self.doubt.effects).T[..., None]
+            shared = scale * whole.core.variance.sqrt() * cast(Tensor, self.doubt.effects).T[..., None]
             scale = scale * (1 - self.doubt.shares.sum(1, keepdim=True)).sqrt()
         return (1 - scale) * centre + shared, scale.expand_as(shared)
 

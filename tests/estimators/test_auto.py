@@ -294,3 +294,7 @@ def test_the_saved_model_of_mostly_zero_targets_keeps_their_mean():
     standard_error = y.std() / math.sqrt(600)
     assert regressor.predict(x[600:]).mean() == pytest.approx(y[600:].mean(), abs=3 * standard_error)
     assert (y[600:] > regressor.predict_interval(x[600:])[1]).mean() < 0.025 + 3 * math.sqrt(0.025 / 600)
+
+    usual = regressor.predict(x[600:]).mean()
+    regressor.posterior_.calibration *= 1.1
+    assert usual < regressor.predict(x[600:]).mean() < 1.2 * usual  # a lognormal's would rise by 5%

@@ -155,7 +155,9 @@ def test_many_classes_share_a_few_scores():
 
 def test_an_empty_cell_is_unknown_if_training_had_none(classifier):
     probs = classifier.predict_proba(pd.DataFrame({"note": ["", None, "N/A"], "size": 0.0}))
-    assert (probs == probs[0]).all()
+    np.testing.assert_allclose(
+        probs, probs[[0, 0, 0]], rtol=1e-12
+    )  # a place in the batch changes the rounding
     assert probs.max() < 0.6
 
 

@@ -112,6 +112,7 @@ def data(tmp_path_factory):
         ("benchmarks.tables", "tables"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Some classes have under 5")  # as the stand-ins' do
 def test_a_script_writes_its_result(script, key, data, tmp_path, monkeypatch):
     monkeypatch.chdir(data)  # where the stand-in for the transformer is
     result = result_of(script, data, tmp_path)

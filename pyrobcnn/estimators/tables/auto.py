@@ -27,7 +27,6 @@ from pyrobcnn.training.folds import Folds, deal
 _WORDS = {"networks": "five dropout networks", "linear": "a sparse linear model", "gp": "five GPs"}
 _MOST_HELD = 600  # rows of each fold that are scored
 _COMPARED = 100  # and whose spreads are compared
-_MOST_AT_FLOOR = 0.05  # of the targets
 _PRIOR_ROWS = 0.3  # that each candidate is credited with
 _TOO_NARROW = 1.5  # the factor that held-out counts ask for
 LEAST_WEIGHT = 0.05  # of a member that is worth keeping
@@ -90,7 +89,7 @@ def _mixture(task: TableTask, folds: Folds, design: Design) -> tuple[Trained, li
     held_out = Trial(predictions[0].join(predictions), folds.y[torch.cat([*held.values()])])
 
     posterior = _mixed([candidates[name].whole.to(task.device) for name in weights], weights, factor)
-    if task.num_classes is None and not is_counts and _may_narrow(head, folds.y):
+    if task.num_classes is None and not is_counts and _may_narrow(head):
         inputs = [folds.x[rows] for rows in held.values()]
         posterior.calibration *= _narrowing(posterior, predictions, inputs, head.units, task.seed)
     chosen = f"{_in_words(weights)}. {head.words}".strip()
@@ -147,14 +146,12 @@ def _factor(curve: HeldOut, counts: Tensor) -> float:
     return weighted.best_factor(warn=False)
 
 
-def _may_narrow(head: Head, y: Tensor) -> bool:
+def _may_narrow(head: Head) -> bool:
     """Narrowing draws each part of a distribution towards its centre, which is wrong for separate parts.
 
     A far group is such a part. So are the positive targets, if many others are zero.
     """
-    warp = head.units.warp
-    at_floor = 0.0 if warp is None else float((y == warp.floor).double().mean(0).max())
-    return head.apart is None and at_floor <= _MOST_AT_FLOOR
+    return head.apart is None and getattr(head.likelihood, "floors", None) is None
 
 
 def _narrowing(

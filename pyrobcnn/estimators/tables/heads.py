@@ -17,6 +17,8 @@ from pyrobcnn.prediction.units import Units
 # The logits, means and raw spreads of three Gaussians, which start apart so that they can differ.
 _MIXTURE = [[0.0, 0.0, 0.0], [-0.5, 0.0, 0.5], [0.0, 0.0, 0.0]]
 _NARROW = 0.01  # a range of the standardised target that is as good as a point
+_OFTEN = 0.05  # of the targets
+_NOWHERE = -1e6
 _APART = 3.0  # interquartile ranges of empty space, beyond which targets are a group of their own
 
 
@@ -84,12 +86,21 @@ def _default_head(x: Tensor, y: Tensor, weights: Tensor) -> Head:
         y.shape[1],
         least_spread=targets.least_spread(units, y),
         span=[standardised.min().item(), standardised.max().item()],
+        floors=_floors(units, y),
     )
     words = f"Targets: {targets.in_words(units)}. Their noise may vary with the input."
     apart = torch.stack([_far_group(column) for column in standardised.T], 1)
     if not apart.any():
         return Head(likelihood, units, torch.tensor(_MIXTURE).flatten().repeat(y.shape[1]), words)
     return Head(likelihood, units, _start_with_groups(standardised, apart), words, apart.any(1))
+
+
+def _floors(units: Units, y: Tensor) -> list[float] | None:
+    """The standardised end of zero's range, for each target of [N, D]. None unless one is often zero."""
+    if units.warp is None or (y == units.warp.floor).double().mean(0).max() <= _OFTEN:
+        return None
+    ends = units.ranges(torch.zeros_like(y[:1]))[0, :, 1]
+    return ends.where(units.warp.floor == 0, _NOWHERE).tolist()
 
 
 def _start_with_groups(y: Tensor, apart: Tensor) -> Tensor:
