@@ -76,16 +76,17 @@ class Problem:
 
     def splits(self, count: int, seed: int) -> list[tuple[Tensor, Tensor]]:
         """The rows to train on and those to test on: that many fifths in turn."""
-        return self._fifths(count, seed, None)
+        folds = self._folds(seed)
+        count = min(count, 1 + max(int(folds.max()), 0))
+        return [((folds != fold).nonzero()[:, 0], (folds == fold).nonzero()[:, 0]) for fold in range(count)]
 
     def split_note(self) -> str:
         """A sentence on how `splits` parts the rows, if that is not at random."""
         return ""
 
-    def _fifths(self, count: int, seed: int, groups: Tensor | None) -> list[tuple[Tensor, Tensor]]:
-        folds = fold_of_each_row(self.x, self.y, 5, seed, stratify=self.classes is not None, groups=groups)
-        count = min(count, 1 + max(int(folds.max()), 0))
-        return [(_positions(folds != fold), _positions(folds == fold)) for fold in range(count)]
+    def _folds(self, seed: int) -> Tensor:
+        """The fifth that each row is in, [N], or −1 if it is never held out."""
+        raise NotImplementedError
 
     def check_method(self, method: str) -> None:
         """Refuse a method of regression if the task is classification."""
@@ -157,8 +158,12 @@ class TableProblem(Problem):
         timeline = timeline_of(self.task)
         if timeline is not None and (stretches := timeline.stretches(count)):
             return stretches
+        return super().splits(count, seed)
+
+    def _folds(self, seed: int) -> Tensor:
         entities = entities_of(self.task)
-        return self._fifths(count, seed, None if entities is None else entities.groups)
+        groups = None if entities is None else entities.groups
+        return fold_of_each_row(self.x, self.y, 5, seed, stratify=self.classes is not None, groups=groups)
 
     def split_note(self) -> str:
         if self.is_series:
@@ -239,21 +244,15 @@ class ImageProblem(Problem):
     def predict(self, posterior: Predictor, rows: Tensor) -> AnyPrediction:
         return self.task.predict(posterior, rows)
 
-    def splits(self, count: int, seed: int) -> list[tuple[Tensor, Tensor]]:
+    def _folds(self, seed: int) -> Tensor:
         """An image and its copies are tested together."""
-        folds = self.task.folds(torch.arange(len(self.y)), 5, seed)
-        count = min(count, 1 + max(int(folds.max()), 0))
-        return [(_positions(folds != fold), _positions(folds == fold)) for fold in range(count)]
+        return self.task.folds(torch.arange(len(self.y)), 5, seed)
 
 
 def open_problem(args: Namespace) -> Problem:
     """Check the device, and read the command's data as images or as a table."""
     resolve_device(args.device)
     return ImageProblem(args) if is_images(args.data) else TableProblem(args)
-
-
-def _positions(mask: Tensor) -> Tensor:
-    return mask.nonzero()[:, 0]
 
 
 def _columns_in_words(encoder: TableEncoder) -> str:

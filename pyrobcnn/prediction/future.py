@@ -41,7 +41,7 @@ class Future(NamedTuple):
     def texts(self, encoder: TableEncoder) -> dict[str, list[str]]:
         """The cells of each column, by its name."""
         found = {}
-        for start, column in zip(encoder.starts, encoder.columns, strict=True):
+        for start, column in encoder.placed:
             if isinstance(column, Key):
                 found[column.name] = [column.levels[code] for code in self.x[:, start].astype(int).tolist()]
             else:
@@ -71,7 +71,7 @@ def future(predictor: Posterior | Ensemble, horizon: int, *, together: bool = Fa
         )
     if encoder.width != model.num_inputs:
         raise ValueError(_ASKING + " needs members that were fitted on one table. Ask one of them.")
-    placed = dict(zip(encoder.starts, encoder.columns, strict=True))
+    placed = dict(encoder.placed)
     column = cast(Quantity, placed[model.columns.time])
     others = [own.name for start, own in placed.items() if start in model.columns.others]
     if others:

@@ -180,9 +180,10 @@ class Imputer(NamedTuple):
 
 def _placed(encoder: TableEncoder) -> list[tuple[int, Column]]:
     """Each column after its first input. Each input of a text counts as a column of numbers."""
-    pairs = zip(encoder.starts, encoder.columns, strict=True)
     return [
-        (start + at, own) for start, own in pairs for at in range(own.width if isinstance(own, Text) else 1)
+        (start + at, own)
+        for start, own in encoder.placed
+        for at in range(own.width if isinstance(own, Text) else 1)
     ]
 
 

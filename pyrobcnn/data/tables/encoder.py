@@ -72,10 +72,16 @@ class TableEncoder:
         return [*accumulate((column.width for column in self.columns[:-1]), initial=0)]
 
     @property
+    def placed(self) -> list[tuple[int, Column]]:
+        """Each column, after the position of its first input."""
+        return list(zip(self.starts, self.columns, strict=True))
+
+    @property
     def keys(self) -> dict[int, Key]:
         """The columns that tell many series apart, by the position of their input."""
-        placed = zip(self.starts, self.columns, strict=True)
-        return {start: column for start, column in placed if isinstance(column, Key) and column.identifies}
+        return {
+            start: column for start, column in self.placed if isinstance(column, Key) and column.identifies
+        }
 
     def with_column(self, position: int, column: Column) -> "TableEncoder":
         """The same encoder, with another column at that position."""

@@ -49,10 +49,13 @@ class Design:
         self.x = x
         self.y = y
         self.weights = weights
-        placed = list(zip(encoder.starts, encoder.columns, strict=True))
-        sizes = {start: len(column.levels) + 1 for start, column in placed if isinstance(column, Level)}
+        sizes = {
+            start: len(column.levels) + 1 for start, column in encoder.placed if isinstance(column, Level)
+        }
         categories = _categories(encoder, x)
-        calendars = [_calendar(x, start) for start, column in placed if dates and column.kind == "date"]
+        calendars = [
+            _calendar(x, start) for start, column in encoder.placed if dates and column.kind == "date"
+        ]
         self.derived = Derived(
             plain=torch.tensor([at for at in range(x.shape[1]) if at not in sizes], dtype=torch.long),
             categories=categories,
@@ -171,8 +174,7 @@ class Design:
 
 
 def _categories(encoder: TableEncoder, x: Tensor) -> Categories:
-    placed = zip(encoder.starts, encoder.columns, strict=True)
-    own = [(start, column) for start, column in placed if isinstance(column, Category)]
+    own = [(start, column) for start, column in encoder.placed if isinstance(column, Category)]
     bounds = torch.tensor([[start, start + column.width] for start, column in own], dtype=torch.long)
     owners = torch.full([x.shape[1]], len(own))
     is_set = (x != 0).any(0)

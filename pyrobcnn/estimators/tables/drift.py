@@ -73,10 +73,9 @@ def timeline_of(task: TableTask) -> Timeline | None:
 
     A birth or an expiry lies at all sorts of distances from the event that a row records, so it spreads more.
     """
-    placed = zip(task.encoder.starts, task.encoder.columns, strict=True)
     found = [
         Timeline(column.name, start, task.x[:, start])
-        for start, column in placed
+        for start, column in task.encoder.placed
         if (column.kind == "date" if task.time_name is None else column.name == task.time_name)
     ]
     varying = [own for own in found if own.spread > 0]

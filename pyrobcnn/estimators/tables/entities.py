@@ -40,8 +40,11 @@ def entities_of(task: TableTask) -> Entities | None:
     Unless the user named it, only some of a column's levels are held out whole. The folds then show both how
     the model does on new levels, and how it does on those that it has trained on.
     """
-    placed = zip(task.encoder.starts, task.encoder.columns, strict=True)
-    codes = {column.name: task.x[:, start].long() for start, column in placed if isinstance(column, Level)}
+    codes = {
+        column.name: task.x[:, start].long()
+        for start, column in task.encoder.placed
+        if isinstance(column, Level)
+    }
     named = [name for name in codes if name in task.group_names]
     if not codes:
         return _unnamed(task)
@@ -65,7 +68,7 @@ def _unnamed(task: TableTask) -> Entities | None:
     if task.encoder.by_position:  # an array's rows are taken as they are
         return None
     columns = {}
-    for start, column in zip(task.encoder.starts, task.encoder.columns, strict=True):
+    for start, column in task.encoder.placed:
         if column.kind == "number":
             values, codes = task.x[:, start].unique(return_inverse=True)
             if _FEWEST_VALUES <= len(values) <= len(codes) / _FEWEST_ROWS:

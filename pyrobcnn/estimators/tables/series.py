@@ -86,7 +86,7 @@ def columns_of(task: TableTask) -> Columns:
     """The roles of the inputs of a table with a clock."""
     clock = cast(Clock, task.clock)
     others: list[int] = []
-    for start, column in zip(task.encoder.starts, task.encoder.columns, strict=True):
+    for start, column in task.encoder.placed:
         if start != clock.column and not isinstance(column, Key):
             others += range(start, start + column.width)
     return Columns(clock.column, [*task.encoder.keys], others)
